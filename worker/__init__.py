@@ -1,0 +1,1 @@
+"""A chat inference worker whose replies outlive it."""

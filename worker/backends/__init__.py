@@ -1,0 +1,1 @@
+"""A request in, a stream of tokens out."""

@@ -1,0 +1,1 @@
+"""Hand out jobs, and carry their events upstream."""

@@ -1,0 +1,129 @@
+"""The error tree.
+
+Every error has a stable `code`, a message that is safe to show, and says whether a retry can help.
+"""
+
+from typing import Self
+
+from pydantic import ValidationError
+
+
+class ChatWorkerError(Exception):
+    code = "internal_error"
+    retryable = False
+
+
+class ConfigError(ChatWorkerError):
+    """The process cannot run as it is set up. The message is one line that says what to change."""
+
+    code = "bad_configuration"
+
+
+class FatalError(ChatWorkerError):
+    """The process cannot go on, as after a device fault. It exits non-zero so that it is replaced."""
+
+    code = "worker_failed"
+    retryable = True
+
+
+class InvalidRequest(ChatWorkerError):
+    code = "invalid_request"
+
+    @classmethod
+    def from_validation(cls, error: ValidationError) -> Self:
+        return cls(describe_validation(error))
+
+
+class UnsupportedOption(InvalidRequest):
+    code = "unsupported_option"
+
+
+class ContextOverflow(InvalidRequest):
+    code = "context_overflow"
+
+
+class BackendError(ChatWorkerError):
+    """The backend failed in a way that asking again will not change."""
+
+    code = "backend_error"
+
+
+class BackendUnavailable(BackendError):
+    """The backend cannot be reached, or is still loading."""
+
+    code = "backend_unavailable"
+    retryable = True
+
+
+class BackendOverloaded(BackendError):
+    code = "backend_overloaded"
+    retryable = True
+
+    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class BackendTimeout(BackendError):
+    code = "backend_timeout"
+    retryable = True
+
+
+class StreamBroken(BackendError):
+    """The backend took the request, and failed before its finish marker."""
+
+    code = "stream_broken"
+    retryable = True
+
+
+class HookFailed(ChatWorkerError):
+    code = "hook_failed"
+    retryable = True
+
+
+class DeadlineExceeded(ChatWorkerError):
+    code = "deadline_exceeded"
+    retryable = True
+
+
+class JobLost(ChatWorkerError):
+    """This worker no longer holds the job, and can store nothing more for it."""
+
+    code = "job_lost"
+    retryable = True
+
+
+class QueueFull(ChatWorkerError):
+    code = "queue_full"
+    retryable = True
+
+
+class QueueUnavailable(ChatWorkerError):
+    code = "queue_unavailable"
+    retryable = True
+
+
+class ReplyNotFound(ChatWorkerError):
+    """Redis has no such reply: it expired, was deleted or lost, or never existed."""
+
+    code = "reply_not_found"
+
+
+class ReplyFailed(ChatWorkerError):
+    """A reply ended in an error event, whose code and retry flag this carries."""
+
+    def __init__(self, message: str, *, code: str, retryable: bool) -> None:
+        super().__init__(message)
+        self.code = code
+        self.retryable = retryable
+
+
+def describe_validation(error: ValidationError, *, most: int = 3) -> str:
+    """Name the fields at fault in one line, without their values, which may be chat text or keys."""
+    problems = []
+    for problem in error.errors(include_input=False, include_url=False)[:most]:
+        # Angle brackets mark the tag of a union's branch, which is no part of the field's name.
+        field = ".".join(str(part)[:64] for part in problem["loc"] if not str(part).startswith("<"))
+        message = problem["msg"].removeprefix("Value error, ")
+        problems.append(f"{field}: {message}" if field else message)
+    return "; ".join(problems)

@@ -1,0 +1,134 @@
+"""What a backend is asked, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from worker.protocol import (
+    GenerationControls,
+    Message,
+    SamplingParameters,
+    TokenResponse,
+    WorkParameters,
+)
+
+_NEUTRAL_VALUES = {
+    "top_k": (0, -1),
+    "top_p": (1,),
+    "typical_p": (1,),
+    "temperature": (1,),
+    "repetition_penalty": (1,),
+    "seed": (-1,),
+}
+_ONLY_FOR_SAMPLING = ("top_k", "top_p", "typical_p", "temperature", "seed")
+# Below this, dividing logits overflows, and the draw is greedy in all but name.
+_COLDEST_TEMPERATURE = 1e-5
+
+
+class GenerateStreamParameters(SamplingParameters, GenerationControls):
+    details: bool = True
+
+    @classmethod
+    def from_work_parameters(cls, params: WorkParameters) -> Self:
+        controls = {name: getattr(params, name) for name in GenerationControls.model_fields}
+        return cls(**dict(params.sampling_parameters), **controls)
+
+    def normalized(self) -> Self:
+        """The same meaning in one spelling: an option with no effect is `None`, and greedy is
+        `do_sample=False` with no sampling option set."""
+        changes: dict[str, Any] = {
+            name: None for name, neutral in _NEUTRAL_VALUES.items() if getattr(self, name) in neutral
+        }
+        cold = self.temperature is not None and self.temperature < _COLDEST_TEMPERATURE
+        if not self.do_sample or cold or self.top_p == 0:
+            changes |= dict.fromkeys(_ONLY_FOR_SAMPLING) | {"do_sample": False}
+        return self.model_copy(update=changes)
+
+
+@dataclass(slots=True, kw_only=True)
+class Token:
+    """`len()` is the text's length, so never test a token for truth."""
+
+    text: str
+    """Empty while a character is incomplete. A special token carries its spelling, such as `</s>`."""
+    logprob: float | None = None
+    id: int = -1
+    special: bool = False
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    def to_token_response(self, request_id: str) -> TokenResponse:
+        return TokenResponse(
+            request_id=request_id,
+            text=self.text,
+            log_prob=self.logprob,
+            token_id=self.id,
+            special=self.special,
+        )
+
+
+@dataclass(slots=True, kw_only=True)
+class GenerateStreamRequest:
+    inputs: str | list[int] | list[Message]
+    parameters: GenerateStreamParameters
+    generated: tuple[Token, ...] = ()
+    """The reply so far. The backend goes on after it, and streams only what is new."""
+
+    @property
+    def remaining_tokens(self) -> int:
+        """`max_new_tokens` covers the whole reply; this is what is left of it."""
+        return self.parameters.max_new_tokens - len(self.generated)
+
+    @property
+    def generated_text(self) -> str:
+        return "".join(token.text for token in self.generated)
+
+    @property
+    def generated_ids(self) -> list[int] | None:
+        """`None` when some ids are unknown or another model's: continue from the text then."""
+        ids = [token.id for token in self.generated]
+        return None if -1 in ids else ids
+
+
+@dataclass(slots=True, kw_only=True)
+class StreamDetails:
+    generated_tokens: int
+    """In this stream, not counting the request's `generated`."""
+    seed: int | None = None
+    finish_reason: Literal["length", "eos_token", "stop_sequence"]
+    prompt_tokens: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class GenerateStreamResponse:
+    """One item of a stream. The last has `details`, and may have a token too."""
+
+    token: Token | None = None
+    generated_text: str | None = None
+    details: StreamDetails | None = None
+    error: str | None = None
+
+    @property
+    def is_end(self) -> bool:
+        return self.details is not None or self.generated_text is not None
+
+    @property
+    def is_error(self) -> bool:
+        return self.error is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    input: Literal["ids", "text", "messages"]
+    """The form in which it wants a chat. A raw prompt comes as ids or, otherwise, as text."""
+    options: frozenset[str] = frozenset()
+    """The parameters that it honours, besides `max_new_tokens`, `do_sample` and `stop`."""
+    continues_from: Literal["ids", "text"] | None = None
+    """How it goes on after `generated`. With `None` it is asked for the whole reply again."""
+    fingerprint: str = ""
+    """Equal between backends whose token ids mean the same."""
+    model_id: str | None = None
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    adds_special_tokens: bool = False
+    """Whether it tokenizes text with the tokenizer's own additions, such as a BOS."""

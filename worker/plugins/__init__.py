@@ -1,0 +1,1 @@
+"""Code that runs around a reply."""

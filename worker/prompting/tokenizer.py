@@ -1,0 +1,51 @@
+"""The one tokenizer loader."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from worker.prompting.hub import explain_loading
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def load_tokenizer(
+    name: str, *, revision: str | None = None, trust_remote_code: bool = False
+) -> "PreTrainedTokenizerBase":
+    """Load a hub id or a folder. Blocks, and raises `ConfigError`. The result is not thread-safe.
+
+    `tokenizer.json` is taken as it is, as model servers take it. `AutoTokenizer` rebuilds it from a
+    class, which splits some text differently and imports torch, so it is only the fallback.
+    """
+    import transformers
+
+    def find(filename: str) -> str | None:
+        return transformers.utils.cached_file(
+            name, filename, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
+
+    tokenizer: PreTrainedTokenizerBase
+    with explain_loading(name):
+        if find("tokenizer.json") is None:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=trust_remote_code
+            )
+        else:
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, revision=revision)
+        if tokenizer.eos_token is None and (config_file := find("config.json")):
+            _adopt_special_tokens(tokenizer, Path(config_file))
+    # The context is the backend's to state; this limit would only log warnings.
+    tokenizer.model_max_length = 2**62
+    return tokenizer
+
+
+def _adopt_special_tokens(tokenizer: "PreTrainedTokenizerBase", config_file: Path) -> None:
+    """Older models, such as GPT-2, name these only in the model's configuration."""
+    config = json.loads(config_file.read_bytes())
+    for role in ("bos_token", "eos_token"):
+        token_id = config.get(f"{role}_id")
+        if isinstance(token_id, list):
+            token_id = next(iter(token_id), None)
+        if token_id is not None and getattr(tokenizer, role) is None:
+            setattr(tokenizer, role, tokenizer.convert_ids_to_tokens(token_id))

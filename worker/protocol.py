@@ -1,0 +1,264 @@
+"""Jobs and reply events.
+
+These types are the stored format. Values equal to their default are not stored, so a default never
+changes, and a new field needs one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import from_json
+
+JsonObject = dict[str, JsonValue]
+FinishReason = Literal["length", "eos_token", "stop_sequence", "tool_calls", "cancelled"]
+
+_INT32_MAX = 2**31 - 1
+# Any length constraint makes pydantic refuse lone surrogates, which no tokenizer or store accepts.
+Text = Annotated[str, Field(max_length=2**24)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ToolCall(_Model):
+    id: Name
+    name: Name
+    arguments: JsonObject = {}
+
+
+class Message(_Model):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: Text
+    tool_calls: list[ToolCall] = []
+    tool_call_id: Name | None = None
+
+
+class PluginEntry(_Model):
+    """An OpenAPI plugin, as an end user named it. Nothing here is verified, `trusted` included."""
+
+    url: Text
+    enabled: bool = True
+    trusted: bool | None = None
+    plugin_config: JsonObject | None = None
+
+
+class SamplingParameters(_Model):
+    """How tokens are drawn. `None` turns an option off."""
+
+    max_new_tokens: int = Field(1024, ge=1, le=_INT32_MAX)
+    top_k: int | None = Field(None, ge=-1, le=_INT32_MAX)
+    top_p: float | None = Field(None, ge=0, le=1)
+    typical_p: float | None = Field(None, gt=0, le=1)
+    temperature: float | None = Field(None, ge=0, le=1000)
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+
+
+class GenerationControls(_Model):
+    """The other options that a backend sees."""
+
+    do_sample: bool = True
+    seed: int | None = Field(None, ge=-1, lt=2**64)
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
+    logprobs: bool = False
+    """Fail unless tokens come with log-probabilities. Without it they do wherever that is free."""
+    watermark: bool = False
+    plugins: list[Name | PluginEntry] = []
+
+
+STRICT_OPTIONS = frozenset({"logprobs", "watermark"})
+"""Options that change what a result means: refused, not dropped, where a backend lacks them."""
+
+
+class WorkParameters(GenerationControls):
+    sampling_parameters: SamplingParameters = SamplingParameters()
+    plugin_max_depth: int = Field(4, ge=0, le=64)
+    safety_level: int = Field(0, ge=0, le=9)
+    on_overflow: Literal["error", "cut"] = "error"
+    """What happens to a last message, or a raw prompt, that is too long by itself."""
+
+
+Input = Annotated[
+    Annotated[Text, Field(min_length=1), Tag("<prompt>")]
+    | Annotated[list[Message], Field(min_length=1), Tag("<chat>")],
+    Discriminator(lambda value: "<prompt>" if isinstance(value, str) else "<chat>"),
+]
+
+
+class WorkRequest(_Model):
+    id: Name
+    input: Input
+    """A chat, or a raw prompt that reaches the model as it is."""
+    parameters: WorkParameters = WorkParameters()
+    tenant: Name = "default"
+    user: Name | None = None
+    metadata: JsonObject = {}
+    """The caller's own data. Hooks and tools see it; the model never does."""
+
+    @field_validator("metadata")
+    @classmethod
+    def _can_be_stored(cls, metadata: JsonObject) -> JsonObject:
+        from_json(_JSON_OBJECT.dump_json(metadata), allow_inf_nan=False)
+        return metadata
+
+    @model_validator(mode="after")
+    def _has_something_to_answer(self) -> Self:
+        if not isinstance(self.input, str) and all(message.role == "system" for message in self.input):
+            raise ValueError("input: a chat needs a message besides the system prompt")
+        return self
+
+
+_JSON_OBJECT = TypeAdapter(JsonObject, config=ConfigDict(ser_json_inf_nan="constants"))
+
+
+# Events are plain dataclasses, because one is built for every token.
+
+
+@dataclass(slots=True, frozen=True)
+class Usage:
+    prompt_tokens: int | None = None
+    """`None` where neither a tokenizer nor the backend counted them."""
+    completion_tokens: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class _Event:
+    type: ClassVar[str]
+    request_id: str
+    # The client fills these two in as it reads.
+    cursor: str | None = field(default=None, compare=False, repr=False)
+    worker: str | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(slots=True, kw_only=True)
+class AttemptStarted(_Event):
+    """A worker took the job up. Kept for the next worker, and not shown to readers."""
+
+    type: ClassVar[str] = "attempt"
+    fingerprint: str
+    seed: int | None = None
+    prompt_tokens: int | None = None
+    dropped_options: tuple[str, ...] = ()
+
+
+@dataclass(slots=True, kw_only=True)
+class TokenResponse(_Event):
+    """One generated token, and the text that may be shown because of it, which can be empty."""
+
+    type: ClassVar[str] = "token"
+    text: str
+    log_prob: float | None = None
+    token_id: int = -1
+    special: bool = False
+    raw_text: str | None = None
+    """The token's own text, where it differs from what is shown."""
+    generated: bool = True
+    """False for an event that only lets held-back text go."""
+    finish_reason: FinishReason | None = None
+    """Set on the event that ended generation."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ReasoningResponse(_Event):
+    type: ClassVar[str] = "reasoning"
+    text: str
+
+
+@dataclass(slots=True, kw_only=True)
+class ToolCallResponse(_Event):
+    type: ClassVar[str] = "tool_call"
+    call: ToolCall
+
+
+@dataclass(slots=True, kw_only=True)
+class ToolResultResponse(_Event):
+    type: ClassVar[str] = "tool_result"
+    call_id: str
+    content: str
+    failed: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class RewrittenPromptResponse(_Event):
+    """A hook replaced the job's input."""
+
+    type: ClassVar[str] = "rewritten_prompt"
+    hook: str
+    input: str | list[Message]
+    details: JsonObject = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True)
+class ResetResponse(_Event):
+    """Discard the text so far."""
+
+    type: ClassVar[str] = "reset"
+
+
+@dataclass(slots=True, kw_only=True)
+class _Final(_Event):
+    text: str = ""
+    usage: Usage = Usage()
+    seed: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class GeneratedTextResponse(_Final):
+    type: ClassVar[str] = "generated_text"
+    finish_reason: FinishReason
+    dropped_options: tuple[str, ...] = ()
+    """Options that were asked for, and that the backend lacks."""
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """What this reply adds to the chat. Append it to your history for the next turn."""
+        return [{"role": "assistant", "content": self.text}]
+
+
+@dataclass(slots=True, kw_only=True)
+class ErrorResponse(_Final):
+    type: ClassVar[str] = "error"
+    error: str
+    code: str
+    retryable: bool = False
+
+
+Final = GeneratedTextResponse | ErrorResponse
+Event = (
+    AttemptStarted
+    | TokenResponse
+    | ReasoningResponse
+    | ToolCallResponse
+    | ToolResultResponse
+    | RewrittenPromptResponse
+    | ResetResponse
+    | Final
+)
+
+_ADAPTERS: dict[str, TypeAdapter[Any]] = {kind.type: TypeAdapter(kind) for kind in get_args(Event)}
+_NOT_STORED = {"request_id", "cursor", "worker"}
+
+
+def encode_event(event: Event) -> bytes:
+    """The event's fields as JSON. Store `event.type` beside them."""
+    return _ADAPTERS[event.type].dump_json(event, exclude=_NOT_STORED, exclude_defaults=True)
+
+
+def decode_event(kind: str, payload: bytes, request_id: str) -> Event | None:
+    """The stored event, or `None` for a kind that only a later release knows."""
+    if (adapter := _ADAPTERS.get(kind)) is None:
+        return None
+    event: Event = adapter.validate_python({**from_json(payload), "request_id": request_id})
+    return event
