@@ -1,0 +1,243 @@
+"""One socket to the server, and the jobs that live and die with it."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from loguru import logger
+from websockets.asyncio.client import ClientConnection
+from websockets.exceptions import ConnectionClosed
+
+from worker.coordinators.base import Interruption
+from worker.coordinators.oasst import frames
+from worker.coordinators.oasst.hardware import Monitor
+from worker.coordinators.oasst.ledger import Ledger
+from worker.coordinators.oasst.outbox import MAX_BUFFERED_BYTES, Outbox
+from worker.errors import InvalidRequest, JobLost
+from worker.protocol import ErrorResponse, Event, Final, WorkRequest
+
+# The server overshoots its slots by one or two. Far more than that is answered with an error.
+MAX_EXCESS_WORK = 256
+
+Frame = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """In seconds."""
+
+    connect_timeout: float = 10
+    close_timeout: float = 2
+    first_retry: float = 0.5
+    longest_retry: float = 15
+    keepalive_interval: float = 20
+    keepalive_timeout: float = 120
+    """Long, because a busy server answers late, and giving up on it aborts every reply."""
+    ping_crossing: float = 1
+    """A ping this soon after our last frame may have left before that frame arrived."""
+    ping_timeout: float = 30
+    """While winding down, silence this long stands in for the ping, which is due after 3 s."""
+    exit_timeout: float = 5
+    """How long leaving without a finished drain waits for a safe moment to close."""
+
+
+class Ending(Enum):
+    WOUND_DOWN = auto()
+    LOST = auto()
+    WRONG_KEY = auto()
+    WRONG_VERSION = auto()
+
+
+class Connection:
+    """Calls `changed` whenever a job may have become claimable, or one of its flags has changed."""
+
+    def __init__(
+        self,
+        socket: ClientConnection,
+        *,
+        slots: int,
+        read_work: Callable[[Frame], WorkRequest],
+        monitor: Monitor,
+        timing: Timing,
+        changed: Callable[[], None],
+    ) -> None:
+        self.accepted = False
+        """A handshake is never acknowledged; only a ping or work shows that it was taken."""
+        self.told_to_terminate = False
+        self.outbox = Outbox()
+        self._socket = socket
+        self._slots = slots
+        self._read_work = read_work
+        self._monitor = monitor
+        self._timing = timing
+        self._changed = changed
+        self._ledger = Ledger[Frame](slots)
+        self._jobs: dict[str, OasstJob] = {}
+        self._told_to_reconnect = False
+        self._abandoned = False
+
+    async def run(self, handshake: str) -> Ending:
+        """Serve until it ends. Its jobs are lost by then, and the caller closes the socket at once."""
+        self.outbox.put(handshake)
+        writer = asyncio.create_task(self._write())
+        try:
+            return await self._read()
+        except ConnectionClosed:
+            return Ending.LOST
+        finally:
+            writer.cancel()
+            self.outbox.close()
+            for job in self._jobs.values():
+                job.lose()
+            self._jobs.clear()
+
+    def wind_down(self, wanted: bool) -> None:
+        self._ledger.winding_down = wanted or self._told_to_reconnect
+
+    def take(self) -> "OasstJob | None":
+        """The next job that may start. Work that cannot be read gets its error on the way."""
+        while self._ledger.can_start and not self.outbox.closed:
+            request_id, frame = self._ledger.start()
+            try:
+                request = self._read_work(frame)
+            except InvalidRequest as error:
+                logger.warning("Refused job {}: {}", request_id, error)
+                self._fail(request_id, str(error), error.code)
+            else:
+                job = self._jobs[request_id] = OasstJob(request, self)
+                return job
+        return None
+
+    def emit(self, request_id: str, event: Event) -> bool:
+        """Queue the event's frame, if it has one. False when the request is no longer open here."""
+        if self.outbox.closed or request_id not in self._ledger.started:
+            return False
+        if (frame := frames.from_event(event, request_id, self._monitor.metrics)) is not None:
+            self.outbox.put(frame)
+        if isinstance(event, Final):
+            self._ledger.finish(request_id)
+            self._jobs.pop(request_id, None)
+        return True
+
+    def abandon(self) -> None:
+        """Nothing will serve jobs any more. From now on, answer with an error what cannot be handed back."""
+        self._abandoned = True
+        self.wind_down(True)
+        for job in list(self._jobs.values()):
+            job.lose()
+        self._fail_unserved()
+
+    async def leave_now(self) -> None:
+        """After `abandon`, when the safe moment did not come: act as if it had."""
+        self._settle()
+        await self.outbox.flush()
+
+    async def _write(self) -> None:
+        # The reader reports the end, after any frame that explains it.
+        with suppress(ConnectionClosed):
+            await self.outbox.write_to(self._socket.send)
+
+    async def _read(self) -> Ending:
+        """Never waits for anything but the socket, so that its keep-alives are always answered."""
+        while True:
+            frame = await self._receive()
+            match frame.get("request_type"):
+                case "work":
+                    self.accepted = True
+                    self._accept(frame)
+                case "ping" if not self._ledger.winding_down:
+                    self.accepted = True
+                    self.outbox.put(frames.pong(frame.get("id"), self._monitor.metrics))
+                case "ping":
+                    if self.outbox.quiet_for >= self._timing.ping_crossing and self._settle():
+                        return Ending.WOUND_DOWN
+                case "wrong_api_key":
+                    return Ending.WRONG_KEY
+                case "upgrade_protocol":
+                    return Ending.WRONG_VERSION
+                case "terminate":
+                    self.told_to_terminate = True
+                case "error":
+                    logger.warning("The Open-Assistant server reports {!r:.400}", frame.get("error"))
+                    self._told_to_reconnect = True
+                    self.wind_down(True)
+                case _:
+                    logger.warning("Ignored a frame of no known kind from the Open-Assistant server")
+            self._changed()
+
+    async def _receive(self) -> Frame:
+        """The next frame; empty if it is not a JSON object."""
+        since, patience = time.monotonic(), self._timing.ping_timeout
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience / 10):
+                    message = await self._socket.recv()
+                    break
+            if self._ledger.winding_down and min(time.monotonic() - since, self.outbox.quiet_for) >= patience:
+                return {"request_type": "ping"}
+        with suppress(ValueError, RecursionError):
+            if isinstance(frame := json.loads(message), dict):
+                return frame
+        return {}
+
+    def _accept(self, frame: Frame) -> None:
+        request_id = frame.get("id")
+        if not isinstance(request_id, str) or request_id in self._ledger:
+            # An error frame for it would drop the socket, or end the other request.
+            logger.warning("Ignored a work frame whose id is missing or in use")
+        elif len(self._ledger.held) >= self._slots + MAX_EXCESS_WORK:
+            self._ledger.started.add(request_id)
+            self._fail(request_id, "The worker is overloaded. Please try again.", "queue_full")
+        else:
+            self._ledger.arrive(request_id, frame)
+
+    def _settle(self) -> bool:
+        may_close = self._ledger.caught_up()
+        if self._abandoned and not may_close:
+            self._fail_unserved()
+        return may_close
+
+    def _fail_unserved(self) -> None:
+        while self._ledger.can_start:
+            self._ledger.start()
+        for request_id in list(self._ledger.started):
+            self._fail(request_id, "The worker stopped before it finished. Please try again.", JobLost.code)
+
+    def _fail(self, request_id: str, message: str, code: str) -> None:
+        self.emit(request_id, ErrorResponse(request_id=request_id, error=message, code=code))
+
+
+class OasstJob:
+    """Bound to its connection, because its id means nothing on any other."""
+
+    history: Sequence[Event] = ()
+    can_reset = False
+
+    def __init__(self, request: WorkRequest, connection: Connection) -> None:
+        self.request = request
+        self._connection = connection
+        self._lost = asyncio.Event()
+
+    async def send(self, event: Event) -> None:
+        if self._connection.emit(self.request.id, event):
+            await self._connection.outbox.flush(leaving=MAX_BUFFERED_BYTES)
+
+    async def commit(self, event: Event) -> None:
+        """The server acknowledges nothing, so this promises only that the socket took the event."""
+        if not (self._connection.emit(self.request.id, event) and await self._connection.outbox.flush()):
+            raise JobLost("The Open-Assistant server no longer expects this reply.")
+
+    async def interrupted(self) -> Interruption:
+        await self._lost.wait()
+        return Interruption.LOST
+
+    async def release(self) -> bool:
+        return False
+
+    def lose(self) -> None:
+        self._lost.set()
