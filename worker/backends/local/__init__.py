@@ -1,0 +1,15 @@
+"""The local backend: a continuous-batching engine over transformers models. See docs/engine.md."""
+
+from worker.errors import ConfigError
+
+try:
+    import accelerate  # noqa: F401
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ConfigError(
+        f'The local backend needs {error.name}. Run pip install ".[local]", or choose another --backend.'
+    ) from error
+
+from worker.backends.local.backend import LocalBackend
+
+__all__ = ["LocalBackend"]

@@ -1,0 +1,63 @@
+"""What a model's class and configuration say about how it can be run."""
+
+from typing import Any
+
+# In these, tokens meet only inside causal attention, and the attention function is told everything
+# that shapes the mask. Reading the model's code establishes that, so the list is explicit: a model
+# with sinks, ALiBi or a recurrent layer would run on packed tokens too, and be silently wrong.
+# The tests compare every entry with `generate`.
+BATCHED = frozenset(
+    {
+        "CohereForCausalLM",
+        "GPT2LMHeadModel",
+        "GPTNeoXForCausalLM",
+        "Gemma2ForCausalLM",
+        "Gemma3ForCausalLM",
+        "Gemma3ForConditionalGeneration",
+        "GemmaForCausalLM",
+        "GraniteForCausalLM",
+        "LlamaForCausalLM",
+        "MistralForCausalLM",
+        "MixtralForCausalLM",
+        "Olmo2ForCausalLM",
+        "OlmoForCausalLM",
+        "Phi3ForCausalLM",
+        "PhiForCausalLM",
+        "Qwen2ForCausalLM",
+        "Qwen3ForCausalLM",
+        "Qwen3MoeForCausalLM",
+        "SmolLM3ForCausalLM",
+        "Starcoder2ForCausalLM",
+    }
+)
+_FIXED_ROPE = frozenset({"default", "linear", "llama3", "yarn"})
+_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
+
+
+def why_not_batched(model: Any) -> str | None:
+    """`None` if the batched path is known to be right for this model."""
+    kind, config = type(model), model.config.get_text_config()
+    if model.config.is_encoder_decoder:
+        return "it is an encoder-decoder"
+    if not kind.__module__.startswith("transformers.models."):
+        return "it runs its own code"
+    if kind.__name__ not in BATCHED:
+        return f"{kind.__name__} is not among the batched architectures"
+    if has_length_dependent_rope(model.config):
+        return "its position encoding changes with the length of the text"
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        return "its attention is not causal"
+    return None
+
+
+def has_length_dependent_rope(config: Any) -> bool:
+    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    # Either one set of parameters, or a set for each type of layer.
+    sets = [parameters, *(value for value in parameters.values() if isinstance(value, dict))]
+    return any(each.get("rope_type", "default") not in _FIXED_ROPE for each in sets)
+
+
+def context_length(config: Any) -> int | None:
+    """`None` for a model that states no limit, as recurrent ones do."""
+    lengths = (getattr(config.get_text_config(), name, None) for name in _CONTEXT_FIELDS)
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)

@@ -1,0 +1,129 @@
+"""The `Backend` in front of the engine: checks a request, submits it, and streams its tokens."""
+
+import secrets
+from collections.abc import AsyncGenerator
+from typing import Self
+
+from worker.backends.base import Backend, BackendOptions
+from worker.backends.local.detokenizer import Detokenizer, Vocabulary
+from worker.backends.local.engine_thread import EngineThread
+from worker.backends.local.loading import ModelInfo
+from worker.backends.local.sampler import PROCESSORS
+from worker.backends.local.sequence import Sequence
+from worker.errors import BackendUnavailable, ChatWorkerError, ContextOverflow, InvalidRequest
+from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails
+
+_OPTIONS = frozenset({*PROCESSORS, "seed", "logprobs"})
+
+
+class LocalBackend(Backend):
+    """Runs a model in this process. `async with` loads it, and raises `ConfigError` if it cannot."""
+
+    def __init__(self, options: BackendOptions) -> None:
+        self._options = options
+        self._loaded: tuple[EngineThread, ModelInfo] | None = None
+
+    async def __aenter__(self) -> Self:
+        thread = EngineThread(self._options)
+        self._loaded = thread, await thread.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._loaded is not None:
+            (thread, _), self._loaded = self._loaded, None
+            await thread.stop()
+
+    async def ready(self) -> Capabilities:
+        _, model = self._running()
+        return Capabilities(
+            input="ids",
+            options=_OPTIONS,
+            continues_from="ids",
+            fingerprint=model.vocabulary.fingerprint,
+            model_id=self._options.model,
+            max_total_tokens=model.max_total_tokens,
+        )
+
+    async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
+        thread, model = self._running()
+        sequence, detokenizer = _prepare(request, model)
+        seed, prompt_tokens = sequence.parameters.seed, sequence.prompt_length
+        generated = 0
+        last = None
+        # A reply may have been complete when it was cut.
+        if (finish_reason := sequence.finish_reason) is None:
+            with thread.submit(sequence) as results:
+                while finish_reason is None:
+                    result = await results.get()
+                    if isinstance(result, ChatWorkerError):
+                        raise result
+                    generated += 1
+                    token_id, logprob, finish_reason = result
+                    tokens = detokenizer.push(token_id, logprob, last=finish_reason is not None)
+                    if finish_reason is not None:
+                        last = tokens.pop()
+                    for token in tokens:
+                        yield GenerateStreamResponse(token=token)
+        details = StreamDetails(
+            generated_tokens=generated, seed=seed, finish_reason=finish_reason, prompt_tokens=prompt_tokens
+        )
+        yield GenerateStreamResponse(token=last, details=details)
+
+    def _running(self) -> tuple[EngineThread, ModelInfo]:
+        if self._loaded is None:
+            raise BackendUnavailable("The model is not loaded.")
+        self._loaded[0].check()
+        return self._loaded
+
+
+def _prepare(request: GenerateStreamRequest, model: ModelInfo) -> tuple[Sequence, Detokenizer]:
+    vocabulary = model.vocabulary
+    if isinstance(request.inputs, str) or not request.inputs:
+        raise InvalidRequest("inputs: the local backend needs at least one token id")
+    if len(request.inputs) >= model.max_total_tokens:
+        raise ContextOverflow(
+            f"The prompt has {len(request.inputs)} tokens, which leaves no room for a reply "
+            f"in a context of {model.max_total_tokens}."
+        )
+    prompt = _checked_ids("inputs", list(request.inputs), model)
+
+    mid_text = not model.is_encoder_decoder and prompt[-1] not in vocabulary.special_ids
+    reply = request.generated_ids
+    if reply is None:
+        reply = _retokenize(request.generated_text, vocabulary, mid_text=mid_text)
+    reply = _checked_ids("generated", list(reply), model)
+    detokenizer = Detokenizer(vocabulary, mid_text=mid_text)
+    detokenizer.resume(reply, request.generated_text)
+
+    budget = min(request.remaining_tokens, model.max_total_tokens - len(prompt) - len(reply))
+    if model.is_encoder_decoder and vocabulary.eos_id not in (None, prompt[-1]):
+        prompt += _checked_ids("inputs", [vocabulary.eos_id], model)
+
+    parameters = request.parameters.normalized()
+    if parameters.do_sample and parameters.seed is None:
+        # Small enough to survive JSON parsers that read every number as a double.
+        parameters = parameters.model_copy(update={"seed": secrets.randbits(53)})
+    sequence = Sequence(
+        tokens=prompt + reply,
+        prompt_length=len(prompt),
+        max_length=len(prompt) + len(reply) + budget,
+        parameters=parameters,
+        end_ids=vocabulary.end_ids,
+    )
+    return sequence, detokenizer
+
+
+def _checked_ids(field: str, values: list[object], model: ModelInfo) -> list[int]:
+    """On a GPU, one id outside the embedding table would take the whole process down."""
+    ids = [value for value in values if isinstance(value, int) and 0 <= value < model.embedded_ids]
+    if len(ids) < len(values):
+        raise InvalidRequest(f"{field}: token ids must be integers from 0 to {model.embedded_ids - 1}")
+    return ids
+
+
+def _retokenize(text: str, vocabulary: Vocabulary, *, mid_text: bool) -> list[int]:
+    # Some tokenizers put a space in front of any text, which would double one that is there.
+    ids = vocabulary.encode(text.removeprefix(" "))
+    if Detokenizer(vocabulary, mid_text=mid_text).resume(ids, text) == text:
+        return ids
+    return vocabulary.encode(text)

@@ -1,0 +1,76 @@
+"""Chooses the work of each step."""
+
+from collections import deque
+
+from worker.backends.local.pages import PagePool
+from worker.backends.local.sequence import Chunk, Limits, Sequence
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the newest sequence gives its own up and is
+    recomputed later. Any one sequence fits the cache, so the oldest always advances."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.pool = PagePool(limits.pages, limits.page_size)
+        # Both are in order of arrival, and everything running arrived before everything waiting.
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self.preemptions = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self.running and not self.waiting
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.max_length > self._limits.cache_tokens:
+            raise ValueError("the sequence could outgrow the whole cache")
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Free the sequence's slot and pages. A second call does nothing."""
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.pool.release(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> list[Chunk]:
+        """One token of every sequence that is decoding, and a bounded share of prefill."""
+        self._grow_running()
+        self._admit()
+        chunks = []
+        budget = self._limits.prefill_tokens or self._limits.cache_tokens
+        for sequence in self.running:
+            length = sequence.pending
+            if length > 1:
+                length = min(length, budget)
+                budget -= length
+            if length:
+                chunks.append(Chunk(sequence, sequence.computed, sequence.computed + length))
+        return chunks
+
+    def audit(self) -> None:
+        self.pool.audit(self.running)
+
+    def _grow_running(self) -> None:
+        served = 0
+        while served < len(self.running):
+            sequence = self.running[served]
+            if self.pool.shortfall(sequence) <= self.pool.free:
+                self.pool.grow(sequence)
+                served += 1
+            else:
+                newest = self.running.pop()
+                self.pool.release(newest)
+                self.waiting.appendleft(newest)
+                self.preemptions += 1
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self._limits.sequences:
+            # Leave a page for each running sequence, or the newcomer is preempted straight away.
+            if self.pool.shortfall(self.waiting[0]) + len(self.running) > self.pool.free:
+                return
+            sequence = self.waiting.popleft()
+            self.pool.grow(sequence)
+            self.running.append(sequence)

@@ -1,0 +1,68 @@
+"""The types that the scheduler, the runners and the sampler share. None of them holds a tensor."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from worker.interface import GenerateStreamParameters
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Sequence:
+    """One request. Once it is submitted, only the engine's thread may touch it."""
+
+    tokens: list[int]
+    """The prompt, then the reply so far."""
+    prompt_length: int
+    max_length: int
+    parameters: GenerateStreamParameters
+    """Normalized, and with a seed if it samples."""
+    end_ids: frozenset[int] = frozenset()
+
+    computed: int = 0
+    """How many leading tokens have their keys and values in the cache."""
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def finish_reason(self) -> Literal["length", "eos_token"] | None:
+        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.end_ids:
+            return "eos_token"
+        return "length" if len(self.tokens) >= self.max_length else None
+
+
+class Chunk(NamedTuple):
+    """The positions `start` to `end` of a sequence, to be computed in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence.tokens[self.start : self.end]
+
+    @property
+    def yields_token(self) -> bool:
+        return self.end == len(self.sequence.tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a runner can hold and do at once."""
+
+    sequences: int
+    pages: int
+    page_size: int
+    prefill_tokens: int | None
+    """Per step. `None` if a prompt cannot be computed in parts."""
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.pages * self.page_size
