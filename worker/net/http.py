@@ -49,7 +49,8 @@ class HttpClient:
     async def request(self, method: str, route: str, body: object = None) -> AsyncIterator[Response]:
         """One attempt, whatever its status. Leaving the block before the body's end closes the socket.
 
-        Raises `BackendUnavailable` before the response begins, and `StreamBroken` after.
+        Raises `BackendUnavailable` before the response begins, and `StreamBroken` after. Read under a
+        timeout: aiohttp turns a corrupt chunk header in the middle of a body into silence.
         """
         name = self.endpoint.name
         try:

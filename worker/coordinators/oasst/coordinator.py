@@ -90,8 +90,7 @@ class OasstCoordinator:
             self._task.add_done_callback(lambda _: self._changed())
         while True:
             if self._task.done():
-                self._task.result()
-                return None
+                return None if self._task.cancelled() else self._task.result()
             if self._connection is None:
                 if self._draining:
                     return None
