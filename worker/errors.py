@@ -11,6 +11,10 @@ from pydantic import ValidationError
 class ChatWorkerError(Exception):
     code = "internal_error"
     retryable = False
+    default_message = "The worker failed on this job."
+
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(message or self.default_message)
 
 
 class ConfigError(ChatWorkerError):
@@ -40,6 +44,10 @@ class UnsupportedOption(InvalidRequest):
 
 class ContextOverflow(InvalidRequest):
     code = "context_overflow"
+
+
+class IdempotencyConflict(InvalidRequest):
+    code = "idempotency_conflict"
 
 
 class BackendError(ChatWorkerError):
@@ -84,6 +92,12 @@ class HookFailed(ChatWorkerError):
 class DeadlineExceeded(ChatWorkerError):
     code = "deadline_exceeded"
     retryable = True
+    default_message = "The reply did not finish before its deadline."
+
+
+class PoisonJob(ChatWorkerError):
+    code = "poison_job"
+    default_message = "The job was given up, because workers kept dying while they ran it."
 
 
 class JobLost(ChatWorkerError):
@@ -104,9 +118,14 @@ class QueueUnavailable(ChatWorkerError):
 
 
 class ReplyNotFound(ChatWorkerError):
-    """Redis has no such reply: it expired, was deleted or lost, or never existed."""
-
     code = "reply_not_found"
+    default_message = "There is no such reply: it expired or was deleted, or Redis lost it."
+
+
+class ReplyDamaged(ReplyNotFound):
+    code = "reply_lost"
+    retryable = True
+    default_message = "Redis lost part of this reply."
 
 
 class ReplyFailed(ChatWorkerError):

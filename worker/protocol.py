@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Discriminator,
@@ -15,12 +16,18 @@ from pydantic import (
     JsonValue,
     Tag,
     TypeAdapter,
-    field_validator,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
-JsonObject = dict[str, JsonValue]
+
+def _storable(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    """Refuses lone surrogates, and nesting too deep to be read back inside a request."""
+    from_json(to_json([[[[[[value]]]]]]))
+    return value
+
+
+JsonObject = Annotated[dict[str, JsonValue], AfterValidator(_storable)]
 FinishReason = Literal["length", "eos_token", "stop_sequence", "tool_calls", "cancelled"]
 
 _INT32_MAX = 2**31 - 1
@@ -107,20 +114,11 @@ class WorkRequest(_Model):
     metadata: JsonObject = {}
     """The caller's own data. Hooks and tools see it; the model never does."""
 
-    @field_validator("metadata")
-    @classmethod
-    def _can_be_stored(cls, metadata: JsonObject) -> JsonObject:
-        from_json(_JSON_OBJECT.dump_json(metadata), allow_inf_nan=False)
-        return metadata
-
     @model_validator(mode="after")
     def _has_something_to_answer(self) -> Self:
         if not isinstance(self.input, str) and all(message.role == "system" for message in self.input):
             raise ValueError("input: a chat needs a message besides the system prompt")
         return self
-
-
-_JSON_OBJECT = TypeAdapter(JsonObject, config=ConfigDict(ser_json_inf_nan="constants"))
 
 
 # Events are plain dataclasses, because one is built for every token.

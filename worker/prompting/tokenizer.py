@@ -19,11 +19,12 @@ def load_tokenizer(
     class, which splits some text differently and imports torch, so it is only the fallback.
     """
     import transformers
+    from transformers.utils.hub import cached_file
+
+    revision = revision or "main"
 
     def find(filename: str) -> str | None:
-        return transformers.utils.cached_file(
-            name, filename, revision=revision, _raise_exceptions_for_missing_entries=False
-        )
+        return cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
 
     tokenizer: PreTrainedTokenizerBase
     with explain_loading(name):

@@ -1,0 +1,216 @@
+"""Submit chats to a fleet, and follow their replies from any process."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from worker.coordinators.redis import scripts
+from worker.coordinators.redis.address import RedisAddress
+from worker.coordinators.redis.finished import FinishedFeed, FinishedReply
+from worker.coordinators.redis.layout import DEFAULT_RETENTION, Queue, digest, milliseconds
+from worker.coordinators.redis.log import Cursor
+from worker.coordinators.redis.node import Command
+from worker.coordinators.redis.reader import LogReader, check_replies
+from worker.coordinators.redis.servers import Servers, persistently
+from worker.coordinators.redis.status import QueueStatus, read_status
+from worker.errors import (
+    IdempotencyConflict,
+    InvalidRequest,
+    QueueFull,
+    ReplyFailed,
+    ReplyNotFound,
+)
+from worker.protocol import (
+    ErrorResponse,
+    Event,
+    Final,
+    GeneratedTextResponse,
+    Message,
+    Name,
+    SamplingParameters,
+    WorkRequest,
+)
+
+HIGHEST_PRIORITY = 100
+_MOST_IDLE_READERS = 8
+
+
+class _Placement(BaseModel):
+    model: Name
+    priority: int = Field(ge=-HIGHEST_PRIORITY, le=HIGHEST_PRIORITY)
+    deadline: Annotated[float, Field(gt=0, le=365 * 86400)] | None
+    idempotency_key: Name | None
+
+
+class Client:
+    """Use it with `async with`, and share one among all of a process's tasks.
+
+    While Redis is away a call keeps trying for `timeout` seconds, and then raises
+    `QueueUnavailable`. `submit` raises `QueueFull` when `max_waiting` jobs are waiting.
+    """
+
+    def __init__(
+        self, url: str, *, password: str | None = None, timeout: float = 30.0, max_waiting: int = 100_000
+    ) -> None:
+        self._servers = Servers(RedisAddress.parse(url, password))
+        self._timeout = timeout
+        self._max_waiting = max_waiting
+        self._readers: dict[Queue, LogReader] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        while self._readers:
+            await self._readers.popitem()[1].close()
+        await self._servers.close()
+
+    async def submit(
+        self,
+        input: str | Sequence[Message | Mapping[str, Any]],
+        *,
+        model: str,
+        tenant: str = "default",
+        user: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        priority: int = 0,
+        deadline: float | None = None,
+        idempotency_key: str | None = None,
+        **options: Any,
+    ) -> "Reply":
+        """Queue a chat, or a raw prompt, for the workers that serve `model`.
+
+        `options` are the fields of `SamplingParameters` and `WorkParameters`. A higher `priority`
+        goes first. `deadline` is in seconds from now, and covers waiting and generating. Repeating
+        a submit with its tenant's `idempotency_key` returns the same reply while that is kept.
+        Raises `InvalidRequest`, naming the field.
+        """
+        sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
+        try:
+            place = _Placement(
+                model=model, priority=priority, deadline=deadline, idempotency_key=idempotency_key
+            )
+            queue = Queue.of_model(model)
+            request = WorkRequest.model_validate(
+                {
+                    "id": queue.new_reply_id(str(tenant), idempotency_key),
+                    "input": input,
+                    "parameters": {"sampling_parameters": sampling, **options},
+                    "tenant": tenant,
+                    "user": user,
+                    "metadata": metadata or {},
+                }
+            )
+        except ValidationError as error:
+            raise InvalidRequest.from_validation(error) from None
+        if sampling and "sampling_parameters" in options:
+            raise InvalidRequest(f"{next(iter(sampling))}: give it inside sampling_parameters, or omit those")
+
+        payload = request.model_dump_json(exclude_defaults=True)
+        arguments = (
+            *(request.id, model, payload, digest(payload), digest(tenant)),
+            HIGHEST_PRIORITY + 1 - place.priority,
+            milliseconds(place.deadline) if place.deadline else 0,
+            self._max_waiting,
+        )
+        outcome = await self._change(scripts.SUBMIT, request.id, arguments)
+        if outcome == b"full":
+            raise QueueFull(f"The queue for {model} is full: {self._max_waiting} jobs are waiting.")
+        if outcome == b"conflict":
+            raise IdempotencyConflict("idempotency_key: it was used for a different request")
+        return Reply(self, request.id, Cursor())
+
+    def follow(self, reply_id: str, *, after: str | None = None) -> "Reply":
+        """A reply by its id. Iterating it starts after the event whose `cursor` is given."""
+        return Reply(self, reply_id, Cursor.parse(after))
+
+    async def cancel(self, reply_id: str) -> None:
+        """End a waiting or running reply as `cancelled`. Harmless twice, late, or after expiry."""
+        await self._end(reply_id, "cancelled")
+
+    async def delete(self, reply_id: str) -> None:
+        """Stop a reply if it is still open, and remove everything stored about it."""
+        await self._end(reply_id, "delete")
+
+    def finished(
+        self, group: str, *, models: Sequence[str] | None = None, redeliver_after: float = 30.0
+    ) -> AsyncGenerator[FinishedReply, None]:
+        """Every reply that ends, at least once for each `group`, starting with those still kept.
+
+        Asking for the next reply acknowledges the last. One that is not acknowledged within
+        `redeliver_after` seconds goes to any of the group's consumers again.
+        """
+        feed = FinishedFeed(self._servers, group, redeliver_after=redeliver_after, timeout=self._timeout)
+        return feed.replies([models] if isinstance(models, str) else models)
+
+    async def status(self) -> list[QueueStatus]:
+        """Every queue that has jobs or workers. It scans Redis's keys, so call it sparingly."""
+        return await persistently(lambda: read_status(self._servers), self._timeout)
+
+    async def _end(self, reply_id: str, verdict: str) -> None:
+        await self._change(scripts.END, reply_id, (reply_id, verdict, milliseconds(DEFAULT_RETENTION)))
+
+    async def _change(self, script: scripts.Script, reply_id: str, arguments: Command) -> Any:
+        queue = Queue.of_reply(reply_id)
+        return await persistently(
+            lambda: self._servers.run(script, queue, arguments, replies=[reply_id], durable=True),
+            self._timeout,
+        )
+
+    async def _jobs_ahead(self, reply_id: str) -> int | None:
+        queue = Queue.of_reply(reply_id)
+        [state] = await persistently(lambda: check_replies(self._servers, queue, [reply_id]), self._timeout)
+        if state.status == "gone":
+            raise ReplyNotFound
+        return state.ahead if state.status == "waiting" else None
+
+    async def _reader(self, reply_id: str) -> LogReader:
+        queue = Queue.of_reply(reply_id)
+        # Ids come from outside, and each queue's reader holds a connection.
+        spare = [other for other, reader in self._readers.items() if other != queue and reader.is_spare]
+        for reader in [self._readers.pop(other) for other in spare[:-_MOST_IDLE_READERS]]:
+            await reader.close()
+        if queue in self._readers and self._readers[queue].is_broken:
+            await self._readers.pop(queue).close()
+        if queue not in self._readers:
+            self._readers[queue] = LogReader(self._servers, queue, timeout=self._timeout)
+        return self._readers[queue]
+
+
+class Reply:
+    """A handle on a reply. Dropping it, or leaving its loop, does not stop the reply."""
+
+    def __init__(self, client: Client, reply_id: str, after: Cursor) -> None:
+        self.id = reply_id
+        self._client = client
+        self._after = after
+        self._final: Final | None = None
+
+    def __aiter__(self) -> AsyncGenerator[Event, None]:
+        """Its events, up to and including the final one. Raises `ReplyNotFound` once it is gone."""
+        return self._events(self._after)
+
+    async def result(self) -> GeneratedTextResponse:
+        """Wait for the whole reply. Raises `ReplyFailed` if it ended in an error."""
+        if self._final is None:
+            async for _ in self._events(Cursor()):
+                pass
+        if isinstance(final := self._final, ErrorResponse):
+            raise ReplyFailed(final.error, code=final.code, retryable=final.retryable)
+        if final is None:
+            raise ReplyNotFound
+        return final
+
+    async def position(self) -> int | None:
+        """How many jobs are ahead of this one, or `None` once it has left the queue."""
+        return await self._client._jobs_ahead(self.id)
+
+    async def _events(self, after: Cursor) -> AsyncGenerator[Event, None]:
+        reader = await self._client._reader(self.id)
+        async with aclosing(reader.follow(self.id, after)) as events:
+            async for event in events:
+                if isinstance(event, Final):
+                    self._final = event
+                yield event

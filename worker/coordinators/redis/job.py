@@ -1,0 +1,54 @@
+"""A claimed job, as the reply pipeline sees it."""
+
+from collections.abc import Sequence
+
+from worker.coordinators.base import Interruption, Job
+from worker.coordinators.redis.writer import Lease, LogWriter
+from worker.errors import JobLost
+from worker.protocol import Event, Final, TokenResponse, WorkRequest
+
+MOST_UNSTORED_EVENTS = 1024
+
+
+class RedisJob(Job):
+    can_reset = True
+
+    def __init__(
+        self, request: WorkRequest, history: Sequence[Event], lease: Lease, writer: LogWriter
+    ) -> None:
+        self.request = request
+        self.history = history
+        self._lease = lease
+        self._writer = writer
+        self._has_shown_text = False
+
+    async def send(self, event: Event) -> None:
+        lease = self._lease
+        if not lease.is_open:
+            return
+        lease.add(event)
+        first_text = not self._has_shown_text and isinstance(event, TokenResponse) and bool(event.text)
+        self._has_shown_text |= first_text
+        self._writer.schedule(lease, urgent=first_text or isinstance(event, Final))
+        if len(lease.entries) - lease.stored > MOST_UNSTORED_EVENTS:
+            await lease.wait_until(lambda: len(lease.entries) - lease.stored <= MOST_UNSTORED_EVENTS)
+
+    async def commit(self, event: Event) -> None:
+        lease = self._lease
+        if lease.is_open:
+            lease.add(event)
+            number = lease.committed = len(lease.entries)
+            self._writer.schedule(lease, urgent=True)
+            await lease.wait_until(lambda: lease.stored >= number)
+            if lease.stored >= number:
+                return
+        raise JobLost("This worker no longer holds the job.")
+
+    async def interrupted(self) -> Interruption:
+        await self._lease.interrupted.wait()
+        return self._lease.interruption or Interruption.LOST
+
+    async def release(self) -> bool:
+        self._writer.release(self._lease)
+        self._lease.interrupt(Interruption.LOST)
+        return True

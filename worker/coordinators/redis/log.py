@@ -1,0 +1,118 @@
+"""A reply's log as data: entries, cursors, and telling when a failover rewrote it. No I/O."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+from worker.coordinators.redis.layout import worker_of
+from worker.errors import DeadlineExceeded, InvalidRequest, PoisonJob, ReplyDamaged
+from worker.protocol import Event, Final, decode_event
+from worker.tally import Tally
+
+VERDICT = "verdict"
+_CURSOR = re.compile(r"([0-9]{1,12})-([0-9a-f]{0,32})")
+
+
+class Entry(NamedTuple):
+    number: int
+    author: str
+    """The attempt that wrote it. An attempt's first entry adds `<` and its predecessor's attempt."""
+    kind: str
+    payload: bytes
+
+    @classmethod
+    def from_stream(cls, item: Any) -> Self:
+        entry_id, (_, author, kind, payload) = item
+        return cls(int(entry_id.partition(b"-")[0]), author.decode(), kind.decode(), payload)
+
+    @property
+    def attempt(self) -> str:
+        return self.author.partition("<")[0]
+
+    @property
+    def follows(self) -> str:
+        """The attempt that wrote the entry before this one."""
+        return self.author.rpartition("<")[2]
+
+    @property
+    def cursor(self) -> "Cursor":
+        return Cursor(self.number, self.attempt)
+
+
+class LogState(NamedTuple):
+    status: Literal["waiting", "running", "ended", "gone"]
+    length: int
+    last_attempt: str
+    ahead: int
+
+    @classmethod
+    def from_script(cls, result: Any) -> Self:
+        status, length, last_attempt, ahead = result
+        return cls(status.decode(), length, last_attempt.decode(), ahead)
+
+
+class Cursor(NamedTuple):
+    """A place in a log. An attempt never writes two different entries under one number, so a
+    cursor stands for everything before it, even where a failover has dropped entries."""
+
+    number: int = 0
+    attempt: str = ""
+
+    @classmethod
+    def parse(cls, text: str | None) -> Self:
+        if not text:
+            return cls()
+        if (match := _CURSOR.fullmatch(text)) is None:
+            raise InvalidRequest("after: that is not an event's cursor")
+        return cls(int(match[1]), match[2] if int(match[1]) else "")
+
+    def __str__(self) -> str:
+        return f"{self.number}-{self.attempt}"
+
+    def leads_to(self, entry: Entry) -> bool:
+        """False if the log no longer holds what was read up to here."""
+        if entry.number != self.number + 1 or (self.number == 0 and entry.follows):
+            raise ReplyDamaged
+        return entry.follows == self.attempt
+
+    def is_end_of(self, state: LogState) -> bool:
+        return self == (state.length, state.last_attempt)
+
+
+def event_of(entry: Entry, reply_id: str) -> Event | None:
+    """`None` for a verdict, and for kinds that only a later release knows."""
+    try:
+        event = decode_event(entry.kind, entry.payload, reply_id)
+    except (ValueError, TypeError) as error:
+        raise ReplyDamaged from error
+    if event is not None:
+        event.cursor, event.worker = str(entry.cursor), worker_of(entry.attempt)
+    return event
+
+
+def events_of(log: Sequence[Entry], reply_id: str) -> list[Event]:
+    """The events of a whole log. Raises `ReplyDamaged` if part of it is missing or unreadable."""
+    if log and log[-1].number != len(log):
+        raise ReplyDamaged
+    return [event for entry in log if (event := event_of(entry, reply_id)) is not None]
+
+
+def final_of(log: Sequence[Entry], reply_id: str) -> Final:
+    """The final event of a whole log that has ended."""
+    last = log[-1]
+    final: Event | None
+    if last.kind != VERDICT:
+        if isinstance(final := event_of(last, reply_id), Final):
+            return final
+        raise ReplyDamaged
+    try:
+        tally = Tally(reply_id, events_of(log, reply_id))
+    except ReplyDamaged:
+        tally = Tally(reply_id)
+    if last.payload == b"cancelled":
+        final = tally.success("cancelled")
+    else:
+        errors = {b"expired": DeadlineExceeded(), b"poison": PoisonJob()}
+        final = tally.failure(errors.get(last.payload, ReplyDamaged()))
+    final.cursor = str(last.cursor)
+    return final

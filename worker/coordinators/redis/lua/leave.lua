@@ -1,0 +1,6 @@
+-- A worker signs off. Its jobs are handed over, and share the blame if it failed.
+local worker, failed = ARGV[1], ARGV[2] == '1'
+
+dismiss(worker, failed)
+tidy()
+return 0

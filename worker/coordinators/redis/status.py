@@ -1,0 +1,80 @@
+"""A look at every queue and its workers."""
+
+import json
+from dataclasses import dataclass
+
+from worker.coordinators.redis.layout import Queue, any_queue_key
+from worker.coordinators.redis.servers import Servers
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerStatus:
+    id: str
+    host: str
+    pid: int
+    activity: str
+    """`ready`, `paused` (its backend is down), `draining` or `missing`."""
+    running: int
+    slots: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueStatus:
+    model: str
+    jobs_key: str
+    """A hash whose length is waiting plus running, for autoscalers."""
+    waiting: int
+    running: int
+    workers: list[WorkerStatus]
+    poisoned: list[str]
+    """Replies that were given up because they kill workers."""
+
+
+async def read_status(servers: Servers) -> list[QueueStatus]:
+    keys = await servers.scan(any_queue_key("state")) | await servers.scan(any_queue_key("poisoned"))
+    statuses = [await _read_queue(servers, queue) for queue in set(map(Queue.of_key, keys))]
+    return sorted(statuses, key=lambda status: status.model)
+
+
+async def _read_queue(servers: Servers, queue: Queue) -> QueueStatus:
+    key = queue.prefix
+    [(seconds, microseconds)] = await servers.execute(queue, ("TIME",))
+    now = int(seconds) * 1000 + int(microseconds) // 1000
+    model, jobs, held, roster, leased, missing, poisoned = await servers.execute(
+        queue,
+        ("HGET", key + "state", "model"),
+        ("HLEN", key + "jobs"),
+        ("ZCARD", key + "held"),
+        ("HGETALL", key + "roster"),
+        ("ZRANGEBYSCORE", key + "workers", now, "+inf"),
+        ("HKEYS", key + "missing"),
+        ("ZRANGEBYSCORE", key + "poisoned", now, "+inf"),
+    )
+    if model is None and poisoned:
+        [model] = await servers.execute(queue, ("HGET", queue.reply_keys(poisoned[-1].decode())[0], "model"))
+
+    records = sorted(zip(roster[::2], roster[1::2], strict=True))
+    counts = [("ZLEXCOUNT", key + "held", b"[" + worker, b"(" + worker + b"~") for worker, _ in records]
+    present = set(leased) - set(missing)
+    workers = []
+    for (worker, record), running in zip(records, await servers.execute(queue, *counts), strict=True):
+        _, activity, description = record.decode().split(" ", 2)
+        about = json.loads(description)
+        workers.append(
+            WorkerStatus(
+                id=worker.decode(),
+                host=about["host"],
+                pid=about["pid"],
+                activity=activity if worker in present else "missing",
+                running=running,
+                slots=about["slots"],
+            )
+        )
+    return QueueStatus(
+        model=model.decode() if model else queue.tag,
+        jobs_key=key + "jobs",
+        waiting=max(jobs - held, 0),
+        running=held,
+        workers=workers,
+        poisoned=[reply_id.decode() for reply_id in poisoned],
+    )
