@@ -7,7 +7,10 @@ from worker.protocol import (
     GenerationControls,
     Message,
     SamplingParameters,
+    ScoredToken,
     TokenResponse,
+    ToolChoice,
+    ToolDefinition,
     WorkParameters,
 )
 
@@ -17,9 +20,14 @@ _NEUTRAL_VALUES = {
     "typical_p": (1,),
     "temperature": (1,),
     "repetition_penalty": (1,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "min_p": (0,),
+    "logit_bias": ({},),
+    "top_n_tokens": (0,),
     "seed": (-1,),
 }
-_ONLY_FOR_SAMPLING = ("top_k", "top_p", "typical_p", "temperature", "seed")
+_ONLY_FOR_SAMPLING = ("top_k", "top_p", "typical_p", "min_p", "temperature", "seed")
 # Below this, dividing logits overflows, and the draw is greedy in all but name.
 _COLDEST_TEMPERATURE = 1e-5
 
@@ -53,6 +61,9 @@ class Token:
     logprob: float | None = None
     id: int = -1
     special: bool = False
+    top: tuple[ScoredToken, ...] = ()
+    reasoning: bool = False
+    """The text is part of the model's reasoning, not of its answer."""
 
     def __len__(self) -> int:
         return len(self.text)
@@ -64,6 +75,7 @@ class Token:
             log_prob=self.logprob,
             token_id=self.id,
             special=self.special,
+            top_tokens=self.top,
         )
 
 
@@ -72,7 +84,11 @@ class GenerateStreamRequest:
     inputs: str | list[int] | list[Message]
     parameters: GenerateStreamParameters
     generated: tuple[Token, ...] = ()
-    """The reply so far. The backend goes on after it, and streams only what is new."""
+    """The reply so far, without reasoning. The backend goes on after it, and streams only what is new."""
+    tools: tuple[ToolDefinition, ...] = ()
+    """Only for a backend with the option `tools`, whose server makes and parses calls itself."""
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
     @property
     def remaining_tokens(self) -> int:
@@ -90,13 +106,23 @@ class GenerateStreamRequest:
         return None if -1 in ids else ids
 
 
+@dataclass(slots=True, frozen=True, kw_only=True)
+class UncheckedCall:
+    """A tool call as the model wrote it."""
+
+    name: str
+    arguments: str
+    """Meant to be a JSON object."""
+
+
 @dataclass(slots=True, kw_only=True)
 class StreamDetails:
     generated_tokens: int
     """In this stream, not counting the request's `generated`."""
     seed: int | None = None
-    finish_reason: Literal["length", "eos_token", "stop_sequence"]
+    finish_reason: Literal["length", "eos_token", "stop_sequence", "tool_calls"]
     prompt_tokens: int | None = None
+    tool_calls: tuple[UncheckedCall, ...] = ()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -107,6 +133,8 @@ class GenerateStreamResponse:
     generated_text: str | None = None
     details: StreamDetails | None = None
     error: str | None = None
+    prompt_tokens: tuple[ScoredToken, ...] = ()
+    """With `prompt_logprobs`, on or before the first token, unless the request has `generated`."""
 
     @property
     def is_end(self) -> bool:
@@ -125,6 +153,8 @@ class Capabilities:
     """The parameters that it honours, besides `max_new_tokens`, `do_sample` and `stop`."""
     continues_from: Literal["ids", "text"] | None = None
     """How it goes on after `generated`. With `None` it is asked for the whole reply again."""
+    continues_grammar: bool = False
+    """Whether a grammar takes `generated` into account. If not, such a reply is asked for again."""
     fingerprint: str = ""
     """Equal between backends whose token ids mean the same."""
     model_id: str | None = None

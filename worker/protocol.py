@@ -34,6 +34,7 @@ _INT32_MAX = 2**31 - 1
 # Any length constraint makes pydantic refuse lone surrogates, which no tokenizer or store accepts.
 Text = Annotated[str, Field(max_length=2**24)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+TokenId = Annotated[int, Field(ge=0, le=_INT32_MAX)]
 
 
 class _Model(BaseModel):
@@ -44,6 +45,38 @@ class ToolCall(_Model):
     id: Name
     name: Name
     arguments: JsonObject = {}
+
+
+class ToolDefinition(_Model):
+    """A tool, as the model is told of it."""
+
+    name: Name
+    description: Text = ""
+    parameters: JsonObject = {"type": "object", "properties": {}}
+    """The JSON schema of its arguments."""
+
+
+class NamedTool(_Model):
+    name: Name
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("<mode>")] | Annotated[NamedTool, Tag("<tool>")],
+    Discriminator(lambda value: "<mode>" if isinstance(value, str) else "<tool>"),
+]
+
+
+class Grammar(_Model):
+    """What the reply has to match: a JSON schema, or a regular expression."""
+
+    type: Literal["json", "regex"]
+    value: JsonObject | Text
+
+    @model_validator(mode="after")
+    def _value_fits_type(self) -> Self:
+        if isinstance(self.value, str) != (self.type == "regex"):
+            raise ValueError("a json grammar takes a schema object, and a regex grammar a string")
+        return self
 
 
 class Message(_Model):
@@ -71,6 +104,10 @@ class SamplingParameters(_Model):
     typical_p: float | None = Field(None, gt=0, le=1)
     temperature: float | None = Field(None, ge=0, le=1000)
     repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    min_p: float | None = Field(None, ge=0, le=1)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=4096)
 
 
 class GenerationControls(_Model):
@@ -81,17 +118,33 @@ class GenerationControls(_Model):
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
     logprobs: bool = False
     """Fail unless tokens come with log-probabilities. Without it they do wherever that is free."""
+    top_n_tokens: int | None = Field(None, ge=0, le=20)
+    """How many of the likeliest tokens to list beside each one."""
+    prompt_logprobs: bool = False
+    grammar: Grammar | None = None
     watermark: bool = False
-    plugins: list[Name | PluginEntry] = []
+    ignore_eos: bool = False
+    truncate: int | None = Field(None, ge=1, le=_INT32_MAX)
+    """Keep only this many tokens, from the prompt's end."""
+    extra: JsonObject = {}
+    """A remote server's own options, by its own names."""
+    plugins: list[Name | PluginEntry] = Field([], max_length=256)
+    """The worker's tools that this job may use."""
 
 
-STRICT_OPTIONS = frozenset({"logprobs", "watermark"})
+STRICT_OPTIONS = frozenset({"logprobs", "top_n_tokens", "prompt_logprobs", "grammar", "watermark"})
 """Options that change what a result means: refused, not dropped, where a backend lacks them."""
 
 
 class WorkParameters(GenerationControls):
     sampling_parameters: SamplingParameters = SamplingParameters()
     plugin_max_depth: int = Field(4, ge=0, le=64)
+    tools: list[ToolDefinition] = Field([], max_length=256)
+    """The caller's own tools. A call to one ends the reply, with the reason `tool_calls`."""
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    tool_prompt: Text | None = None
+    """The caller's own words on how to use the tools."""
     safety_level: int = Field(0, ge=0, le=9)
     on_overflow: Literal["error", "cut"] = "error"
     """What happens to a last message, or a raw prompt, that is too long by itself."""
@@ -131,6 +184,16 @@ class Usage:
     completion_tokens: int = 0
 
 
+@dataclass(slots=True, frozen=True, kw_only=True)
+class ScoredToken:
+    """A token of the prompt, or one that might have been drawn."""
+
+    text: str
+    log_prob: float | None = None
+    token_id: int = -1
+    special: bool = False
+
+
 @dataclass(slots=True, kw_only=True)
 class _Event:
     type: ClassVar[str]
@@ -160,12 +223,21 @@ class TokenResponse(_Event):
     log_prob: float | None = None
     token_id: int = -1
     special: bool = False
+    top_tokens: tuple[ScoredToken, ...] = ()
     raw_text: str | None = None
     """The token's own text, where it differs from what is shown."""
     generated: bool = True
     """False for an event that only lets held-back text go."""
     finish_reason: FinishReason | None = None
     """Set on the event that ended generation."""
+
+
+@dataclass(slots=True, kw_only=True)
+class PromptTokensResponse(_Event):
+    """The prompt's log-probabilities, sent before the first token to a job that asked for them."""
+
+    type: ClassVar[str] = "prompt_tokens"
+    tokens: tuple[ScoredToken, ...]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -176,6 +248,8 @@ class ReasoningResponse(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ToolCallResponse(_Event):
+    """The worker is about to run a tool of its own. Calls to the caller's tools are in the final event."""
+
     type: ClassVar[str] = "tool_call"
     call: ToolCall
 
@@ -218,11 +292,18 @@ class GeneratedTextResponse(_Final):
     finish_reason: FinishReason
     dropped_options: tuple[str, ...] = ()
     """Options that were asked for, and that the backend lacks."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Calls to the caller's own tools, which the caller is to run."""
+    steps: tuple[Message, ...] = ()
+    """The turns before the last: calls to the worker's tools, and their results."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """What this reply adds to the chat. Append it to your history for the next turn."""
-        return [{"role": "assistant", "content": self.text}]
+        said = sum(len(step.content) for step in self.steps if step.role == "assistant")
+        last = Message(role="assistant", content=self.text[said:], tool_calls=list(self.tool_calls))
+        return [message.model_dump(exclude_defaults=True) for message in (*self.steps, last)]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -237,6 +318,7 @@ Final = GeneratedTextResponse | ErrorResponse
 Event = (
     AttemptStarted
     | TokenResponse
+    | PromptTokensResponse
     | ReasoningResponse
     | ToolCallResponse
     | ToolResultResponse

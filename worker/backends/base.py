@@ -1,10 +1,11 @@
 """The seam between the reply pipeline and whatever makes tokens."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse
+from worker.protocol import JsonObject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +18,15 @@ class BackendOptions:
     trust_remote_code: bool = False
     max_context: int | None = None
     concurrency: int = 16
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """`--backend-option NAME=VALUE`, for what only one kind of backend has. Refuse unknown names."""
 
     urls: tuple[str, ...] = ()
     route: str | None = None
     """Replaces the path of the streaming route."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    extra: JsonObject = field(default_factory=dict)
+    """Sent with every request, under the job's own `extra`."""
     key: str | None = field(default=None, repr=False)
     basic_auth: tuple[str, str] | None = field(default=None, repr=False)
 
@@ -49,7 +55,7 @@ class Backend(Protocol):
 
         The caller owns retries, stop sequences and timeouts between tokens. Closing the generator,
         or cancelling its reader, must stop the work. Raises `BackendError`, `InvalidRequest` or
-        `FatalError`.
+        `FatalError`. If it refuses to continue a reply, it is asked for the whole reply again.
         """
         ...
 
