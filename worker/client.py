@@ -2,17 +2,25 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Annotated, Any, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from worker.coordinators.redis import scripts
 from worker.coordinators.redis.address import RedisAddress
 from worker.coordinators.redis.finished import FinishedFeed, FinishedReply
-from worker.coordinators.redis.layout import DEFAULT_RETENTION, Queue, digest, milliseconds
-from worker.coordinators.redis.log import Cursor
+from worker.coordinators.redis.layout import (
+    DEFAULT_RETENTION,
+    DIRECTORY,
+    Queue,
+    digest,
+    milliseconds,
+    tool_set,
+)
+from worker.coordinators.redis.log import Cursor, LogState, shown_events
 from worker.coordinators.redis.node import Command
-from worker.coordinators.redis.reader import LogReader, check_replies
+from worker.coordinators.redis.reader import LogReader, check_replies, read_log
 from worker.coordinators.redis.servers import Servers, persistently
 from worker.coordinators.redis.status import QueueStatus, read_status
 from worker.errors import (
@@ -37,11 +45,32 @@ HIGHEST_PRIORITY = 100
 _MOST_IDLE_READERS = 8
 
 
+class TooManyOpenReplies(QueueFull):
+    code = "too_many_open_replies"
+
+
+class UnknownTool(InvalidRequest):
+    code = "unknown_tool"
+
+
 class _Placement(BaseModel):
     model: Name
     priority: int = Field(ge=-HIGHEST_PRIORITY, le=HIGHEST_PRIORITY)
     deadline: Annotated[float, Field(gt=0, le=365 * 86400)] | None
     idempotency_key: Name | None
+    max_open: Annotated[int, Field(ge=0)] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyInfo:
+    id: str
+    model: str
+    tenant: str
+    state: Literal["waiting", "running", "ended"]
+    submitted_at: float
+    """In seconds since 1970, by Redis's clock."""
+    position: int | None
+    """How many jobs are ahead of it, while it waits."""
 
 
 class Client:
@@ -78,6 +107,7 @@ class Client:
         priority: int = 0,
         deadline: float | None = None,
         idempotency_key: str | None = None,
+        max_open: int | None = None,
         **options: Any,
     ) -> "Reply":
         """Queue a chat, or a raw prompt, for the workers that serve `model`.
@@ -85,12 +115,17 @@ class Client:
         `options` are the fields of `SamplingParameters` and `WorkParameters`. A higher `priority`
         goes first. `deadline` is in seconds from now, and covers waiting and generating. Repeating
         a submit with its tenant's `idempotency_key` returns the same reply while that is kept.
-        Raises `InvalidRequest`, naming the field.
+        Raises `InvalidRequest`, naming the field, and `TooManyOpenReplies` if the tenant has
+        `max_open` replies waiting or running for this model.
         """
         sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
         try:
             place = _Placement(
-                model=model, priority=priority, deadline=deadline, idempotency_key=idempotency_key
+                model=model,
+                priority=priority,
+                deadline=deadline,
+                idempotency_key=idempotency_key,
+                max_open=max_open,
             )
             queue = Queue.of_model(model)
             request = WorkRequest.model_validate(
@@ -109,15 +144,29 @@ class Client:
             raise InvalidRequest(f"{next(iter(sampling))}: give it inside sampling_parameters, or omit those")
 
         payload = request.model_dump_json(exclude_defaults=True)
+        tools = [plugin for plugin in request.parameters.plugins if isinstance(plugin, str)]
         arguments = (
-            *(request.id, model, payload, digest(payload), digest(tenant)),
+            *(
+                request.id,
+                model,
+                payload,
+                digest(payload),
+                request.tenant,
+                digest(request.tenant),
+                tool_set(tools),
+            ),
             HIGHEST_PRIORITY + 1 - place.priority,
             milliseconds(place.deadline) if place.deadline else 0,
             self._max_waiting,
+            "any" if place.max_open is None else place.max_open,
         )
         outcome = await self._change(scripts.SUBMIT, request.id, arguments)
         if outcome == b"full":
             raise QueueFull(f"The queue for {model} is full: {self._max_waiting} jobs are waiting.")
+        if outcome == b"tenant full":
+            raise TooManyOpenReplies(f"This tenant may have at most {max_open} open replies.")
+        if outcome == b"no tools":
+            raise await self._explain_tools(model, tools)
         if outcome == b"conflict":
             raise IdempotencyConflict("idempotency_key: it was used for a different request")
         return Reply(self, request.id, Cursor())
@@ -145,9 +194,22 @@ class Client:
         feed = FinishedFeed(self._servers, group, redeliver_after=redeliver_after, timeout=self._timeout)
         return feed.replies([models] if isinstance(models, str) else models)
 
-    async def status(self) -> list[QueueStatus]:
-        """Every queue that has jobs or workers. It scans Redis's keys, so call it sparingly."""
-        return await persistently(lambda: read_status(self._servers), self._timeout)
+    async def models(self) -> list[str]:
+        """The models that have a live worker, in one round trip."""
+        names = await persistently(lambda: self._servers.run(scripts.DIRECTORY, DIRECTORY, ()), self._timeout)
+        return sorted(name.decode() for name in names)
+
+    async def status(self, models: Sequence[str] | None = None) -> list[QueueStatus]:
+        """The queues of `models`. Without them it scans Redis's keys for all, so do that sparingly."""
+        names = [models] if isinstance(models, str) else models
+        return await persistently(lambda: read_status(self._servers, names), self._timeout)
+
+    async def _explain_tools(self, model: str, tools: Sequence[str]) -> UnknownTool:
+        [queue] = await self.status([model])
+        offered = {tool for worker in queue.workers if worker.activity != "missing" for tool in worker.tools}
+        if unknown := [tool for tool in tools if tool not in offered]:
+            return UnknownTool(f"plugins: no worker of this model has a tool named {unknown[0]!r}")
+        return UnknownTool("plugins: no one worker of this model has all of these tools")
 
     async def _end(self, reply_id: str, verdict: str) -> None:
         await self._change(scripts.END, reply_id, (reply_id, verdict, milliseconds(DEFAULT_RETENTION)))
@@ -159,12 +221,35 @@ class Client:
             self._timeout,
         )
 
-    async def _jobs_ahead(self, reply_id: str) -> int | None:
+    async def _state(self, reply_id: str) -> LogState:
         queue = Queue.of_reply(reply_id)
         [state] = await persistently(lambda: check_replies(self._servers, queue, [reply_id]), self._timeout)
         if state.status == "gone":
             raise ReplyNotFound
-        return state.ahead if state.status == "waiting" else None
+        return state
+
+    async def _info(self, reply_id: str) -> ReplyInfo:
+        queue, state = Queue.of_reply(reply_id), await self._state(reply_id)
+        command = ("HMGET", queue.reply_keys(reply_id)[0], "model", "tenant", "submitted")
+        [(model, tenant, submitted)] = await persistently(
+            lambda: self._servers.execute(queue, command), self._timeout
+        )
+        if model is None or state.status == "gone":
+            raise ReplyNotFound
+        return ReplyInfo(
+            id=reply_id,
+            model=model.decode(),
+            tenant=tenant.decode(),
+            state=state.status,
+            submitted_at=int(submitted) / 1000,
+            position=state.position,
+        )
+
+    async def _snapshot(self, reply_id: str) -> list[Event]:
+        queue = Queue.of_reply(reply_id)
+        await self._state(reply_id)
+        log = await persistently(lambda: read_log(self._servers, queue, reply_id), self._timeout)
+        return shown_events(log, reply_id)
 
     async def _reader(self, reply_id: str) -> LogReader:
         queue = Queue.of_reply(reply_id)
@@ -205,7 +290,15 @@ class Reply:
 
     async def position(self) -> int | None:
         """How many jobs are ahead of this one, or `None` once it has left the queue."""
-        return await self._client._jobs_ahead(self.id)
+        return (await self._client._state(self.id)).position
+
+    async def info(self) -> ReplyInfo:
+        """Whose reply this is, and how it stands. Raises `ReplyNotFound`."""
+        return await self._client._info(self.id)
+
+    async def snapshot(self) -> list[Event]:
+        """All of its events so far, without waiting for more. Raises `ReplyNotFound`."""
+        return await self._client._snapshot(self.id)
 
     async def _events(self, after: Cursor) -> AsyncGenerator[Event, None]:
         reader = await self._client._reader(self.id)

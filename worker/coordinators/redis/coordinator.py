@@ -6,6 +6,7 @@ import math
 import os
 import socket
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NoReturn, Self
 
@@ -17,7 +18,7 @@ from worker.coordinators.base import Coordinator, Interruption, Job
 from worker.coordinators.redis import layout, scripts, suspicion
 from worker.coordinators.redis.address import RedisAddress
 from worker.coordinators.redis.job import RedisJob
-from worker.coordinators.redis.layout import ATTEMPT_ID_LENGTH, Queue, milliseconds
+from worker.coordinators.redis.layout import ATTEMPT_ID_LENGTH, DIRECTORY, Queue, milliseconds
 from worker.coordinators.redis.log import Entry, events_of
 from worker.coordinators.redis.servers import Servers, persistently
 from worker.coordinators.redis.writer import Lease, LogWriter
@@ -27,6 +28,8 @@ from worker.tally import Tally
 
 DEFAULT_LEASE = 5.0
 TEND_INTERVAL = 0.15
+LISTING_INTERVAL = 1.0
+LISTING_LIFETIME = 5.0
 CONNECT_TIMEOUT = 5.0
 FLUSH_TIMEOUT = 10.0
 LEAVE_TIMEOUT = 1.0
@@ -51,14 +54,19 @@ class RedisCoordinator(Coordinator):
         concurrency: int = 1,
         lease: float = DEFAULT_LEASE,
         retention: float = layout.DEFAULT_RETENTION,
+        tools: Collection[str] = (),
     ) -> None:
         self.worker_id = layout.new_worker_id()
         self._model = model
         self._lease = lease
         self._retention = retention
-        self._description = json.dumps(
-            {"host": socket.gethostname(), "pid": os.getpid(), "slots": concurrency}
-        )
+        self._tools = layout.tool_set(tools)
+        self._about = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "slots": concurrency,
+            "tools": sorted(tools),
+        }
         self._queue = Queue.of_model(model)
         self._servers = Servers(RedisAddress.parse(url, key))
         self._writer = LogWriter(self._servers, self._queue, retention=retention, on_closed=self._close)
@@ -67,8 +75,9 @@ class RedisCoordinator(Coordinator):
         # A claim between Redis's list of our jobs and ours would look like a job that we forgot.
         self._books = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._background = Background(on_failure=self._changed.set)
+        self._background = Background(on_failure=self._give_up)
         self._draining = self._paused = self._connected = False
+        self._has_subscribed = False
         self._last_fault = -math.inf
         self._pardons: list[str] = []
 
@@ -77,16 +86,26 @@ class RedisCoordinator(Coordinator):
         return self._connected
 
     async def __aenter__(self) -> Self:
+        channels = [self._queue.channel("work"), self._queue.channel(f"worker:{self.worker_id}")]
         try:
-            info = await check_redis(self._servers, self._queue)
+            _warn_of_eviction(await check_redis(self._servers, self._queue))
+            self._background.start(
+                self._servers.listen(self._queue, channels, self._note_subscription, self._hear)
+            )
+            # With the subscription in place first, even a death during the first job is noticed at once.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CONNECT_TIMEOUT):
+                    await self._changed.wait()
+            self._background.raise_failure()
+            await self._renew()
+            await self._list_model()
         except BaseException:
+            await self._background.stop()
             await self._servers.close()
             raise
-        _warn_of_eviction(info)
-        channels = [self._queue.channel("work"), self._queue.channel(f"worker:{self.worker_id}")]
-        self._background.start(self._servers.listen(self._queue, channels, self._changed.set, self._hear))
         self._background.start(self._writer.run())
         self._background.start(self._keep_tending())
+        self._background.start(self._keep_listed())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -99,13 +118,9 @@ class RedisCoordinator(Coordinator):
                     await self._flush(release=not failed)
         finally:
             await self._background.stop()
-            for lease in list(self._leases.values()):
-                self._close(lease, Interruption.LOST)
+            self._give_up()
             with suppress(QueueUnavailable, ConfigError):
-                arguments = (self.worker_id, int(failed))
-                await persistently(
-                    lambda: self._servers.run(scripts.LEAVE, self._queue, arguments), LEAVE_TIMEOUT
-                )
+                await persistently(lambda: self._leave(failed), LEAVE_TIMEOUT)
             await self._servers.close()
 
     async def claim(self) -> Job | None:
@@ -140,12 +155,12 @@ class RedisCoordinator(Coordinator):
             if self._paused or self._draining or most_deaths is None:
                 return None
             attempt = layout.new_attempt_id(self.worker_id)
-            arguments = (attempt, milliseconds(self._lease), most_deaths)
+            arguments = (attempt, milliseconds(self._lease), most_deaths, self._tools)
             claimed = await self._servers.run(scripts.CLAIM, self._queue, arguments, timeout=self._lease / 2)
             if not claimed:
                 return None
-            reply_id, deaths, strikes = claimed
-            lease = self._leases[attempt] = Lease(reply_id.decode(), attempt, deaths)
+            reply_id, deaths, strikes, waited = claimed
+            lease = self._leases[attempt] = Lease(reply_id.decode(), attempt, deaths, waited / 1000)
             return lease, suspicion.is_poison(deaths, strikes)
 
     async def _open(self, lease: Lease, poison: bool) -> Job | None:
@@ -220,6 +235,19 @@ class RedisCoordinator(Coordinator):
             lease.interrupt(why)
         self._changed.set()
 
+    def _give_up(self) -> None:
+        """Nothing more can be stored, so no reply may go on waiting for that."""
+        for lease in list(self._leases.values()):
+            self._close(lease, Interruption.LOST)
+        self._connected = False
+        self._changed.set()
+
+    def _note_subscription(self) -> None:
+        if self._has_subscribed:
+            self._last_fault = time.monotonic()
+        self._has_subscribed = True
+        self._changed.set()
+
     def _hear(self, message: bytes) -> None:
         attempt, verdict = message[:ATTEMPT_ID_LENGTH].decode(), message[ATTEMPT_ID_LENGTH:].decode()
         if not message:
@@ -229,17 +257,35 @@ class RedisCoordinator(Coordinator):
 
     async def _keep_tending(self) -> NoReturn:
         while True:
-            try:
-                async with self._books:
-                    await self._tend()
-                if not self._connected and self._last_fault > -math.inf:
-                    logger.info("Redis is back")
-                self._connected = True
-            except QueueUnavailable as error:
-                if self._connected:
-                    logger.warning("{} Replies go on, and are stored once it is back.", error)
-                self._connected, self._last_fault = False, time.monotonic()
             await asyncio.sleep(min(TEND_INTERVAL, self._lease / 4))
+            await self._renew()
+
+    async def _renew(self) -> None:
+        try:
+            async with self._books:
+                await self._tend()
+            if not self._connected and self._last_fault > -math.inf:
+                logger.info("Redis is back")
+            self._connected = True
+        except QueueUnavailable as error:
+            if self._connected or self._last_fault == -math.inf:
+                logger.warning("{} Replies go on, and are stored once it is back.", error)
+            self._connected, self._last_fault = False, time.monotonic()
+
+    async def _keep_listed(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(LISTING_INTERVAL)
+            await self._list_model()
+
+    async def _list_model(self) -> None:
+        with suppress(QueueUnavailable):
+            await self._servers.run(
+                scripts.DIRECTORY, DIRECTORY, (self._model, milliseconds(LISTING_LIFETIME))
+            )
+
+    async def _leave(self, failed: bool) -> None:
+        if not await self._servers.run(scripts.LEAVE, self._queue, (self.worker_id, int(failed))):
+            await self._servers.execute(DIRECTORY, ("ZREM", *DIRECTORY.keys, self._model))
 
     async def _tend(self) -> None:
         server = (await self._servers.master(self._queue)).info.get("run_id", "")
@@ -247,7 +293,13 @@ class RedisCoordinator(Coordinator):
         pardons, self._pardons = self._pardons, []
         arguments = (
             *(self.worker_id, milliseconds(self._lease), milliseconds(self._retention), server),
-            *(self._model, activity, self._description, *pardons),
+            *(
+                self._model,
+                activity,
+                self._tools,
+                json.dumps(self._about | {"tokens": self._writer.tokens}),
+                *pardons,
+            ),
         )
         jobs_wait, peer_is_ready, members = await self._servers.run(
             scripts.TEND, self._queue, arguments, timeout=self._lease / 2

@@ -16,6 +16,7 @@ class RedisJob(Job):
     def __init__(
         self, request: WorkRequest, history: Sequence[Event], lease: Lease, writer: LogWriter
     ) -> None:
+        self.waited = lease.waited
         self.request = request
         self.history = history
         self._lease = lease
@@ -27,8 +28,11 @@ class RedisJob(Job):
         if not lease.is_open:
             return
         lease.add(event)
-        first_text = not self._has_shown_text and isinstance(event, TokenResponse) and bool(event.text)
-        self._has_shown_text |= first_text
+        first_text = False
+        if isinstance(event, TokenResponse):
+            self._writer.tokens += event.generated
+            first_text = not self._has_shown_text and bool(event.text)
+            self._has_shown_text |= first_text
         self._writer.schedule(lease, urgent=first_text or isinstance(event, Final))
         if len(lease.entries) - lease.stored > MOST_UNSTORED_EVENTS:
             await lease.wait_until(lambda: len(lease.entries) - lease.stored <= MOST_UNSTORED_EVENTS)

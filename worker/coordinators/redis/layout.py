@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -20,16 +21,22 @@ DEFAULT_RETENTION = 3600.0
 # In the order in which lua/common.lua names them.
 _QUEUE_KEYS = (
     *("jobs", "waiting", "suspects", "held", "turns"),
-    *("workers", "roster", "missing", "state", "finished", "poisoned"),
+    *("workers", "roster", "missing", "state", "finished", "poisoned", "lines", "tenants"),
 )
 _TAG_LENGTH = 12
 _REPLY_ID = re.compile(rf"([0-9a-f]{{{_TAG_LENGTH}}})-[0-9a-f]{{32}}")
 _WORKER_ID_LENGTH = 10
 ATTEMPT_ID_LENGTH = 20
+_TOOL_LENGTH = 12
 
 
 def digest(*parts: str) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def tool_set(names: Iterable[str]) -> str:
+    """Tool names in the form that scripts compare."""
+    return "".join(sorted({digest(name)[:_TOOL_LENGTH] + "," for name in names})) or "-"
 
 
 def new_worker_id() -> str:
@@ -95,6 +102,17 @@ class Queue:
 
     def channel(self, name: str) -> str:
         return self.prefix + name
+
+
+class _Directory(Queue):
+    """The one key that belongs to no queue. It lists the models that are being served."""
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [self.prefix + "models"]
+
+
+DIRECTORY = _Directory("directory")
 
 
 def any_queue_key(name: str) -> str:

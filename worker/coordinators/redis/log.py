@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from worker.coordinators.redis.layout import worker_of
 from worker.errors import DeadlineExceeded, InvalidRequest, PoisonJob, ReplyDamaged
-from worker.protocol import Event, Final, decode_event
+from worker.protocol import AttemptStarted, ErrorResponse, Event, Final, decode_event
 from worker.tally import Tally
 
 VERDICT = "verdict"
@@ -22,8 +22,13 @@ class Entry(NamedTuple):
 
     @classmethod
     def from_stream(cls, item: Any) -> Self:
-        entry_id, (_, author, kind, payload) = item
-        return cls(int(entry_id.partition(b"-")[0]), author.decode(), kind.decode(), payload)
+        entry_id, fields = item
+        number = int(entry_id.partition(b"-")[0])
+        try:
+            _, author, kind, payload = fields
+            return cls(number, author.decode(), kind.decode(), payload)
+        except ValueError:  # not ours: let it fail this reply alone, when it is decoded
+            return cls(number, "", ErrorResponse.type, b"")
 
     @property
     def attempt(self) -> str:
@@ -49,6 +54,10 @@ class LogState(NamedTuple):
     def from_script(cls, result: Any) -> Self:
         status, length, last_attempt, ahead = result
         return cls(status.decode(), length, last_attempt.decode(), ahead)
+
+    @property
+    def position(self) -> int | None:
+        return self.ahead if self.status == "waiting" else None
 
 
 class Cursor(NamedTuple):
@@ -95,6 +104,12 @@ def events_of(log: Sequence[Entry], reply_id: str) -> list[Event]:
     if log and log[-1].number != len(log):
         raise ReplyDamaged
     return [event for entry in log if (event := event_of(entry, reply_id)) is not None]
+
+
+def shown_events(log: Sequence[Entry], reply_id: str) -> list[Event]:
+    """What a reader of the whole log would get."""
+    events = [event for event in events_of(log, reply_id) if not isinstance(event, AttemptStarted)]
+    return [*events, final_of(log, reply_id)] if log and log[-1].kind == VERDICT else events
 
 
 def final_of(log: Sequence[Entry], reply_id: str) -> Final:

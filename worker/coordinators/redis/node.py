@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from redis import exceptions
@@ -30,6 +30,10 @@ class ScriptMissing(QueueUnavailable):
     """The server's script cache was emptied."""
 
 
+class FlagsRefused(QueueUnavailable):
+    """The server cannot parse a script's line of flags, as fakeredis cannot."""
+
+
 class Node:
     def __init__(self, endpoint: Endpoint, options: dict[str, Any]) -> None:
         host, port = endpoint
@@ -46,6 +50,7 @@ class Node:
         }
         self.endpoint = endpoint
         self.info: dict[str, str] = {}
+        self.takes_flags = True
         self._pool = BlockingConnectionPool(**settings)
         self._subscriptions: set[AbstractConnection] = set()
         self._replica_seen = -math.inf
@@ -100,7 +105,7 @@ class Node:
                         on_message(message[2])
                     elif message[0].endswith(b"unsubscribe"):  # the slot moved to another server
                         break
-                    elif message[0].endswith(b"subscribe"):
+                    elif message[0].endswith(b"subscribe") and message[2] == len(subscribe) - 1:
                         on_subscribed()
                 raise QueueUnavailable("The subscription to Redis ended.")
         finally:
@@ -111,10 +116,8 @@ class Node:
         self._closed = True
         for connection in list(self._subscriptions):
             await connection.disconnect(nowait=True)
-        try:
+        with suppress(exceptions.RedisError, OSError):  # it was broken already
             await self._pool.disconnect()
-        except (exceptions.RedisError, OSError):
-            pass  # it was broken already
 
     async def _exchange(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         with self._translated():
@@ -149,6 +152,9 @@ class Node:
         except (TimeoutError, exceptions.TimeoutError) as error:
             raise QueueUnavailable("Redis did not answer in time.") from error
         except (exceptions.RedisError, OSError) as error:
+            if "unexpected symbol near '#'" in str(error):
+                self.takes_flags = False
+                raise FlagsRefused("Redis does not take a script's flags.") from error
             raise QueueUnavailable(f"Redis is unavailable: {error}") from error
         except (AttributeError, RuntimeError) as error:
             if not self._closed:

@@ -157,17 +157,19 @@ class LogReader:
             # One XREAD takes one place in each log. Followers at other places wait for the next.
             places: dict[str, int] = {}
             batch = []
-            for follower in self._due:
+            for follower in list(self._due):
                 if len(places) == REPLIES_PER_CALL:
                     break
-                if places.setdefault(follower.reply_id, follower.after) == follower.after:
+                if not follower.is_waiting:  # it was answered meanwhile, and will ask again
+                    del self._due[follower]
+                elif places.setdefault(follower.reply_id, follower.after) == follower.after:
+                    del self._due[follower]
+                    follower.may_be_behind = False
                     batch.append(follower)
-            for follower in batch:
-                del self._due[follower]
-                follower.may_be_behind = False
             if not self._due:
                 self._any_due.clear()
-            await self._serve(batch, lambda: self._fetch(batch, places))  # noqa: B023
+            if batch:
+                await self._serve(batch, lambda: self._fetch(batch, places))  # noqa: B023
 
     async def _fetch(self, followers: list[_Follower], places: dict[str, int]) -> None:
         keys = {reply_id: self._queue.log_key(reply_id).encode() for reply_id in places}

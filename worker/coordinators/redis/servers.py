@@ -10,7 +10,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from worker.backoff import jittered_delays
 from worker.coordinators.redis.address import Endpoint, RedisAddress
 from worker.coordinators.redis.layout import Queue
-from worker.coordinators.redis.node import COMMAND_TIMEOUT, Command, Node, ScriptMissing
+from worker.coordinators.redis.node import COMMAND_TIMEOUT, Command, FlagsRefused, Node, ScriptMissing
 from worker.coordinators.redis.scripts import Script
 from worker.errors import ConfigError, QueueUnavailable
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 REFRESH_INTERVAL = 0.5
 DISCOVERY_TIMEOUT = 2.0
-REPLICA_TIMEOUT_MS = 100
+REPLICA_TIMEOUT_MS = 500
 _ALL_SLOTS = range(REDIS_CLUSTER_HASH_SLOTS)
 
 
@@ -99,10 +99,14 @@ class Servers:
                 node.execute((*how, len(keys), *keys, *arguments), *wait, timeout=timeout)
             )
 
+        script = script if node.takes_flags else script.without_flags
         try:
             result, *confirmations = await evaluate("EVALSHA", script.sha)
         except ScriptMissing:
-            result, *confirmations = await evaluate("EVAL", script.source)
+            try:
+                result, *confirmations = await evaluate("EVAL", script.source)
+            except FlagsRefused:
+                result, *confirmations = await evaluate("EVAL", script.without_flags.source)
         if confirmations == [0]:
             raise QueueUnavailable("No Redis replica confirmed the write.")
         return result
@@ -167,8 +171,11 @@ class Servers:
                     await self._probe(node)
 
     async def _refresh(self) -> None:
-        masters = await self._discover()
-        self._masters = [(slots, self._node(endpoint)) for slots, endpoint in masters]
+        try:
+            self._masters = [(slots, self._node(endpoint)) for slots, endpoint in await self._discover()]
+        except QueueUnavailable:
+            if not self._masters:  # otherwise they may well be up while every Sentinel is down
+                raise
         current = {node for _, node in self._masters}
         # After a fault a server may have restarted: `master` probes it before its next use.
         self._used = set() if self._stale else self._used & current

@@ -1,6 +1,7 @@
 """A look at every queue and its workers."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from worker.coordinators.redis.layout import Queue, any_queue_key
@@ -16,6 +17,9 @@ class WorkerStatus:
     """`ready`, `paused` (its backend is down), `draining` or `missing`."""
     running: int
     slots: int
+    tools: list[str]
+    tokens: int
+    """Generated since it started."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,24 +29,29 @@ class QueueStatus:
     """A hash whose length is waiting plus running, for autoscalers."""
     waiting: int
     running: int
+    tokens: int
+    """A running count, which starts again after the queue has had neither jobs nor workers."""
     workers: list[WorkerStatus]
     poisoned: list[str]
     """Replies that were given up because they kill workers."""
 
 
-async def read_status(servers: Servers) -> list[QueueStatus]:
-    keys = await servers.scan(any_queue_key("state")) | await servers.scan(any_queue_key("poisoned"))
-    statuses = [await _read_queue(servers, queue) for queue in set(map(Queue.of_key, keys))]
+async def read_status(servers: Servers, models: Iterable[str] | None) -> list[QueueStatus]:
+    if models is None:
+        keys = await servers.scan(any_queue_key("state")) | await servers.scan(any_queue_key("poisoned"))
+        statuses = [await _read_queue(servers, queue) for queue in set(map(Queue.of_key, keys))]
+    else:
+        statuses = [await _read_queue(servers, Queue.of_model(model), model) for model in set(models)]
     return sorted(statuses, key=lambda status: status.model)
 
 
-async def _read_queue(servers: Servers, queue: Queue) -> QueueStatus:
+async def _read_queue(servers: Servers, queue: Queue, name: str | None = None) -> QueueStatus:
     key = queue.prefix
     [(seconds, microseconds)] = await servers.execute(queue, ("TIME",))
     now = int(seconds) * 1000 + int(microseconds) // 1000
-    model, jobs, held, roster, leased, missing, poisoned = await servers.execute(
+    (model, tokens), jobs, held, roster, leased, missing, poisoned = await servers.execute(
         queue,
-        ("HGET", key + "state", "model"),
+        ("HMGET", key + "state", "model", "tokens"),
         ("HLEN", key + "jobs"),
         ("ZCARD", key + "held"),
         ("HGETALL", key + "roster"),
@@ -57,8 +66,10 @@ async def _read_queue(servers: Servers, queue: Queue) -> QueueStatus:
     counts = [("ZLEXCOUNT", key + "held", b"[" + worker, b"(" + worker + b"~") for worker, _ in records]
     present = set(leased) - set(missing)
     workers = []
-    for (worker, record), running in zip(records, await servers.execute(queue, *counts), strict=True):
-        _, activity, description = record.decode().split(" ", 2)
+    for (worker, record), running in zip(
+        records, await servers.execute(queue, *counts) if counts else [], strict=True
+    ):
+        _, activity, _, description = record.decode().split(" ", 3)
         about = json.loads(description)
         workers.append(
             WorkerStatus(
@@ -68,13 +79,16 @@ async def _read_queue(servers: Servers, queue: Queue) -> QueueStatus:
                 activity=activity if worker in present else "missing",
                 running=running,
                 slots=about["slots"],
+                tools=about["tools"],
+                tokens=about["tokens"],
             )
         )
     return QueueStatus(
-        model=model.decode() if model else queue.tag,
+        model=name or (model.decode() if model else queue.tag),
         jobs_key=key + "jobs",
         waiting=max(jobs - held, 0),
         running=held,
+        tokens=int(tokens or 0),
         workers=workers,
         poisoned=[reply_id.decode() for reply_id in poisoned],
     )

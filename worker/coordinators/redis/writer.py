@@ -22,10 +22,12 @@ _FENCED, _CLOSED = -1, -2
 class Lease:
     """A worker's hold on one job. It keeps the whole log, to resend whatever Redis loses."""
 
-    def __init__(self, reply_id: str, attempt: str, deaths: int = 0) -> None:
+    def __init__(self, reply_id: str, attempt: str, deaths: int = 0, waited: float = 0.0) -> None:
         self.reply_id = reply_id
         self.attempt = attempt
         self.deaths = deaths
+        self.waited = waited
+        """Seconds in the queue, since the submit or the last handover."""
         self.entries: list[Entry] = []
         self.stored = 0
         self.committed = 0
@@ -70,6 +72,8 @@ class LogWriter:
         retention: float,
         on_closed: Callable[[Lease, Interruption | None], None],
     ) -> None:
+        self.tokens = 0
+        """How many this worker has generated."""
         self._servers = servers
         self._queue = queue
         self._retention = milliseconds(retention)

@@ -4,7 +4,7 @@
 -- Returns for each reply the length of its log, FENCED or CLOSED.
 local FENCED, CLOSED = -1, -2
 local retention = tonumber(ARGV[1])
-local changed = {}
+local changed, tokens = {}, 0
 
 local function append(at, reply, log)
   local id, attempt, afterwards = ARGV[at], ARGV[at + 1], ARGV[at + 2]
@@ -25,6 +25,7 @@ local function append(at, reply, log)
   for number = length + 1, before + count do
     local entry = at + 5 + 3 * (number - before - 1)
     if not add_entry(log, number, ARGV[entry], ARGV[entry + 1], ARGV[entry + 2]) then return damaged() end
+    if ARGV[entry + 1] == 'token' then tokens = tokens + 1 end
   end
   if afterwards == 'keep' then return before + count end
 
@@ -44,5 +45,6 @@ while at <= #ARGV do
   results[#results + 1] = append(at, reply_keys(#results + 1))
   at = at + 5 + 3 * ARGV[at + 4]
 end
+if tokens > 0 and redis.call('EXISTS', state) == 1 then redis.call('HINCRBY', state, 'tokens', tokens) end
 if #changed > 0 then announce('news', table.concat(changed, ' ')) end
 return results

@@ -2,20 +2,20 @@
 -- Requests and events are never parsed here: cjson would round seeds and turn [] into {}.
 local jobs, waiting, suspects, held, turns = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local workers, roster, missing, state = KEYS[6], KEYS[7], KEYS[8], KEYS[9]
-local finished, poisoned = KEYS[10], KEYS[11]
+local finished, poisoned, lines, tenants = KEYS[10], KEYS[11], KEYS[12], KEYS[13]
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 
 local NOBODY = '-'
 local FRONT = 0 -- the score of a job that was handed over
 local SUSPECT_AFTER = 2 -- deaths; see suspicion.py
-local WORKER_ID_LENGTH, ATTEMPT_ID_LENGTH, TICKET_LENGTH = 10, 20, 16
+local WORKER_ID_LENGTH, ATTEMPT_ID_LENGTH, TICKET_LENGTH, TOOL_LENGTH = 10, 20, 16, 12
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local microseconds = clock[1] .. string.format('%06d', tonumber(clock[2]))
 
 local function reply_keys(index)
-  return KEYS[10 + 2 * index], KEYS[11 + 2 * index]
+  return KEYS[12 + 2 * index], KEYS[13 + 2 * index]
 end
 
 local function announce(channel, message)
@@ -25,16 +25,44 @@ end
 local function load_job(id)
   local record = redis.call('HGET', jobs, id)
   if not record then return nil end
-  local ticket, lane, deaths, strikes, attempt = string.match(record, '(%S+) (%S+) (%d+) (%d+) (%S+)')
+  local ticket, band, tenant, needs, since, deaths, strikes, attempt =
+    string.match(record, '(%d+) (%d+) (%S+) (%S+) (%d+) (%d+) (%d+) (%S+)')
   return {
-    id = id, ticket = ticket, lane = lane, attempt = attempt,
-    deaths = tonumber(deaths), strikes = tonumber(strikes),
+    id = id, ticket = ticket, band = band, tenant = tenant, needs = needs, attempt = attempt,
+    since = tonumber(since), deaths = tonumber(deaths), strikes = tonumber(strikes),
   }
 end
 
 local function save_job(job)
-  local record = table.concat({job.ticket, job.lane, job.deaths, job.strikes, job.attempt}, ' ')
-  redis.call('HSET', jobs, job.id, record)
+  local fields = {job.ticket, job.band, job.tenant, job.needs, job.since, job.deaths, job.strikes, job.attempt}
+  redis.call('HSET', jobs, job.id, table.concat(fields, ' '))
+end
+
+local function lane_of(job)
+  return job.band .. ':' .. job.tenant
+end
+
+-- Whether the worker's subscription was seen to work, what it is doing, and its tools.
+local function read_roster(worker)
+  return string.match(redis.call('HGET', roster, worker) or '', '^(%S+) (%S+) (%S+)')
+end
+
+-- A set of tools is the digests of their names, sorted, each followed by a comma, or '-' if empty.
+-- Returns where the first of `needs` that `tools` lacks ends, or nil.
+local function first_lacking(needs, tools)
+  for last = TOOL_LENGTH + 1, #needs, TOOL_LENGTH + 1 do
+    if not string.find(tools, string.sub(needs, last - TOOL_LENGTH, last), 1, true) then return last end
+  end
+end
+
+-- `lines` is `waiting` again, sorted by text, so that jobs with the same needs stand together.
+local function line_entry(job, score)
+  return string.format('%s %015.0f%s%s', job.needs, score, job.ticket, job.id)
+end
+
+local function enqueue(job, score)
+  redis.call('ZADD', waiting, score, job.ticket .. job.id)
+  redis.call('ZADD', lines, 0, line_entry(job, score))
 end
 
 -- Members of `held` are an attempt id and a reply id, and attempt ids start with the worker's.
@@ -54,20 +82,22 @@ local function lift(job)
   local score = tonumber(redis.call('ZSCORE', waiting, member))
   if not score then return end
   redis.call('ZREM', waiting, member)
+  redis.call('ZREM', lines, line_entry(job, score))
   if redis.call('EXISTS', waiting) == 0 then
-    redis.call('DEL', turns)
-  elseif score ~= FRONT and redis.call('HINCRBY', turns, 'count:' .. job.lane, -1) <= 0 then
-    redis.call('HDEL', turns, 'count:' .. job.lane, 'last:' .. job.lane)
+    redis.call('DEL', turns, lines)
+  elseif score ~= FRONT and redis.call('HINCRBY', turns, 'count:' .. lane_of(job), -1) <= 0 then
+    redis.call('HDEL', turns, 'count:' .. lane_of(job), 'last:' .. lane_of(job))
   end
 end
 
 local function hand_over(job)
   lift(job)
+  job.since = now
   save_job(job)
   if job.deaths >= SUSPECT_AFTER then
     redis.call('ZADD', suspects, job.deaths, job.ticket .. job.id)
   else
-    redis.call('ZADD', waiting, FRONT, job.ticket .. job.id)
+    enqueue(job, FRONT)
   end
   announce('work', '')
 end
@@ -94,6 +124,7 @@ end
 -- What is known of workers lasts while there are jobs, and otherwise until the last lease ends.
 local function tidy()
   local busy = redis.call('EXISTS', jobs) == 1
+  if not busy then redis.call('DEL', waiting, lines, suspects, held, turns, tenants) end -- in case of eviction
   local last_lease = not busy and tonumber(redis.call('ZRANGE', workers, -1, -1, 'WITHSCORES')[2])
   for _, key in ipairs({workers, roster, missing, state}) do
     if busy then
@@ -119,6 +150,7 @@ local function retire(id, reason)
   end
   lift(job)
   redis.call('HDEL', jobs, id)
+  if redis.call('HINCRBY', tenants, job.tenant, -1) <= 0 then redis.call('HDEL', tenants, job.tenant) end
   tidy()
 end
 

@@ -2,15 +2,11 @@
 -- Returns whether jobs wait, whether a peer can take jobs (asked only by a paused worker), and
 -- what this worker holds. ARGV ends with jobs that it lost while it could not reach Redis.
 local worker, lease, retention, server = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4]
-local model, activity, description = ARGV[5], ARGV[6], ARGV[7]
-local WATCH_INTERVAL, CONFIRM_AFTER = 50, 300
+local model, activity, tools, description = ARGV[5], ARGV[6], ARGV[7], ARGV[8]
+local WATCH_INTERVAL, CONFIRM_AFTER = 100, 300
 
 local function subscribed(id)
   return redis.call('PUBSUB', 'SHARDNUMSUB', prefix .. 'worker:' .. id)[2] > 0
-end
-
-local function read_roster(id)
-  return string.match(redis.call('HGET', roster, id) or '', '^(%S+) (%S+)')
 end
 
 local function pardon(id)
@@ -45,9 +41,9 @@ end
 
 local presence = subscribed(worker) and 'subscribed' or 'unsubscribed'
 redis.call('ZADD', workers, now + lease, worker)
-redis.call('HSET', roster, worker, presence .. ' ' .. activity .. ' ' .. description)
+redis.call('HSET', roster, worker, table.concat({presence, activity, tools, description}, ' '))
 redis.call('HDEL', missing, worker)
-for i = 8, #ARGV do pardon(ARGV[i]) end
+for i = 9, #ARGV do pardon(ARGV[i]) end
 
 local known = redis.call('HMGET', state, 'server', 'next_watch')
 redis.call('HSET', state, 'server', server, 'retention', retention, 'model', model)
