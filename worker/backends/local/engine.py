@@ -64,7 +64,7 @@ class Engine:
             failure = self._diagnose(error)
         else:
             for chunk in chunks:
-                chunk.sequence.computed = chunk.end
+                self.scheduler.complete(chunk)
             return [self._record(sequence, draw) for sequence, draw in zip(due, draws, strict=True)]
         # Past the handler, the traceback no longer keeps the failed step's tensors alive.
         logits = torch.empty(0)

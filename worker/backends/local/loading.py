@@ -19,6 +19,7 @@ from worker.backends.local.paged_runner import PagedRunner
 from worker.backends.local.plain_runner import PlainRunner
 from worker.backends.local.sampler import sample
 from worker.backends.local.sequence import Chunk, Sequence
+from worker.backends.local.switches import Switches
 from worker.errors import ChatWorkerError, ConfigError, FatalError
 from worker.interface import GenerateStreamParameters
 from worker.prompting.hub import explain_loading
@@ -41,13 +42,14 @@ class ModelInfo:
 def load(options: BackendOptions) -> tuple[Engine, ModelInfo]:
     """Blocks. Call it on the thread that will step the engine. Raises `ConfigError` or `FatalError`."""
     name = _check(options)
+    switches = Switches.parse(options.settings)
     targets = devices.choose_devices(options.device)
     torch.set_num_threads(options.threads or host.usable_cores())
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
         with explain_loading(name):
-            return _load(name, options, targets)
+            return _load(name, options, switches, targets)
     except ChatWorkerError:
         raise
     except Exception as error:
@@ -71,7 +73,9 @@ def _check(options: BackendOptions) -> str:
     return options.model
 
 
-def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tuple[Engine, ModelInfo]:
+def _load(
+    name: str, options: BackendOptions, switches: Switches, targets: list[torch.device]
+) -> tuple[Engine, ModelInfo]:
     tokenizer = load_tokenizer(
         options.tokenizer or name,
         # A revision belongs to the model's repository.
@@ -93,7 +97,11 @@ def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tu
         runner = PlainRunner(model, context=context)
     else:
         runner = PagedRunner(
-            model, context=context, concurrency=options.concurrency, kv_memory=options.kv_memory
+            model,
+            context=context,
+            concurrency=options.concurrency,
+            kv_memory=options.kv_memory,
+            prefill_tokens=switches.prefill_tokens,
         )
         room = runner.limits.cache_tokens
         logger.info("{} runs batched ({}), with a cache of {:,} tokens.", name, placement, room)

@@ -23,7 +23,13 @@ class PagedRunner:
     """Takes the model over: afterwards it can only be called through this runner."""
 
     def __init__(
-        self, model: "PreTrainedModel", *, context: int, concurrency: int, kv_memory: int | None = None
+        self,
+        model: "PreTrainedModel",
+        *,
+        context: int,
+        concurrency: int,
+        kv_memory: int | None = None,
+        prefill_tokens: int | None = None,
     ) -> None:
         self._model = model
         self._device = model.get_input_embeddings().get_parameter("weight").device
@@ -41,7 +47,7 @@ class PagedRunner:
             sequences=concurrency,
             pages=pages,
             page_size=cache.PAGE_SIZE,
-            prefill_tokens=_PREFILL_TOKENS.get(self._device.type, _DEFAULT_PREFILL_TOKENS),
+            prefill_tokens=prefill_tokens or _PREFILL_TOKENS.get(self._device.type, _DEFAULT_PREFILL_TOKENS),
         )
 
     def forward(self, chunks: list[Chunk]) -> Tensor:

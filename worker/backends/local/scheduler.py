@@ -50,6 +50,10 @@ class Scheduler:
                 chunks.append(Chunk(sequence, sequence.computed, sequence.computed + length))
         return chunks
 
+    def complete(self, chunk: Chunk) -> None:
+        """Record that the chunk's keys and values are in the cache."""
+        chunk.sequence.computed = chunk.end
+
     def audit(self) -> None:
         self.pool.audit(self.running)
 
