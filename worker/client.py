@@ -42,7 +42,6 @@ from worker.protocol import (
 )
 
 HIGHEST_PRIORITY = 100
-_MOST_IDLE_READERS = 8
 
 
 class TooManyOpenReplies(QueueFull):
@@ -253,10 +252,8 @@ class Client:
 
     async def _reader(self, reply_id: str) -> LogReader:
         queue = Queue.of_reply(reply_id)
-        # Ids come from outside, and each queue's reader holds a connection.
-        spare = [other for other, reader in self._readers.items() if other != queue and reader.is_spare]
-        for reader in [self._readers.pop(other) for other in spare[:-_MOST_IDLE_READERS]]:
-            await reader.close()
+        if queue not in self._readers:
+            await self._state(reply_id)  # ids come from outside, and each queue's reader holds a connection
         if queue in self._readers and self._readers[queue].is_broken:
             await self._readers.pop(queue).close()
         if queue not in self._readers:

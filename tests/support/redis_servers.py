@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -21,6 +22,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.support.waiting import DEADLINE
+from worker.launch import queue_keeper
 
 HOST = "127.0.0.1"
 
@@ -238,3 +240,21 @@ class RedisCluster(_Deployment):
             server.call("CLUSTER", "ADDSLOTSRANGE", *slots)
             server.call("CLUSTER", "MEET", HOST, first.port, bus_port)
         wait_for(lambda: all("cluster_state:ok" in server.call("CLUSTER", "INFO") for server in self.servers))
+
+
+class FakeRedisServer(RedisServer):
+    """fakeredis, served as the embedded queue serves it."""
+
+    @property
+    def url(self):
+        return f"unix://{self._folder}/queue"
+
+    def __enter__(self):
+        self._folder = Path(tempfile.mkdtemp(prefix="redis-"))
+        command = [sys.executable, "-P", queue_keeper.__file__, self._folder / "queue"]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE)
+        wait_for(lambda: self.call("PING"))
+        return self
+
+    def __exit__(self, *exc_info):
+        self.process.communicate()

@@ -69,6 +69,11 @@ def keep_fake_server(path: Path) -> int:
             super().setup()
             self.writer.writer = Output(self.connection)
 
+        def finish(self) -> None:
+            # fakeredis keeps a closed connection's sharded subscriptions, which would hide a worker's death.
+            self.current_client.send_command("SUNSUBSCRIBE")
+            super().finish()
+
     server.RequestHandlerClass, server.daemon_threads = Handler, True
     threading.Thread(target=server.serve_forever, daemon=True).start()
     sys.stdin.read()

@@ -11,7 +11,7 @@ from worker.coordinators.redis import scripts
 from worker.coordinators.redis.layout import DEFAULT_RETENTION, Queue, milliseconds
 from worker.coordinators.redis.log import VERDICT, Cursor, Entry, LogState, event_of, final_of
 from worker.coordinators.redis.servers import Servers, persistently
-from worker.errors import QueueUnavailable, ReplyNotFound
+from worker.errors import QueueUnavailable, ReplyDamaged, ReplyNotFound
 from worker.protocol import AttemptStarted, Event, Final, ResetResponse
 
 SWEEP_INTERVAL = 1.0
@@ -69,10 +69,6 @@ class LogReader:
         self._background.start(self._keep_sweeping())
 
     @property
-    def is_spare(self) -> bool:
-        return not self._followers
-
-    @property
     def is_broken(self) -> bool:
         return self._background.failure is not None
 
@@ -84,6 +80,7 @@ class LogReader:
     async def follow(self, reply_id: str, cursor: Cursor) -> AsyncGenerator[Event, None]:
         follower = _Follower(reply_id)
         self._followers[reply_id].add(follower)
+        dead_end = None
         try:
             while True:
                 news = await self._read(follower, cursor.number)
@@ -106,7 +103,9 @@ class LogReader:
                     if isinstance(event, Final):
                         return
                 if rewritten:
-                    cursor, follower.may_be_behind = Cursor(), True
+                    if cursor == dead_end:  # the log led here again, so it is broken in itself
+                        raise ReplyDamaged
+                    dead_end, cursor, follower.may_be_behind = cursor, Cursor(), True
                     yield ResetResponse(request_id=reply_id, cursor=str(cursor))
         finally:
             self._followers[reply_id].discard(follower)

@@ -94,19 +94,19 @@ class Servers:
         keys = [*queue.keys, *(key for reply_id in replies for key in queue.reply_keys(reply_id))]
         wait = [("WAIT", 1, REPLICA_TIMEOUT_MS)] if durable and node.has_replica else []
 
-        async def evaluate(*how: str) -> list[Any]:
-            return await self._guarded(
-                node.execute((*how, len(keys), *keys, *arguments), *wait, timeout=timeout)
-            )
-
-        script = script if node.takes_flags else script.without_flags
-        try:
-            result, *confirmations = await evaluate("EVALSHA", script.sha)
-        except ScriptMissing:
+        async def evaluate(script: Script) -> list[Any]:
+            rest = (len(keys), *keys, *arguments)
             try:
-                result, *confirmations = await evaluate("EVAL", script.source)
-            except FlagsRefused:
-                result, *confirmations = await evaluate("EVAL", script.without_flags.source)
+                return await node.execute(("EVALSHA", script.sha, *rest), *wait, timeout=timeout)
+            except ScriptMissing:
+                return await node.execute(("EVAL", script.source, *rest), *wait, timeout=timeout)
+
+        try:
+            result, *confirmations = await self._guarded(
+                evaluate(script if node.takes_flags else script.without_flags)
+            )
+        except FlagsRefused:
+            result, *confirmations = await self._guarded(evaluate(script.without_flags))
         if confirmations == [0]:
             raise QueueUnavailable("No Redis replica confirmed the write.")
         return result

@@ -1,0 +1,80 @@
+"""What the client refuses, and how it closes. tests/coordinators/redis has the rest."""
+
+import asyncio
+
+import pytest
+
+from tests.support.redis_servers import RedisServer
+from tests.support.waiting import soon, until
+from worker import Client
+from worker.errors import InvalidRequest, QueueUnavailable, ReplyNotFound
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def client(redis):
+    redis.call("FLUSHALL")
+    async with Client(redis.url) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("arguments", "field"),
+    [
+        ({"input": ""}, "input"),
+        ({"input": []}, "input"),
+        ({"input": None}, "input"),
+        ({"input": "\ud83d"}, "input"),
+        ({"input": [{"role": "robot", "content": "Hi"}]}, "role"),
+        ({"model": ""}, "model"),
+        ({"model": None}, "model"),
+        ({"tenant": ""}, "tenant"),
+        ({"tenant": 7}, "tenant"),
+        ({"priority": 101}, "priority"),
+        ({"deadline": 0}, "deadline"),
+        ({"deadline": float("nan")}, "deadline"),
+        ({"idempotency_key": ""}, "idempotency_key"),
+        ({"max_open": -1}, "max_open"),
+        ({"metadata": {"a": object()}}, "metadata"),
+        ({"metadata": {"a": "\ud83d"}}, "metadata"),
+        ({"temperature": -1}, "temperature"),
+        ({"max_tokens": 5}, "max_tokens"),
+        ({"top_k": 1, "sampling_parameters": {"top_p": 0.5}}, "top_k"),
+    ],
+)
+async def test_bad_argument_is_named_and_queues_nothing(client, redis, arguments, field):
+    with pytest.raises(InvalidRequest, match=field):
+        await client.submit(**{"input": "Hi", "model": "m"} | arguments)
+    assert redis.keys() == []
+
+
+@pytest.mark.parametrize("reply_id", ["nonsense", "0" * 12 + "-" + "0" * 32])
+async def test_unknown_reply_is_not_found_and_leaves_no_key(client, redis, reply_id):
+    reply = client.follow(reply_id)
+    for call in (reply.result, reply.info, reply.snapshot, reply.position):
+        with pytest.raises(ReplyNotFound):
+            await soon(call())
+    assert redis.keys() == []
+
+
+async def test_ids_of_many_unknown_queues_do_not_pile_up_connections(client, redis):
+    replies = [client.follow(f"{number:012x}-{0:032x}") for number in range(100)]
+    results = await asyncio.gather(*(reply.result() for reply in replies), return_exceptions=True)
+    assert {type(result) for result in results} == {ReplyNotFound}
+    assert redis.info("clients")["connected_clients"] < 10
+
+
+async def test_closing_wakes_its_readers_and_leaves_no_task_or_connection(redis):
+    before = asyncio.all_tasks()
+    async with Client(redis.url) as client:
+        reading = asyncio.create_task((await client.submit("Hi", model="m")).result())
+        await until(lambda: redis.call("PUBSUB", "SHARDCHANNELS"))
+    with pytest.raises(QueueUnavailable, match="closed"):
+        await soon(reading)
+    await until(lambda: asyncio.all_tasks() == before)
+    await until(lambda: redis.info("clients")["connected_clients"] == 1)
