@@ -38,11 +38,15 @@ def before_each_step(backend, action):
 
 @pytest.mark.parametrize(
     "parameters",
-    [{}, {"repetition_penalty": 1.5}, {"seed": 2**63 + 5, "top_p": 0.9, "repetition_penalty": 1.5}],
+    [
+        {},
+        {"repetition_penalty": 1.5, "frequency_penalty": -0.5, "presence_penalty": 1},
+        {"seed": 2**63 + 5, "top_p": 0.9, "repetition_penalty": 1.5, "watermark": True},
+    ],
     ids=["greedy", "penalized", "seeded"],
 )
 async def test_reply_continues_exactly_from_every_token(folder, parameters):
-    parameters = parameters | {"max_new_tokens": 20}
+    parameters = parameters | {"max_new_tokens": 20, "ignore_eos": True}
     async with serve(folder) as first, serve(folder) as second:
         whole = await ask(first, PROMPT, **parameters)
         assert len(whole.tokens) == 20

@@ -62,7 +62,7 @@ async def test_batched_architecture_matches_generate(architecture, tmp_path, log
     # Only this implementation applies a soft cap.
     model.set_attn_implementation("eager")
     prompts = random_prompts(1, 16, 37, 300)
-    async with serve(save_model(model, tmp_path)) as backend:
+    async with serve(save_model(model, tmp_path), settings={"prefill_tokens": "24"}) as backend:
         replies = await ask_staggered(backend, prompts)
     assert any("runs batched" in line for line in logs)
     for prompt, reply in zip(prompts, replies, strict=True):

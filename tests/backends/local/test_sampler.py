@@ -5,16 +5,20 @@ import torch
 import transformers
 
 from tests.backends.local.driving import sequence
-from worker.backends.local.sampler import process, sample
+from worker.backends.local.processors import process
+from worker.backends.local.sampler import sample
 
 VOCABULARY = 20_000
 # In the order in which `generate` applies them.
 THEIRS = {
+    "logit_bias": lambda bias: transformers.SequenceBiasLogitsProcessor({(i,): bias[i] for i in bias}),
     "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
     "temperature": transformers.TemperatureLogitsWarper,
     "top_k": transformers.TopKLogitsWarper,
     "top_p": transformers.TopPLogitsWarper,
+    "min_p": transformers.MinPLogitsWarper,
     "typical_p": transformers.TypicalLogitsWarper,
+    "watermark": lambda _: transformers.WatermarkLogitsProcessor(VOCABULARY, "cpu"),
 }
 OPTIONS = [
     {},
@@ -26,6 +30,10 @@ OPTIONS = [
     {"temperature": 3.0, "top_p": 0.9},
     *({"typical_p": mass} for mass in (0.2, 0.9)),
     {"repetition_penalty": 1.2, "temperature": 1.5, "top_k": 500, "top_p": 0.9, "typical_p": 0.8},
+    *({"min_p": share} for share in (0.01, 1.0)),
+    {"logit_bias": {5: 30.0, 9: -100.0}, "repetition_penalty": 2.0},
+    {"watermark": True},
+    {"watermark": True, "temperature": 2.0, "top_p": 0.6, "min_p": 0.05, "logit_bias": {0: 9.0}},
 ]
 
 
@@ -48,6 +56,22 @@ def test_each_row_of_a_mixed_batch_matches_transformers_processors():
         for name in filter(options.__contains__, THEIRS):
             theirs = THEIRS[name](options[name])(torch.tensor([histories[row]]), theirs)
         torch.testing.assert_close(ours[row], theirs[0], msg=str(options))
+
+
+def test_frequency_and_presence_count_the_reply_and_not_the_prompt():
+    tokens = [0, 1, 2, 2, 2, 3]
+    sequences = [
+        sequence(tokens, prompt_length=2, frequency_penalty=0.5),
+        sequence(tokens, prompt_length=2, presence_penalty=-2),
+        sequence(tokens, prompt_length=3, frequency_penalty=1, presence_penalty=0.25),
+        sequence(tokens, frequency_penalty=1, presence_penalty=1),
+    ]
+    assert process(torch.zeros(4, 5), sequences).tolist() == [
+        [0, 0, -1.5, -0.5, 0],
+        [0, 0, 2, 2, 0],
+        [0, 0, -2.25, -1.25, 0],
+        [0, 0, 0, 0, 0],
+    ]
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])

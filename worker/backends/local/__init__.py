@@ -4,6 +4,7 @@ from worker.errors import ConfigError
 
 try:
     import accelerate  # noqa: F401
+    import llguidance  # noqa: F401
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
     raise ConfigError(

@@ -1,5 +1,6 @@
 """The `Backend` in front of the engine: checks a request, submits it, and streams its tokens."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncGenerator
 from typing import Self
@@ -8,12 +9,29 @@ from worker.backends.base import Backend, BackendOptions
 from worker.backends.local.detokenizer import Detokenizer, Vocabulary
 from worker.backends.local.engine_thread import EngineThread
 from worker.backends.local.loading import ModelInfo
-from worker.backends.local.sampler import PROCESSORS
+from worker.backends.local.processors import PROCESSORS
 from worker.backends.local.sequence import Sequence
-from worker.errors import BackendUnavailable, ChatWorkerError, ContextOverflow, InvalidRequest
-from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails
+from worker.errors import (
+    BackendUnavailable,
+    ChatWorkerError,
+    ContextOverflow,
+    InvalidRequest,
+    UnsupportedOption,
+)
+from worker.interface import (
+    Capabilities,
+    GenerateStreamParameters,
+    GenerateStreamRequest,
+    GenerateStreamResponse,
+    StreamDetails,
+)
+from worker.protocol import ScoredToken
 
-_OPTIONS = frozenset({*PROCESSORS, "seed", "logprobs"})
+_OPTIONS = frozenset(
+    {*PROCESSORS, "seed", "logprobs", "top_n_tokens", "prompt_logprobs", "truncate", "ignore_eos"}
+)
+# How many tokens of a prompt are spelled out before other streams get a turn.
+_SPELLED_AT_ONCE = 64
 
 
 class LocalBackend(Backend):
@@ -37,7 +55,8 @@ class LocalBackend(Backend):
         _, model = self._running()
         return Capabilities(
             input="ids",
-            options=_OPTIONS,
+            options=_OPTIONS - _lacking(model),
+            continues_grammar=True,
             continues_from="ids",
             fingerprint=model.vocabulary.fingerprint,
             model_id=self._options.model,
@@ -48,6 +67,8 @@ class LocalBackend(Backend):
         thread, model = self._running()
         sequence, detokenizer = _prepare(request, model)
         seed, prompt_tokens = sequence.parameters.seed, sequence.prompt_length
+        if model.grammars and (grammar := sequence.parameters.grammar) and not sequence.finish_reason:
+            sequence.constraint = await model.grammars.compile(grammar, sequence.reply)
         generated = 0
         last = None
         # A reply may have been complete when it was cut.
@@ -57,9 +78,12 @@ class LocalBackend(Backend):
                     result = await results.get()
                     if isinstance(result, ChatWorkerError):
                         raise result
+                    if not generated and sequence.prompt_logprobs:
+                        yield GenerateStreamResponse(prompt_tokens=await _spell_prompt(sequence, model))
                     generated += 1
-                    token_id, logprob, finish_reason = result
-                    tokens = detokenizer.push(token_id, logprob, last=finish_reason is not None)
+                    (token_id, logprob, likeliest), finish_reason = result
+                    top = tuple(model.vocabulary.describe(*each) for each in likeliest)
+                    tokens = detokenizer.push(token_id, logprob, top=top, last=finish_reason is not None)
                     if finish_reason is not None:
                         last = tokens.pop()
                     for token in tokens:
@@ -76,16 +100,24 @@ class LocalBackend(Backend):
         return self._loaded
 
 
+def _lacking(model: ModelInfo) -> set[str]:
+    # An encoder does not predict its input.
+    lacks = {"grammar": model.grammars is None, "prompt_logprobs": model.is_encoder_decoder}
+    return {option for option, lacked in lacks.items() if lacked}
+
+
 def _prepare(request: GenerateStreamRequest, model: ModelInfo) -> tuple[Sequence, Detokenizer]:
     vocabulary = model.vocabulary
     if isinstance(request.inputs, str) or not request.inputs:
         raise InvalidRequest("inputs: the local backend needs at least one token id")
-    if len(request.inputs) >= model.max_total_tokens:
+    parameters = _checked_parameters(request.parameters, model)
+    inputs = request.inputs[-parameters.truncate :] if parameters.truncate else request.inputs
+    if len(inputs) >= model.max_total_tokens:
         raise ContextOverflow(
-            f"The prompt has {len(request.inputs)} tokens, which leaves no room for a reply "
+            f"The prompt has {len(inputs)} tokens, which leaves no room for a reply "
             f"in a context of {model.max_total_tokens}."
         )
-    prompt = _checked_ids("inputs", list(request.inputs), model)
+    prompt = _checked_ids("inputs", list(inputs), model)
 
     mid_text = not model.is_encoder_decoder and prompt[-1] not in vocabulary.special_ids
     reply = request.generated_ids
@@ -99,18 +131,42 @@ def _prepare(request: GenerateStreamRequest, model: ModelInfo) -> tuple[Sequence
     if model.is_encoder_decoder and vocabulary.eos_id not in (None, prompt[-1]):
         prompt += _checked_ids("inputs", [vocabulary.eos_id], model)
 
-    parameters = request.parameters.normalized()
-    if parameters.do_sample and parameters.seed is None:
-        # Small enough to survive JSON parsers that read every number as a double.
-        parameters = parameters.model_copy(update={"seed": secrets.randbits(53)})
     sequence = Sequence(
         tokens=prompt + reply,
         prompt_length=len(prompt),
         max_length=len(prompt) + len(reply) + budget,
         parameters=parameters,
-        end_ids=vocabulary.end_ids,
+        # Nothing can follow a complete grammar, so its end is never ignored.
+        end_ids=frozenset() if parameters.ignore_eos and not parameters.grammar else vocabulary.end_ids,
+        prompt_logprobs=[None] if parameters.prompt_logprobs and not request.generated else None,
     )
     return sequence, detokenizer
+
+
+def _checked_parameters(parameters: GenerateStreamParameters, model: ModelInfo) -> GenerateStreamParameters:
+    parameters = parameters.normalized()
+    for option in _lacking(model):
+        if getattr(parameters, option):
+            raise UnsupportedOption(f"{option}: this model does not support it")
+    if max(parameters.logit_bias or [0]) >= model.predicted_ids:
+        raise InvalidRequest(f"logit_bias: token ids must be from 0 to {model.predicted_ids - 1}")
+    if parameters.do_sample and parameters.seed is None:
+        # Small enough to survive JSON parsers that read every number as a double.
+        return parameters.model_copy(update={"seed": secrets.randbits(53)})
+    return parameters
+
+
+async def _spell_prompt(sequence: Sequence, model: ModelInfo) -> tuple[ScoredToken, ...]:
+    detokenizer, tokens = Detokenizer(model.vocabulary), []
+    for position, logprob in enumerate(sequence.prompt_logprobs or ()):
+        last = position == sequence.prompt_length - 1
+        tokens += detokenizer.push(sequence.tokens[position], logprob, last=last)
+        if position % _SPELLED_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return tuple(
+        ScoredToken(text=token.text, log_prob=token.logprob, token_id=token.id, special=token.special)
+        for token in tokens
+    )
 
 
 def _checked_ids(field: str, values: list[object], model: ModelInfo) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from worker.interface import Token
+from worker.protocol import ScoredToken
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,12 +30,22 @@ class Vocabulary:
         marked = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special_ids = self.end_ids | marked | set(tokenizer.all_special_ids)
         self.some_word = self.encode("a")[-1:]
+        self._spellings: dict[int, str] = {}
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def describe(self, token_id: int, logprob: float) -> ScoredToken:
+        """A token by itself, spelled as it is in the middle of a text."""
+        if (text := self._spellings.get(token_id)) is None:
+            ids = [*self.some_word, token_id] if token_id in self.known_ids else []
+            text = self._spellings[token_id] = self.decode(ids)[len(self.decode(self.some_word)) :]
+        return ScoredToken(
+            text=text, log_prob=logprob, token_id=token_id, special=token_id in self.special_ids
+        )
 
 
 class Detokenizer:
@@ -50,7 +61,14 @@ class Detokenizer:
         """How much of the text of the context and the unsettled ids has been handed out."""
         self._held: Token | None = None
 
-    def push(self, token_id: int, logprob: float | None = None, *, last: bool = False) -> list[Token]:
+    def push(
+        self,
+        token_id: int,
+        logprob: float | None = None,
+        *,
+        top: tuple[ScoredToken, ...] = (),
+        last: bool = False,
+    ) -> list[Token]:
         """The tokens that are ready, in order. After `last`, every id pushed has had its token.
 
         A token that leaves text unsettled waits for the next one. If that is special, its text is
@@ -67,7 +85,7 @@ class Detokenizer:
         if token_id in self._vocabulary.known_ids:
             self._unsettled.append(token_id)
         text = self._take(settle=special or last)
-        token = Token(text=text, id=token_id, logprob=logprob, special=special)
+        token = Token(text=text, id=token_id, logprob=logprob, special=special, top=top)
         if self._unsettled:
             self._held = token
             return ready

@@ -6,10 +6,10 @@ import torch
 from loguru import logger
 
 from worker.backends.local import devices
-from worker.backends.local.sampler import sample
+from worker.backends.local.sampler import Draw, sample, score
 from worker.backends.local.scheduler import Scheduler
 from worker.backends.local.sequence import Chunk, Limits, Sequence
-from worker.errors import BackendError, BackendOverloaded, FatalError
+from worker.errors import BackendError, BackendOverloaded, ChatWorkerError, FatalError, InvalidRequest
 
 
 class Runner(Protocol):
@@ -17,7 +17,7 @@ class Runner(Protocol):
     devices: frozenset[torch.device]
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Compute the chunks, and return a row of logits for each that yields a token, in order.
+        """Compute the chunks, and return the rows of logits for their `outputs`, in order.
 
         If the limits allow several chunks or partial ones, a failed call must be safe to repeat.
         """
@@ -28,12 +28,11 @@ class Runner(Protocol):
 
 
 class Generated(NamedTuple):
-    token_id: int
-    logprob: float
+    draw: Draw
     finish_reason: Literal["length", "eos_token"] | None
 
 
-Outcome = tuple[Sequence, Generated | BackendError]
+Outcome = tuple[Sequence, Generated | ChatWorkerError]
 
 
 class Engine:
@@ -58,8 +57,7 @@ class Engine:
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         due = [chunk.sequence for chunk in chunks if chunk.yields_token]
         try:
-            logits = self.runner.forward(chunks)
-            draws = sample(logits, due) if due else []
+            draws = self._compute(chunks, due)
         except Exception as error:
             failure = self._diagnose(error)
         else:
@@ -67,18 +65,29 @@ class Engine:
                 self.scheduler.complete(chunk)
             return [self._record(sequence, draw) for sequence, draw in zip(due, draws, strict=True)]
         # Past the handler, the traceback no longer keeps the failed step's tensors alive.
-        logits = torch.empty(0)
         return self._retry_in_halves(chunks, failure)
 
-    def _record(self, sequence: Sequence, draw: tuple[int, float] | None) -> Outcome:
+    def _compute(self, chunks: list[Chunk], due: list[Sequence]) -> list[Draw | None]:
+        logits = self.runner.forward(chunks)
+        if any(chunk.outputs > chunk.yields_token for chunk in chunks):
+            parts = zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True)
+            logits = torch.cat([_score_prompt(chunk, rows) for chunk, rows in parts])
+        return sample(logits, due) if due else []
+
+    def _record(self, sequence: Sequence, draw: Draw | None) -> Outcome:
         if draw is None:
             self.remove(sequence)
             return sequence, BackendError("The model's output was not a number. Another --dtype may help.")
-        token_id, logprob = draw
-        sequence.tokens.append(token_id)
+        sequence.tokens.append(draw.token_id)
         if finish_reason := sequence.finish_reason:
             self.remove(sequence)
-        return sequence, Generated(token_id, logprob, finish_reason)
+        elif sequence.constraint is not None:
+            try:
+                sequence.constraint.advance(draw.token_id)
+            except InvalidRequest as error:
+                self.remove(sequence)
+                return sequence, error
+        return sequence, Generated(draw, finish_reason)
 
     def _diagnose(self, error: Exception) -> BackendError:
         if devices.is_broken(error, self.runner.devices):
@@ -101,3 +110,12 @@ class Engine:
             return self._run([Chunk(sequence, start, middle)]) or self._run([Chunk(sequence, middle, end)])
         self.remove(sequence)
         return [(sequence, failure)]
+
+
+def _score_prompt(chunk: Chunk, logits: torch.Tensor) -> torch.Tensor:
+    """Use up the rows that predict a token of the prompt. Returns the row to draw from, if any."""
+    sequence, count = chunk.sequence, len(logits) - chunk.yields_token
+    if count and sequence.prompt_logprobs is not None:
+        known = len(sequence.prompt_logprobs)
+        sequence.prompt_logprobs += score(logits[:count], sequence.tokens[known : known + count])
+    return logits[count:]

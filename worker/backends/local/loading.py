@@ -15,6 +15,7 @@ from worker.backends.base import BackendOptions
 from worker.backends.local import architectures, devices, host
 from worker.backends.local.detokenizer import Vocabulary
 from worker.backends.local.engine import Engine, Runner
+from worker.backends.local.grammar import GrammarCompiler
 from worker.backends.local.paged_runner import PagedRunner
 from worker.backends.local.plain_runner import PlainRunner
 from worker.backends.local.sampler import sample
@@ -34,7 +35,9 @@ class ModelInfo:
     """What it takes to check a request and to read its tokens."""
 
     vocabulary: Vocabulary
+    grammars: GrammarCompiler | None
     embedded_ids: int
+    predicted_ids: int
     max_total_tokens: int
     is_encoder_decoder: bool
 
@@ -107,11 +110,19 @@ def _load(
         logger.info("{} runs batched ({}), with a cache of {:,} tokens.", name, placement, room)
         if room < context:
             logger.warning("The cache limits the context to {:,} tokens, of {:,}.", room, context)
-    _warm_up(runner)
+    predicted_ids = _warm_up(runner)
 
     end_ids = model.generation_config.eos_token_id
+    vocabulary = Vocabulary(tokenizer, [end_ids] if isinstance(end_ids, int) else end_ids or ())
+    try:
+        grammars = GrammarCompiler(tokenizer, predicted_ids, vocabulary.end_ids)
+    except ValueError as error:
+        logger.warning("Grammars do not work with this tokenizer: {}", devices.first_line(error))
+        grammars = None
     return Engine(runner), ModelInfo(
-        vocabulary=Vocabulary(tokenizer, [end_ids] if isinstance(end_ids, int) else end_ids or ()),
+        vocabulary=vocabulary,
+        grammars=grammars,
+        predicted_ids=predicted_ids,
         embedded_ids=model.get_input_embeddings().weight.shape[0],
         max_total_tokens=min(context, runner.limits.cache_tokens),
         is_encoder_decoder=bool(model.config.is_encoder_decoder),
@@ -179,9 +190,14 @@ def _download_shards(name: str, revision: str | None) -> None:
 
 
 @torch.inference_mode()
-def _warm_up(runner: Runner) -> None:
-    """A model that cannot run fails now, and the first request does not pay for lazy set-up."""
+def _warm_up(runner: Runner) -> int:
+    """A model that cannot run fails now, and the first request does not pay for lazy set-up.
+
+    Returns the width of the logits.
+    """
     parameters = GenerateStreamParameters(seed=0, top_p=0.5)
     sequence = Sequence(tokens=[1, 1], prompt_length=2, max_length=4, parameters=parameters, pages=[0])
-    sample(runner.forward([Chunk(sequence, 0, 2)]), [sequence])
+    logits = runner.forward([Chunk(sequence, 0, 2)])
+    sample(logits, [sequence])
     runner.forget(sequence)
+    return logits.shape[-1]

@@ -55,7 +55,7 @@ class PagedRunner:
         tokens = [token for chunk in batch.chunks for token in chunk.tokens]
         positions = [position for chunk in batch.chunks for position in range(chunk.start, chunk.end)]
         ends = dict(zip(batch.chunks, accumulate(chunk.length for chunk in batch.chunks), strict=True))
-        rows = [ends[chunk] - 1 for chunk in chunks if chunk.yields_token]
+        rows = [row for chunk in chunks for row in range(ends[chunk] - chunk.outputs, ends[chunk])]
         # Not every kernel takes an empty input.
         return self._call_model(tokens, positions, rows or [0], batch)[: len(rows)]
 

@@ -29,15 +29,18 @@ class PlainRunner:
         self.limits = Limits(sequences=1, pages=1, page_size=context + 1, prefill_tokens=None)
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
-        ((sequence, start, end),) = chunks
+        (chunk,) = chunks
+        sequence, start, end = chunk
         if start == 0 or self._state is None:
             # Where a key depends on the length at which it was made, retrace the original steps.
             start = sequence.prompt_length if self._replays else end
             self._state = self._prepare(sequence, start)
-            logits = self._advance(self._state, first=True)
+            if "logits_to_keep" in self._state.arguments:
+                self._state.arguments["logits_to_keep"] = chunk.outputs
+            logits = self._advance(self._state, first=True)[-chunk.outputs :]
         for token in sequence.tokens[start:end]:
             self._state.ids = torch.cat([self._state.ids, upload([[token]], self._state.ids.device)], 1)
-            logits = self._advance(self._state, first=False)
+            logits = self._advance(self._state, first=False)[-1:]
         return logits
 
     def forget(self, sequence: Sequence) -> None:
@@ -89,5 +92,5 @@ class PlainRunner:
         state.arguments = model._update_model_kwargs_for_generation(
             outputs, state.arguments, is_encoder_decoder=model.config.is_encoder_decoder
         )
-        logits: Tensor = outputs.logits[:, -1]
+        logits: Tensor = outputs.logits[0]
         return logits

@@ -1,9 +1,17 @@
 """The types that the scheduler, the runners and the sampler share. None of them holds a tensor."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from worker.interface import GenerateStreamParameters
+
+
+class Constraint(Protocol):
+    allowed: bytes
+    """A bit for each token that may come next, lowest first."""
+
+    def advance(self, token_id: int) -> None:
+        """Raises `InvalidRequest`."""
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -17,6 +25,11 @@ class Sequence:
     parameters: GenerateStreamParameters
     """Normalized, and with a seed if it samples."""
     end_ids: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
+    """Set exactly if the parameters have a grammar."""
+    prompt_logprobs: list[float | None] | None = None
+    """If wanted, those known so far, starting with `None` for the first token. Complete, and safe to
+    read, once the reply has a token."""
 
     computed: int = 0
     """How many leading tokens have their keys and values in the cache."""
@@ -25,6 +38,17 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still needed."""
+        if self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:
+            return len(self.prompt_logprobs) - 1
+        return len(self.tokens) - 1
 
     @property
     def finish_reason(self) -> Literal["length", "eos_token"] | None:
@@ -47,6 +71,11 @@ class Chunk(NamedTuple):
     @property
     def tokens(self) -> list[int]:
         return self.sequence.tokens[self.start : self.end]
+
+    @property
+    def outputs(self) -> int:
+        """For how many of its last positions the logits are needed."""
+        return max(0, self.end - max(self.start, self.sequence.first_output))
 
     @property
     def yields_token(self) -> bool:
