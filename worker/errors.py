@@ -22,6 +22,10 @@ class ConfigError(ChatWorkerError):
 
     code = "bad_configuration"
 
+    @classmethod
+    def missing_extra(cls, what: str, extra: str) -> Self:
+        return cls(f'{what} needs the {extra} extra. Run: pip install "chat-worker[{extra}]"')
+
 
 class FatalError(ChatWorkerError):
     """The process cannot go on, as after a device fault. It exits non-zero so that it is replaced."""
@@ -48,6 +52,10 @@ class ContextOverflow(InvalidRequest):
 
 class IdempotencyConflict(InvalidRequest):
     code = "idempotency_conflict"
+
+
+class UnknownTool(InvalidRequest):
+    code = "unknown_tool"
 
 
 class BackendError(ChatWorkerError):
@@ -84,9 +92,29 @@ class StreamBroken(BackendError):
     retryable = True
 
 
+class ReplyDiverged(ChatWorkerError):
+    code = "reply_diverged"
+    retryable = True
+    default_message = "The backend broke off, and could not write the same reply again."
+
+
 class HookFailed(ChatWorkerError):
     code = "hook_failed"
     retryable = True
+
+
+class Refusal(ChatWorkerError):
+    """Raise it from a hook to block a reply or a tool call. Its message is shown as it is."""
+
+    code = "refused"
+    default_message = "The request was refused."
+
+
+class ToolError(ChatWorkerError):
+    """Raise it from a tool to tell the model what went wrong."""
+
+    code = "tool_failed"
+    default_message = "The tool failed."
 
 
 class DeadlineExceeded(ChatWorkerError):
@@ -110,6 +138,10 @@ class JobLost(ChatWorkerError):
 class QueueFull(ChatWorkerError):
     code = "queue_full"
     retryable = True
+
+
+class TooManyOpenReplies(QueueFull):
+    code = "too_many_open_replies"
 
 
 class QueueUnavailable(ChatWorkerError):

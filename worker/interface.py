@@ -11,10 +11,11 @@ from worker.protocol import (
     TokenResponse,
     ToolChoice,
     ToolDefinition,
+    UncheckedCall,
     WorkParameters,
 )
 
-_NEUTRAL_VALUES = {
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "top_k": (0, -1),
     "top_p": (1,),
     "typical_p": (1,),
@@ -85,6 +86,8 @@ class GenerateStreamRequest:
     parameters: GenerateStreamParameters
     generated: tuple[Token, ...] = ()
     """The reply so far, without reasoning. The backend goes on after it, and streams only what is new."""
+    conversation: str = ""
+    """Equal between the turns of one chat, so that they can meet the same prefix cache."""
     tools: tuple[ToolDefinition, ...] = ()
     """Only for a backend with the option `tools`, whose server makes and parses calls itself."""
     tool_choice: ToolChoice = "auto"
@@ -104,15 +107,6 @@ class GenerateStreamRequest:
         """`None` when some ids are unknown or another model's: continue from the text then."""
         ids = [token.id for token in self.generated]
         return None if -1 in ids else ids
-
-
-@dataclass(slots=True, frozen=True, kw_only=True)
-class UncheckedCall:
-    """A tool call as the model wrote it."""
-
-    name: str
-    arguments: str
-    """Meant to be a JSON object."""
 
 
 @dataclass(slots=True, kw_only=True)

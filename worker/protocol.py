@@ -21,13 +21,13 @@ from pydantic import (
 from pydantic_core import from_json, to_json
 
 
-def _storable(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+def _readable_back(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
     """Refuses lone surrogates, and nesting too deep to be read back inside a request."""
     from_json(to_json([[[[[[value]]]]]]))
     return value
 
 
-JsonObject = Annotated[dict[str, JsonValue], AfterValidator(_storable)]
+JsonObject = Annotated[dict[str, JsonValue], AfterValidator(_readable_back)]
 FinishReason = Literal["length", "eos_token", "stop_sequence", "tool_calls", "cancelled"]
 
 _INT32_MAX = 2**31 - 1
@@ -166,6 +166,8 @@ class WorkRequest(_Model):
     user: Name | None = None
     metadata: JsonObject = {}
     """The caller's own data. Hooks and tools see it; the model never does."""
+    trace: dict[Name, Text] = {}
+    """The caller's trace context, as W3C headers."""
 
     @model_validator(mode="after")
     def _has_something_to_answer(self) -> Self:
@@ -194,6 +196,15 @@ class ScoredToken:
     special: bool = False
 
 
+@dataclass(slots=True, frozen=True, kw_only=True)
+class UncheckedCall:
+    """A tool call as the model wrote it."""
+
+    name: str
+    arguments: str
+    """Meant to be a JSON object."""
+
+
 @dataclass(slots=True, kw_only=True)
 class _Event:
     type: ClassVar[str]
@@ -216,7 +227,10 @@ class AttemptStarted(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class TokenResponse(_Event):
-    """One generated token, and the text that may be shown because of it, which can be empty."""
+    """One generated token, and the text that may be shown because of it, which can be empty.
+
+    The fields from `raw_text` on are for the next worker. Never show them: no hook has seen them.
+    """
 
     type: ClassVar[str] = "token"
     text: str
@@ -228,8 +242,12 @@ class TokenResponse(_Event):
     """The token's own text, where it differs from what is shown."""
     generated: bool = True
     """False for an event that only lets held-back text go."""
+    reasoning: bool = False
+    """The backend gave `raw_text` as reasoning."""
     finish_reason: FinishReason | None = None
-    """Set on the event that ended generation."""
+    """Set on the event that ended a pass of the model."""
+    calls: tuple[UncheckedCall, ...] = ()
+    """What that pass asked for. With none, the reason `tool_calls` means that it has to ask again."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -252,6 +270,8 @@ class ToolCallResponse(_Event):
 
     type: ClassVar[str] = "tool_call"
     call: ToolCall
+    refusal: str | None = None
+    """Why it will not run after all."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -342,3 +362,8 @@ def decode_event(kind: str, payload: bytes, request_id: str) -> Event | None:
         return None
     event: Event = adapter.validate_python({**from_json(payload), "request_id": request_id})
     return event
+
+
+def storable(text: str) -> str:
+    """Text from outside can hold half of a surrogate pair, which no event may."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -18,6 +18,8 @@ class Job(Protocol):
     request: WorkRequest
     history: Sequence[Event]
     """What earlier workers logged. Empty unless the job was taken over."""
+    waited: float
+    """How many seconds it spent in the queue, as far as that is known."""
     can_reset: bool
     """Whether its reader can be told to discard the text so far."""
 

@@ -1,10 +1,50 @@
 """The seam between the reply pipeline and plugins."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from worker.protocol import JsonObject, Message, WorkRequest
+from worker.protocol import JsonObject, Message, ToolCall, ToolDefinition, WorkRequest
+
+
+class ToolSpec(ToolDefinition):
+    idempotent: bool = False
+    """Whether a call may run again when a worker died in the middle of it."""
+    timeout: float = 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallContext:
+    call_id: str
+    """The same on every worker, so it can serve as an idempotency key."""
+    reply_id: str
+    tenant: str
+    user: str | None
+    metadata: JsonObject
+
+
+class Tool(Protocol):
+    spec: ToolSpec
+
+    async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
+        """Run once, with arguments that fit the schema. The caller owns the timeout, and cuts long results.
+
+        The model reads the message of a `ToolError`, and only the type of any other exception.
+        """
+        ...
+
+
+@dataclass(frozen=True)
+class Selection:
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    incomplete: bool = False
+    """Some plugin that the end user named is not allowed, or could not be loaded."""
+
+
+class Toolbox(Protocol):
+    async def select(self, request: WorkRequest) -> Selection:
+        """The tools behind the request's `plugins`. Raises `InvalidRequest` for an unknown name."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -23,9 +63,43 @@ class Rewrite:
     """Why, for the reply's reader."""
 
 
+# A hook returns `None` to change nothing. One that raises `Refusal` refuses the call or the reply that
+# it was asked about, and any other exception blocks the reply.
+
+
 class PromptHook(Protocol):
     name: str
 
-    async def before_prompt(self, context: PromptContext) -> Rewrite | None:
-        """Replace the input, or leave it with `None`. Raising blocks the reply."""
+    async def before_prompt(self, context: PromptContext) -> Rewrite | None: ...
+
+
+class BeforeCallHook(Protocol):
+    name: str
+
+    async def before_call(self, call: ToolCall, context: CallContext) -> JsonObject | None:
+        """Other arguments for the call."""
         ...
+
+
+class AfterCallHook(Protocol):
+    name: str
+
+    async def after_call(self, call: ToolCall, result: str, context: CallContext) -> str | None:
+        """Another result for the model."""
+        ...
+
+
+class TextHook(Protocol):
+    name: str
+
+    async def on_text(self, text: str, request: WorkRequest) -> str | None:
+        """What to show in place of a sentence of the answer, or of the reasoning."""
+        ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    before_prompt: Sequence[PromptHook] = ()
+    before_call: Sequence[BeforeCallHook] = ()
+    after_call: Sequence[AfterCallHook] = ()
+    on_text: Sequence[TextHook] = ()

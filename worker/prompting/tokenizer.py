@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def load_tokenizer(
     name: str, *, revision: str | None = None, trust_remote_code: bool = False
 ) -> "PreTrainedTokenizerBase":
-    """Load a hub id or a folder. Blocks, and raises `ConfigError`. The result is not thread-safe.
+    """Load a hub id or a folder. Blocks, and raises `ConfigError`.
 
     `tokenizer.json` is taken as it is, as model servers take it. `AutoTokenizer` rebuilds it from a
     class, which splits some text differently and imports torch, so it is only the fallback.
@@ -38,6 +38,8 @@ def load_tokenizer(
             _adopt_special_tokens(tokenizer, Path(config_file))
     # The context is the backend's to state; this limit would only log warnings.
     tokenizer.model_max_length = 2**62
+    # The first use switches off any stored padding and truncation. After it, threads can share it.
+    tokenizer.encode("")
     return tokenizer
 
 

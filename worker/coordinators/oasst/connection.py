@@ -216,6 +216,7 @@ class OasstJob:
     """Bound to its connection, because its id means nothing on any other."""
 
     history: Sequence[Event] = ()
+    waited = 0.0
     can_reset = False
 
     def __init__(self, request: WorkRequest, connection: Connection) -> None:

@@ -1,0 +1,5 @@
+"""The `chat-worker` command."""
+
+from worker.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,7 @@
+"""`chat-worker doctor`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,70 @@
+"""Makes a command's flags from groups of settings, so that each option is defined once."""
+
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from worker.settings import load_settings
+from worker.settings.base import FromJson, Group
+from worker.settings.sources import flag_of, with_dotenv
+from worker.telemetry.logs import configure_logs
+
+Command = Callable[..., None]
+
+_CONFIG = typer.Option("--config", metavar="FILE", help="A TOML file of settings, named like the flags.")
+
+
+def with_settings(*groups: type[Group], old_names: bool = False) -> Callable[[Command], Command]:
+    """The command's first parameter gets the `Settings`. Typer reads any others as usual."""
+    flags = [_flag(name, field, group) for group in groups for name, field in group.model_fields.items()]
+
+    def decorate(command: Command) -> Command:
+        def run(config: Path | None, **values: Any) -> None:
+            configure_logs("info", as_json=False)
+            # Libraries and plugins read their own variables, such as HF_TOKEN, so `.env` is for them too.
+            os.environ.update(with_dotenv(os.environ, Path(".env")))
+            given = {flag.name: values.pop(flag.name) for flag in flags}
+            command(load_settings(given, os.environ, config=config, old_names=old_names), **values)
+
+        own = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [*own, _keyword("config", Annotated[Path | None, _CONFIG]), *flags]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        return run
+
+    return decorate
+
+
+def default_of(field: FieldInfo) -> str | None:
+    """As an operator would write it."""
+    if field.default in (None, [], {}):
+        return None
+    return f"{field.default:g}" if isinstance(field.default, float) else str(field.default).lower()
+
+
+def _flag(name: str, field: FieldInfo, group: type[Group]) -> inspect.Parameter:
+    """Values stay text here, and are checked together with those from the other sources."""
+    flag, default = flag_of(name), default_of(field)
+    kind: Any = (
+        list[str] if get_origin(field.annotation) in (list, dict) and FromJson not in field.metadata else str
+    )
+    if field.annotation is bool:
+        kind, flag = bool, f"{flag}/--no-{flag[2:]}"
+    option = typer.Option(
+        flag,
+        help=" ".join((field.description or "").split()) + (f" Default: {default}." if default else ""),
+        metavar="" if kind is bool else "VALUE",
+        show_default=False,
+        rich_help_panel=group.__doc__,
+    )
+    return _keyword(name, Annotated[kind | None, option])
+
+
+def _keyword(name: str, annotation: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,0 +1,50 @@
+"""`chat-worker status`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from worker.cli.flags import with_settings
+from worker.client import Client
+from worker.coordinators.redis.status import QueueStatus
+from worker.launch.process import run_async
+from worker.settings import Settings, groups
+
+_TIMEOUT = 5.0
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(status)
+
+
+@with_settings(groups.Queue)
+def status(
+    settings: Settings, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show each queue, its workers, and the jobs that were given up for killing workers."""
+    queues = run_async(_read(settings), settings)
+    if as_json:
+        print(json.dumps([dataclasses.asdict(queue) for queue in queues], indent=2))
+    else:
+        print("\n\n".join(map(_describe, queues)) or "No queue has workers or jobs.")
+
+
+async def _read(settings: Settings) -> list[QueueStatus]:
+    async with Client(settings.redis_url(), password=settings.coordinator_key, timeout=_TIMEOUT) as client:
+        return await client.status()
+
+
+def _describe(queue: QueueStatus) -> str:
+    lines = [
+        f"{queue.model}: {queue.waiting} waiting, {queue.running} running",
+        f"  jobs key  {queue.jobs_key}",
+    ]
+    lines += [
+        f"  worker    {worker.id}  {worker.activity:8}  {worker.running}/{worker.slots} slots"
+        f"  pid {worker.pid} on {worker.host}{'  tools: ' if worker.tools else ''}{', '.join(worker.tools)}"
+        for worker in queue.workers
+    ] or ["  no workers"]
+    lines += [f"  poisoned  {reply_id}" for reply_id in queue.poisoned]
+    return "\n".join(lines)

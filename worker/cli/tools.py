@@ -1,0 +1,7 @@
+"""`chat-worker tools`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,76 @@
+"""From settings to the coordinator that hands out jobs."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from worker.coordinators.base import Coordinator
+from worker.coordinators.redis.address import RedisAddress
+from worker.coordinators.redis.coordinator import RedisCoordinator, check_redis
+from worker.coordinators.redis.layout import Queue
+from worker.coordinators.redis.servers import Servers
+from worker.errors import ConfigError
+from worker.launch.model import runs_locally
+from worker.settings import Settings
+
+if TYPE_CHECKING:
+    from worker.coordinators.oasst import ModelConfig
+
+
+def model_config_of(settings: Settings) -> "ModelConfig | None":
+    """`None` unless the coordinator is an Open-Assistant server."""
+    if not settings.is_open_assistant:
+        return None
+    from worker.coordinators.oasst import MODEL_CONFIGS
+
+    if (config := MODEL_CONFIGS.get(settings.model_config_name or "")) is None:
+        names = ", ".join(MODEL_CONFIGS)
+        raise ConfigError(f"--model-config-name (MODEL_CONFIG_NAME) must be one of {names}.")
+    return config
+
+
+def with_model_config(settings: Settings) -> Settings:
+    """The settings, with what an Open-Assistant model configuration implies."""
+    if (config := model_config_of(settings)) is None:
+        return settings
+    if config.model_id == "_lorem":
+        return settings.model_copy(update={"backend": "lorem", "backend_url": []})
+    quantize = settings.quantize or ("int8" if config.quantized and runs_locally(settings) else None)
+    context = min(settings.max_context or config.max_total_length, config.max_total_length)
+    return settings.model_copy(
+        update={"model": settings.model or config.model_id, "quantize": quantize, "max_context": context}
+    )
+
+
+async def reach_redis(settings: Settings) -> dict[str, str]:
+    """The INFO of a master. Raises `ConfigError`, so that a wrong URL shows before a model is loaded."""
+    servers = Servers(RedisAddress.parse(settings.redis_url(), settings.coordinator_key))
+    try:
+        return await check_redis(servers, Queue.of_model(settings.served_name or settings.model or ""))
+    finally:
+        await servers.close()
+
+
+def create_coordinator(
+    settings: Settings, *, served_name: str, tools: Collection[str], markers: Sequence[str]
+) -> Coordinator:
+    if (config := model_config_of(settings)) is None:
+        return RedisCoordinator(
+            settings.redis_url(),
+            model=served_name,
+            key=settings.coordinator_key,
+            concurrency=settings.concurrency,
+            lease=settings.lease,
+            retention=settings.retention,
+            tools=tools,
+        )
+    from worker.coordinators.oasst import OasstCoordinator
+
+    return OasstCoordinator(
+        settings.coordinator or "",
+        key=settings.coordinator_key or "",
+        model_config=config,
+        concurrency=settings.concurrency,
+        reconnect=settings.reconnect,
+        stop=markers if settings.stop_at_markers else (),
+        startup_timeout=settings.startup_timeout,
+    )

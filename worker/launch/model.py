@@ -1,0 +1,110 @@
+"""From settings to a backend that is ready, and the prompter that goes with it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from loguru import logger
+
+from worker.backends.base import Backend, BackendOptions
+from worker.backends.registry import create_backend
+from worker.backoff import jittered_delays
+from worker.errors import BackendError, ConfigError
+from worker.interface import Capabilities
+from worker.prompting.template import ChatTemplate
+from worker.prompting.tokenizer import load_tokenizer
+from worker.settings import Settings
+from worker.settings.groups import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+T = TypeVar("T")
+
+
+def runs_locally(settings: Settings) -> bool:
+    return settings.backend == "local" or (settings.backend is None and not settings.backend_url)
+
+
+def backend_options(settings: Settings) -> BackendOptions:
+    if runs_locally(settings) and settings.backend_url:
+        raise ConfigError("The local backend takes no --backend-url.")
+    has_login = settings.backend_user is not None or settings.backend_password is not None
+    return BackendOptions(
+        model=settings.model or (DEFAULT_MODEL if runs_locally(settings) else None),
+        revision=settings.revision,
+        tokenizer=settings.tokenizer,
+        trust_remote_code=settings.trust_remote_code,
+        max_context=settings.max_context,
+        concurrency=settings.concurrency,
+        settings=settings.backend_option,
+        urls=tuple(settings.backend_url),
+        route=settings.backend_route,
+        headers=settings.backend_header,
+        extra=settings.backend_extra,
+        key=settings.backend_key,
+        basic_auth=(settings.backend_user or "", settings.backend_password or "") if has_login else None,
+        device=settings.device,
+        dtype=settings.dtype,
+        quantize=settings.quantize,
+        kv_memory=settings.kv_memory,
+        threads=settings.threads,
+    )
+
+
+@asynccontextmanager
+async def open_backend(settings: Settings) -> AsyncIterator[tuple[Backend, Capabilities]]:
+    """Waits for a server that is down or loading, up to `--startup-timeout`."""
+    options, timeout = backend_options(settings), settings.startup_timeout
+    if runs_locally(settings):
+        if (settings.tokenizer or "").lower() == "none":
+            raise ConfigError("The local backend needs a tokenizer: leave out --tokenizer none.")
+        logger.info("Loading {}", options.model)
+        created = await create_backend(settings.backend, options)
+    else:
+        created = await _once_up(lambda: create_backend(settings.backend, options), timeout)
+    async with created as backend:
+        yield backend, await _once_up(backend.ready, timeout)
+
+
+async def load_template(settings: Settings, capabilities: Capabilities) -> ChatTemplate:
+    def load() -> ChatTemplate:
+        return ChatTemplate(_load_tokenizer(settings, capabilities), settings.chat_template)
+
+    template = await asyncio.to_thread(load)
+    if capabilities.input != "messages" and template.name == "oasst" and settings.chat_template is None:
+        logger.warning("There is no chat template, so chats use the oasst format. See --chat-template.")
+    return template
+
+
+def _load_tokenizer(settings: Settings, capabilities: Capabilities) -> "PreTrainedTokenizerBase | None":
+    chosen = settings.tokenizer
+    if (chosen or "").lower() == "none" or (chosen is None and capabilities.input == "messages"):
+        return None
+    advice = "Name the tokenizer with --tokenizer, or pass --tokenizer none with a --chat-template."
+    if (name := chosen or settings.model or capabilities.model_id) is None:
+        raise ConfigError(f"The server does not say which model it runs. {advice}")
+    revision = None if chosen else settings.revision
+    try:
+        return load_tokenizer(name, revision=revision, trust_remote_code=settings.trust_remote_code)
+    except ConfigError as error:
+        raise (error if chosen else ConfigError(f"{error} {advice}")) from None
+
+
+async def _once_up(attempt: Callable[[], Awaitable[T]], timeout: float) -> T:
+    delays, problem = jittered_delays(0.1, 2.0), None
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while True:
+                try:
+                    return await attempt()
+                except BackendError as error:
+                    if not error.retryable:
+                        raise ConfigError(f"{error} Check --backend-url and --backend.") from None
+                    if str(error) != problem:
+                        logger.warning("{} Waiting up to {:g} s for it.", problem := str(error), timeout)
+                await asyncio.sleep(next(delays))
+    raise ConfigError(
+        f"{problem or 'The backend is silent.'} Gave up after {timeout:g} s: check --backend-url."
+    )

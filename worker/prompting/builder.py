@@ -1,0 +1,194 @@
+"""Builds one prompt: escaping, tools, the template and the context limit, in that order."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
+
+from worker.errors import InvalidRequest
+from worker.interface import Capabilities
+from worker.prompting import fitting, tool_format
+from worker.prompting.fitting import Room
+from worker.prompting.responses import BareCallReader, MarkupReader, ResponseReader
+from worker.prompting.template import ChatTemplate
+from worker.protocol import Grammar, Message, ToolDefinition, WorkParameters
+
+# No text averages this many characters a token, so anything longer need not be tokenized to be refused.
+_LONGEST_TOKEN = 64
+_MUST_CALL = "Use a tool now."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """What one pass of the model is to answer."""
+
+    input: str | list[Message]
+    parameters: WorkParameters
+    tools: Sequence[ToolDefinition] = ()
+    must_call: bool = False
+    expects_calls: bool = False
+    """Look for calls in the response even though no tool is on offer, to keep them out of sight."""
+
+    @property
+    def size(self) -> int:
+        return len(self.input) if isinstance(self.input, str) else sum(len(m.content) for m in self.input)
+
+    def halved(self) -> "Question | None":
+        """A shorter one, for a server that refused this one as too long. `None` if there is none."""
+        if not isinstance(self.input, str) and (turns := fitting.count_turns(self.input)) > 1:
+            return replace(self, input=fitting.last_turns(self.input, turns // 2))
+        if not isinstance(self.input, str) and (chat := fitting.halve_results(self.input)) != self.input:
+            return replace(self, input=chat)
+        if self.parameters.on_overflow != "cut":
+            return None
+        if isinstance(self.input, str):
+            shorter = replace(self, input=self.input[len(self.input) // 2 :])
+        else:
+            longest = max(len(message.content) for message in self.input if message.role != "system")
+            shorter = replace(self, input=fitting.keep_ends(self.input, max(longest // 2, 1)))
+        return shorter if shorter.size < self.size else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    inputs: str | list[int] | list[Message]
+    tokens: int | None = None
+    room: float = math.inf
+    """How many tokens can follow it."""
+    server_tools: tuple[ToolDefinition, ...] = ()
+    """Tools that the backend's server presents to the model itself."""
+    grammar: Grammar | None = None
+    """Makes the response one tool call."""
+    new_reader: Callable[[], ResponseReader | None] = field(default=lambda: None)
+
+
+class PromptBuilder:
+    """`build` blocks."""
+
+    def __init__(
+        self, template: ChatTemplate, question: Question, capabilities: Capabilities, room: Room
+    ) -> None:
+        self._template = template
+        self._question = question
+        self._capabilities = capabilities
+        self._room = room
+        self._form = capabilities.input
+        self._truncate = question.parameters.truncate
+        self._server_knows_tools = "tools" in capabilities.options and self._form == "messages"
+        self._template_knows_tools = template.knows_tools and self._form != "messages"
+        self._tools = [template.defuser.tool(tool) for tool in question.tools]
+        self._counted: tuple[Sequence[Message], list[int]] = (), []
+
+        forced = question.must_call and not self._server_knows_tools
+        self._constrained = forced and "grammar" in capabilities.options
+        # Where we write the prompt, the start of a call makes the model go on with one.
+        can_lead = not self._template_knows_tools and self._form != "messages"
+        self._lead = f"{tool_format.CALL_START}\n" if forced and can_lead else ""
+
+    def build(self) -> Prompt:
+        input = self._question.input
+        prompt = self._raw(input) if isinstance(input, str) else self._chat(input)
+        if prompt.tokens is None:
+            return prompt
+        return replace(prompt, room=self._room.total - prompt.tokens)
+
+    def _raw(self, text: str) -> Prompt:
+        if self._template.tokenizer is None:
+            return Prompt(inputs=text)
+        cut = self._question.parameters.on_overflow == "cut"
+        keep = min(self._truncate or math.inf, self._room.prompt if cut else math.inf)
+        most_characters = min(keep, self._room.prompt + 1) * _LONGEST_TOKEN
+        ids = self._template.encode(text[-int(min(len(text), most_characters)) :])
+        if min(len(ids), keep) > self._room.prompt:
+            raise self._room.overflow("the prompt")
+        if len(ids) > keep:
+            return self._from_ids(ids[-int(keep) :])
+        return Prompt(inputs=ids if self._form == "ids" else self._with_one_bos(text), tokens=len(ids))
+
+    def _chat(self, chat: list[Message]) -> Prompt:
+        parameters = self._question.parameters
+        if self._template.tokenizer is None:
+            prompt = Prompt(inputs=self._written(chat))
+        elif self._truncate and self._form != "messages":
+            ids = self._ids(fitting.keep_ends(chat, self._truncate * _LONGEST_TOKEN))[-self._truncate :]
+            if len(ids) > self._room.prompt:
+                raise self._room.overflow("what `truncate` leaves")
+            prompt = self._from_ids(ids)
+        else:
+            answer, cut = parameters.sampling_parameters.max_new_tokens, parameters.on_overflow == "cut"
+            fitted = fitting.fit(chat, self._count, self._room, answer=answer, cut=cut)
+            ids = self._counted[1] if fitted == self._counted[0] else self._ids(fitted)
+            prompt = Prompt(inputs=ids if self._form == "ids" else self._written(fitted), tokens=len(ids))
+        return self._with_tools(prompt)
+
+    def _with_tools(self, prompt: Prompt) -> Prompt:
+        question = self._question
+        if self._server_knows_tools:
+            return replace(prompt, server_tools=tuple(self._tools))
+        if self._constrained:
+            return replace(
+                prompt, grammar=tool_format.call_grammar(question.tools), new_reader=BareCallReader
+            )
+        prefix: Any
+        own_markup = self._template.response_template if self._form != "messages" else None
+        if (question.tools or question.expects_calls) and not self._template_knows_tools:
+            markup, prefix = tool_format.RESPONSE_TEMPLATE, self._lead
+        elif own_markup and question.parameters.grammar is None:
+            markup, prefix = own_markup, prompt.inputs
+            if not isinstance(prefix, str):
+                prefix = self._template.decode(cast(list[int], prefix))
+        else:
+            return prompt
+        one_call = not question.parameters.parallel_tool_calls
+        new_reader = partial(MarkupReader, markup, prefix=prefix, tools=question.tools, one_call=one_call)
+        new_reader()  # Its slow import belongs in this thread.
+        return replace(prompt, new_reader=new_reader)
+
+    def _prepared(self, chat: Sequence[Message], *, for_ids: bool = False) -> list[Message]:
+        """Defused, and with what the model has to know about tools."""
+        question, template = self._question, self._template
+        notes = [question.parameters.tool_prompt, _MUST_CALL if question.must_call else None]
+        if question.tools and (text := "\n\n".join(filter(None, notes))):
+            chat = tool_format.with_instructions(chat, text)
+        prose = template.defuser_for_ids if for_ids else template.defuser
+        chat = [template.defuser.message(prose.message(message), content=False) for message in chat]
+        if self._server_knows_tools or self._template_knows_tools:
+            return chat
+        return tool_format.without_tool_roles(chat, self._tools)
+
+    def _written(self, chat: Sequence[Message]) -> str | list[Message]:
+        if self._form == "messages":
+            return self._prepared(chat)
+        if self._form == "ids":
+            raise InvalidRequest("This backend takes token ids, and the worker has no tokenizer.")
+        return self._with_one_bos(self._text(chat))
+
+    def _text(self, chat: Sequence[Message]) -> str:
+        return self._template.text(self._prepared(chat), self._template_tools) + self._lead
+
+    def _count(self, chat: Sequence[Message]) -> float:
+        if sum(len(message.content) for message in chat) > self._room.prompt * _LONGEST_TOKEN:
+            return math.inf
+        self._counted = chat, self._ids(chat)
+        return len(self._counted[1])
+
+    def _ids(self, chat: Sequence[Message]) -> list[int]:
+        """What the model will read, or our best guess where a server applies the template."""
+        template = self._template
+        if self._form == "ids":
+            ids = template.ids(self._prepared(chat, for_ids=True), self._template_tools)
+            return ids + template.encode(self._lead, as_prompt=False) if self._lead else ids
+        if self._form == "messages":
+            return template.encode(template.text(tool_format.without_tool_roles(chat, self._tools)))
+        return template.encode(self._text(chat))
+
+    @property
+    def _template_tools(self) -> Sequence[ToolDefinition]:
+        return self._tools if self._template_knows_tools else ()
+
+    def _from_ids(self, ids: list[int]) -> Prompt:
+        return Prompt(inputs=ids if self._form == "ids" else self._template.decode(ids), tokens=len(ids))
+
+    def _with_one_bos(self, text: str) -> str:
+        return self._template.with_one_bos(text, server_adds_it=self._capabilities.adds_special_tokens)

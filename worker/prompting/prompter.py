@@ -1,0 +1,43 @@
+"""Turns a job's input into what its backend takes, off the event loop."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from worker.interface import Capabilities
+from worker.prompting.builder import Prompt, PromptBuilder, Question
+from worker.prompting.fitting import Room
+from worker.prompting.template import ChatTemplate
+from worker.protocol import Message, WorkParameters
+
+_LONG_INPUT = 2**15
+
+
+class Prompter:
+    """Without a tokenizer nothing is counted, so a server's refusal is the only sign of too long a chat."""
+
+    def __init__(
+        self, template: ChatTemplate, *, max_input: int | None = None, max_total: int | None = None
+    ) -> None:
+        self.template = template
+        self._limits = max_input, max_total
+        # Long inputs have a thread of their own, so that they keep no short one waiting.
+        self._threads = {long: ThreadPoolExecutor(1, "prompter") for long in (False, True)}
+
+    @property
+    def can_count(self) -> bool:
+        return self.template.tokenizer is not None
+
+    def close(self) -> None:
+        for thread in self._threads.values():
+            thread.shutdown(wait=False, cancel_futures=True)
+
+    async def build(self, question: Question, capabilities: Capabilities) -> Prompt:
+        """Raises `InvalidRequest`, or its subclass `ContextOverflow`."""
+        builder = PromptBuilder(self.template, question, capabilities, Room.of(capabilities, *self._limits))
+        thread = self._threads[question.size > _LONG_INPUT]
+        return await asyncio.get_running_loop().run_in_executor(thread, builder.build)
+
+    async def render(self, input: str | list[Message]) -> str:
+        """The input as the text that the model would read."""
+        question = Question(input=input, parameters=WorkParameters(on_overflow="cut"))
+        return str((await self.build(question, Capabilities(input="text"))).inputs)

@@ -1,0 +1,88 @@
+"""Runs the operator's hooks. One that fails or hangs blocks the reply, since it may be a guard."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from pydantic import TypeAdapter
+
+from worker.errors import HookFailed, InvalidRequest, Refusal
+from worker.plugins.base import CallContext, Hooks, PromptContext
+from worker.protocol import (
+    Input,
+    JsonObject,
+    Message,
+    RewrittenPromptResponse,
+    ToolCall,
+    WorkRequest,
+    storable,
+)
+from worker.reply.journal import Journal
+from worker.telemetry.logs import log_exception
+
+HOOK_TIMEOUT = 60.0
+
+_INPUT = TypeAdapter[str | list[Message]](Input)
+_OBJECT = TypeAdapter[JsonObject](JsonObject)
+
+
+async def before_prompt(
+    hooks: Hooks, journal: Journal, render: Callable[[str | list[Message]], Awaitable[str]]
+) -> str | list[Message]:
+    """The job's input after all hooks. What an earlier worker logged is not decided again."""
+    request = journal.job.request
+    pending = list(hooks.before_prompt) if journal.tally.attempt is None else []
+    names = [hook.name for hook in pending]
+    if journal.rewrite is not None and journal.rewrite.hook in names:
+        pending = pending[names.index(journal.rewrite.hook) + 1 :]
+    input = request.input if journal.rewrite is None else journal.rewrite.input
+    for hook in pending:
+        async with _guarded(hook.name, InvalidRequest):  # as from `render`
+            if (rewrite := await hook.before_prompt(PromptContext(request, input, render))) is None:
+                continue
+            input, details = _INPUT.validate_python(rewrite.input), _OBJECT.validate_python(rewrite.details)
+        await journal.commit(
+            RewrittenPromptResponse(request_id=request.id, hook=hook.name, input=input, details=details)
+        )
+    return input
+
+
+async def before_call(hooks: Hooks, call: ToolCall, context: CallContext) -> ToolCall:
+    for hook in hooks.before_call:
+        async with _guarded(hook.name):
+            if (arguments := await hook.before_call(call, context)) is not None:
+                call = ToolCall(id=call.id, name=call.name, arguments=arguments)
+    return call
+
+
+async def after_call(hooks: Hooks, call: ToolCall, result: str, context: CallContext) -> str:
+    for hook in hooks.after_call:
+        async with _guarded(hook.name):
+            result = _replaced(result, await hook.after_call(call, result, context))
+    return result
+
+
+async def on_text(hooks: Hooks, text: str, request: WorkRequest) -> str:
+    for hook in hooks.on_text:
+        if text:
+            async with _guarded(hook.name):
+                text = _replaced(text, await hook.on_text(text, request))
+    return text
+
+
+def _replaced(text: str, replacement: object) -> str:
+    if not isinstance(replacement, str | None):
+        raise TypeError(f"a hook must return text or None, not {type(replacement).__name__}")
+    return text if replacement is None else storable(replacement)
+
+
+@asynccontextmanager
+async def _guarded(name: str, *shown: type[Exception]) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(HOOK_TIMEOUT):
+            yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, (Refusal, HookFailed, *shown)):
+            raise
+        log_exception(f"The hook {name} failed", error)
+        raise HookFailed(f"The hook {name} failed, so the reply was blocked.") from error

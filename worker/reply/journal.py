@@ -1,0 +1,100 @@
+"""A reply's events, on their way out, and where they have got to.
+
+All that the pipeline knows of its progress is in here and comes from events, so a job that was taken
+over is in the same state as one that ran here from the start.
+"""
+
+from collections.abc import Awaitable
+
+from worker.coordinators.base import Job
+from worker.interface import Token
+from worker.protocol import (
+    AttemptStarted,
+    Event,
+    PromptTokensResponse,
+    ReasoningResponse,
+    ResetResponse,
+    RewrittenPromptResponse,
+    TokenResponse,
+)
+from worker.tally import Tally
+
+
+class Journal:
+    """A reply is made in passes of the model: one, or more if it calls tools."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.id = job.request.id
+        self.tally = Tally(self.id)
+        self.rewrite: RewrittenPromptResponse | None = None
+        self.has_prompt_tokens = False
+        self.ending: TokenResponse | None = None
+        """The event that ended the last whole pass."""
+        self.rounds = 0
+        """How many passes ended in calls."""
+        self.open_pass: list[TokenResponse] = []
+        self.reasoning_events = 0
+        """Since the last whole pass."""
+        self.first_token_at: float | None = None
+        """On this worker."""
+        self._settled_text = ""
+        self._ids_are_foreign = False
+        for event in job.history:
+            self.note(event)
+
+    def send(self, event: Event) -> Awaitable[None]:
+        self.note(event)
+        return self.job.send(event)
+
+    def commit(self, event: Event) -> Awaitable[None]:
+        self.note(event)
+        return self.job.commit(event)
+
+    def note(self, event: Event) -> None:
+        """Take an event into account without sending it."""
+        earlier_attempt = self.tally.attempt
+        self.tally.add(event)
+        match event:
+            case TokenResponse(finish_reason=None):
+                if event.generated:
+                    self.open_pass.append(event)
+            case TokenResponse():
+                self.ending, self._settled_text = event, self.tally.text
+                self.rounds += bool(event.calls)
+                self._open_new_pass()
+            case ResetResponse():
+                self._open_new_pass()
+            case ReasoningResponse():
+                self.reasoning_events += bool(self.open_pass)
+            case AttemptStarted() if earlier_attempt and self.open_pass:
+                self._ids_are_foreign |= event.fingerprint != earlier_attempt.fingerprint
+            case RewrittenPromptResponse():
+                self.rewrite = event
+            case PromptTokensResponse():
+                self.has_prompt_tokens = True
+
+    def raw_tokens(self) -> list[Token]:
+        """The open pass, as the backend gave it."""
+        return [
+            Token(
+                text=event.text if event.raw_text is None else event.raw_text,
+                id=-1 if self._ids_are_foreign else event.token_id,
+                logprob=event.log_prob,
+                special=event.special,
+                reasoning=event.reasoning,
+            )
+            for event in self.open_pass
+        ]
+
+    async def restart_pass(self) -> None:
+        await self.send(ResetResponse(request_id=self.id))
+        await self.restore_settled_text()
+
+    async def restore_settled_text(self) -> None:
+        """A reset makes readers discard all text, but what came before a tool call stands."""
+        if self._settled_text and not self.tally.text:
+            await self.send(TokenResponse(request_id=self.id, text=self._settled_text, generated=False))
+
+    def _open_new_pass(self) -> None:
+        self.open_pass, self.reasoning_events, self._ids_are_foreign = [], 0, False

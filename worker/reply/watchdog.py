@@ -1,0 +1,46 @@
+"""Ends a wait for a backend that has gone silent, without setting a timer for every token."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic
+
+from worker.errors import BackendTimeout
+
+
+class Watchdog:
+    def __init__(self, first_token: float, stall: float) -> None:
+        self.waiting_since: float | None = monotonic()
+        """Set it to `None` while busy with anything but the backend."""
+        self.has_begun = False
+        self._first_token = first_token
+        self._stall = stall
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        """Raises `BackendTimeout` out of its block."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal timer
+            waited = 0 if self.waiting_since is None else monotonic() - self.waiting_since
+            left = (self._stall if self.has_begun else self._first_token) - waited
+            if left > 0:
+                timer = loop.call_later(min(left, self._stall), look)
+            else:
+                alarm.reschedule(loop.time())
+
+        try:
+            async with asyncio.timeout(None) as alarm:
+                timer = loop.call_later(min(self._first_token, self._stall), look)
+                try:
+                    yield
+                finally:
+                    timer.cancel()
+        except TimeoutError:
+            if not alarm.expired():
+                raise BackendTimeout("The backend timed out.") from None
+            if self.has_begun:
+                raise BackendTimeout(f"The backend sent nothing for {self._stall:g} s.") from None
+            raise BackendTimeout(f"The backend sent no first token within {self._first_token:g} s.") from None

@@ -1,0 +1,156 @@
+"""The settings of a worker and of the terminal chat."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from worker.protocol import JsonObject
+from worker.settings.base import AnyCase, Bytes, Count, FromJson, Group, Items, Pairs, Seconds
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Queue(Group):
+    """Queue"""
+
+    coordinator: str | None = Field(None, repr=False)
+    """Where jobs come from: a Redis URL (redis://, rediss://, redis+sentinel://, redis+cluster://, unix://)
+    or an Open-Assistant server (ws://, wss://)."""
+    coordinator_key: str | None = Field(None, repr=False)
+    """The Redis password, or the Open-Assistant API key."""
+
+
+class Work(Group):
+    """Work"""
+
+    concurrency: Count = 16
+    """How many replies a worker makes at once."""
+    lease: Annotated[Seconds, Field(ge=0.5)] = 5.0
+    """Seconds after which a frozen or cut-off worker loses its jobs."""
+    drain_timeout: Annotated[float, Field(ge=0, le=86400)] = 120.0
+    """Seconds that a stopping worker gives to what it cannot hand over."""
+    retention: Seconds = 3600.0
+    """Seconds for which Redis keeps a finished reply."""
+    startup_timeout: Seconds = 600.0
+    """Seconds to wait at start for the backend, and for an Open-Assistant server."""
+
+
+class Backend(Group):
+    """Backend"""
+
+    backend: Annotated[str | None, AnyCase] = None
+    """local, tgi, lightllm, openai, gradio, lorem or an installed one. Without it: local, or whatever
+    answers at --backend-url."""
+    backend_url: Items = Field([], repr=False)
+    """The model server. Repeat it for several."""
+    backend_key: str | None = Field(None, repr=False)
+    """The model server's bearer token."""
+    backend_user: str | None = None
+    """The user name for basic authentication."""
+    backend_password: str | None = Field(None, repr=False)
+    """The password for basic authentication."""
+    backend_header: Pairs = Field({}, repr=False)
+    """A header for the model server, such as 'Cookie: a=b'. Repeatable."""
+    backend_route: str | None = None
+    """The path of the server's streaming route, if it is not the usual one."""
+    backend_extra: Annotated[JsonObject, FromJson] = Field({})
+    """A JSON object of the server's own options, sent with every request."""
+    backend_option: Pairs = Field({})
+    """NAME=VALUE for one kind of backend, such as fn_index=3. Repeatable."""
+    first_token_timeout: Seconds = 120.0
+    """Seconds that the backend may take over a first token."""
+    stall_timeout: Seconds = 60.0
+    """Seconds that it may take over any later token."""
+    retry_timeout: Annotated[float, Field(ge=0, le=86400)] = 30.0
+    """Seconds for which a failing backend is tried again before the reply fails."""
+
+
+class Model(Group):
+    """Model"""
+
+    model: str | None = None
+    """A hub id or a folder. Without it: the server's model, or SmolLM2-360M-Instruct for the local engine."""
+    served_name: Annotated[str | None, Field(max_length=256)] = None
+    """The name that callers use, which names the queue. Without it: the model."""
+
+
+class Prompting(Group):
+    """Model"""
+
+    revision: str | None = None
+    """The model's branch, tag or commit on the hub."""
+    tokenizer: str | None = None
+    """A hub id, a folder or 'none'. Without it: the model's, unless the server applies the chat template."""
+    chat_template: str | None = None
+    """oasst, chatml or a Jinja file. Without it: the model's own, else oasst."""
+    max_context: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens in a prompt and its reply together. Without it: the model's limit."""
+    trust_remote_code: bool = False
+    """Run the Python code that a model ships."""
+
+
+class Engine(Group):
+    """Local engine"""
+
+    device: Annotated[str, AnyCase] = "auto"
+    """auto, cpu, mps, cuda or cuda:N. With auto, layers are spread over the visible GPUs."""
+    dtype: Annotated[str, AnyCase] = "auto"
+    """auto, float32, bfloat16 or float16."""
+    quantize: Annotated[Literal["int8", "nf4"] | None, AnyCase] = None
+    """Quantize the weights as they load: int8 or nf4."""
+    kv_memory: Bytes | None = None
+    """The size of the KV cache, such as 2GiB. Without it, it is sized from free memory."""
+    threads: Count | None = None
+    """CPU threads. Without it: the cores that this process may use."""
+
+
+class Gpus(Group):
+    """Local engine"""
+
+    per_gpu: bool = False
+    """Unless a model server is named, run one worker with the local engine for each visible GPU."""
+
+
+class OpenAssistant(Group):
+    """Open-Assistant"""
+
+    model_config_name: str | None = None
+    """The model configuration whose work this worker takes."""
+    reconnect: bool = True
+    """Connect again when the server drops the connection, in place of exiting."""
+    stop_at_markers: bool = False
+    """End a reply at any of the chat format's turn markers."""
+    safety_url: str | None = Field(None, repr=False)
+    """A safety server, asked about each job whose safety level is above 0."""
+
+
+class Listening(Group):
+    """HTTP"""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """The port to listen on; 0 picks a free one. A worker serves /health, /ready and /metrics only if it
+    is given. A gateway takes 8000."""
+
+
+class Chat(Group):
+    """Chat"""
+
+    system: str | None = None
+    """A system prompt."""
+    temperature: Annotated[float, Field(ge=0, le=1000)] = 0.4
+    """0 always takes the likeliest token."""
+    max_tokens: Count = 512
+    """The most tokens in an answer."""
+
+
+class Telemetry(Group):
+    """Telemetry"""
+
+    log_level: Annotated[Literal["trace", "debug", "info", "warning", "error"], AnyCase] = "info"
+    """trace, debug, info, warning or error. Only trace can show chat text."""
+    log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    """text or json."""
+    otlp_endpoint: str | None = Field(None, repr=False)
+    """An OTLP/HTTP collector for traces. OTEL_EXPORTER_OTLP_ENDPOINT works too."""

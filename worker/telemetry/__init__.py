@@ -1,0 +1,1 @@
+"""Logs, metrics and traces. Any part of the package may import these."""

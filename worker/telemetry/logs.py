@@ -1,0 +1,43 @@
+"""Log output. Chat text appears only at the level `trace`."""
+
+import json
+import sys
+import traceback
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+if TYPE_CHECKING:
+    from loguru import Message, Record
+
+
+def configure_logs(level: str, *, as_json: bool) -> None:
+    logger.remove()
+    # `diagnose` would print the values of variables, keys among them.
+    if as_json:
+        logger.add(_write_json, level=level.upper(), format="{message}", diagnose=False)
+    else:
+        logger.add(sys.stderr, level=level.upper(), format=_line, diagnose=False)
+
+
+def log_exception(what: str, error: BaseException) -> None:
+    """Say where an unexpected error arose. Its message may quote a chat, so that is held back."""
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("{}: {} (--log-level trace shows its message)\n{}", what, type(error).__name__, frames)
+    logger.trace("{}: {}", what, error)
+
+
+def _line(record: "Record") -> str:
+    reply = "{extra[reply_id]} " if "reply_id" in record["extra"] else ""
+    return f"<dim>{{time:YYYY-MM-DD HH:mm:ss.SSS}}</dim> <level>{{level: <7}}</level> {reply}{{message}}\n"
+
+
+def _write_json(message: "Message") -> None:
+    record = message.record
+    line = {
+        "time": record["time"].isoformat(timespec="milliseconds"),
+        "level": record["level"].name.lower(),
+        "message": record["message"],
+        **record["extra"],
+    }
+    print(json.dumps(line, default=str), file=sys.stderr, flush=True)
