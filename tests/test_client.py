@@ -69,6 +69,16 @@ async def test_ids_of_many_unknown_queues_do_not_pile_up_connections(client, red
     assert redis.info("clients")["connected_clients"] < 10
 
 
+async def test_retry_under_another_trace_is_the_same_request(client, redis, monkeypatch):
+    ids = set()
+    for parent in ("first", "second"):
+        monkeypatch.setattr("worker.client.trace_headers", lambda parent=parent: {"traceparent": parent})
+        ids.add((await client.submit("Hi", model="m", idempotency_key="k")).id)
+    [key] = redis.keys("*:reply:*")
+    assert len(ids) == 1
+    assert '"traceparent":"first"' in redis.call("HGET", key, "request")
+
+
 async def test_closing_wakes_its_readers_and_leaves_no_task_or_connection(redis):
     before = asyncio.all_tasks()
     async with Client(redis.url) as client:
@@ -76,5 +86,7 @@ async def test_closing_wakes_its_readers_and_leaves_no_task_or_connection(redis)
         await until(lambda: redis.call("PUBSUB", "SHARDCHANNELS"))
     with pytest.raises(QueueUnavailable, match="closed"):
         await soon(reading)
+    with pytest.raises(QueueUnavailable, match="closed"):
+        await client.submit("Hi", model="m")
     await until(lambda: asyncio.all_tasks() == before)
     await until(lambda: redis.info("clients")["connected_clients"] == 1)

@@ -29,6 +29,8 @@ from worker.errors import (
     QueueFull,
     ReplyFailed,
     ReplyNotFound,
+    TooManyOpenReplies,
+    UnknownTool,
 )
 from worker.protocol import (
     ErrorResponse,
@@ -40,16 +42,9 @@ from worker.protocol import (
     SamplingParameters,
     WorkRequest,
 )
+from worker.telemetry.traces import trace_headers
 
 HIGHEST_PRIORITY = 100
-
-
-class TooManyOpenReplies(QueueFull):
-    code = "too_many_open_replies"
-
-
-class UnknownTool(InvalidRequest):
-    code = "unknown_tool"
 
 
 class _Placement(BaseModel):
@@ -91,9 +86,9 @@ class Client:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
+        await self._servers.close()
         while self._readers:
             await self._readers.popitem()[1].close()
-        await self._servers.close()
 
     async def submit(
         self,
@@ -135,6 +130,7 @@ class Client:
                     "tenant": tenant,
                     "user": user,
                     "metadata": metadata or {},
+                    "trace": trace_headers(),
                 }
             )
         except ValidationError as error:
@@ -143,13 +139,15 @@ class Client:
             raise InvalidRequest(f"{next(iter(sampling))}: give it inside sampling_parameters, or omit those")
 
         payload = request.model_dump_json(exclude_defaults=True)
+        # A retry has a trace of its own, and is still the same request.
+        identity = digest(request.model_dump_json(exclude_defaults=True, exclude={"trace"}))
         tools = [plugin for plugin in request.parameters.plugins if isinstance(plugin, str)]
         arguments = (
             *(
                 request.id,
                 model,
                 payload,
-                digest(payload),
+                identity,
                 request.tenant,
                 digest(request.tenant),
                 tool_set(tools),

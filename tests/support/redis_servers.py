@@ -187,10 +187,12 @@ class RedisSentinel(_Deployment):
     def drop_connections(self):
         self.master.drop_connections()
 
-    def fail_over(self):
-        """Promote the replica. The old master goes on accepting writes until `rejoin`."""
+    def fail_over(self, *, kill=False):
+        """Promote the replica. Unless it is killed, the old master accepts writes until `rejoin`."""
         old = self.master
         wait_for(lambda: self.sentinel.call("SENTINEL", "FAILOVER", self.NAME))
+        if kill:
+            old.kill()
         wait_for(lambda: self.master is not old)
 
     def rejoin(self):

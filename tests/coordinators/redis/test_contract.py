@@ -8,9 +8,17 @@ import pytest
 
 from tests.coordinators.redis.harness import claim, claims_nothing, events_of, finish, say, text_of, token
 from tests.support.waiting import DEADLINE, soon, until
-from worker.client import TooManyOpenReplies, UnknownTool
 from worker.coordinators.base import Interruption
-from worker.errors import IdempotencyConflict, JobLost, QueueFull, ReplyFailed, ReplyNotFound, StreamBroken
+from worker.errors import (
+    IdempotencyConflict,
+    JobLost,
+    QueueFull,
+    ReplyFailed,
+    ReplyNotFound,
+    StreamBroken,
+    TooManyOpenReplies,
+    UnknownTool,
+)
 from worker.protocol import AttemptStarted, GeneratedTextResponse, Usage
 from worker.tally import Tally
 

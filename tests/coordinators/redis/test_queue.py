@@ -8,9 +8,8 @@ import pytest
 
 from tests.coordinators.redis.harness import claim, claims_nothing, events_of, finish, say, text_of, token
 from tests.support.waiting import SECOND, soon, until
-from worker.client import UnknownTool
 from worker.coordinators.base import Interruption
-from worker.errors import ReplyFailed
+from worker.errors import ReplyFailed, UnknownTool
 
 
 async def submit_many(site, options):

@@ -10,7 +10,7 @@ from worker.background import Background
 from worker.coordinators.redis import scripts
 from worker.coordinators.redis.layout import DEFAULT_RETENTION, Queue, milliseconds
 from worker.coordinators.redis.log import VERDICT, Cursor, Entry, LogState, event_of, final_of
-from worker.coordinators.redis.servers import Servers, persistently
+from worker.coordinators.redis.servers import Closed, Servers, persistently
 from worker.errors import QueueUnavailable, ReplyDamaged, ReplyNotFound
 from worker.protocol import AttemptStarted, Event, Final, ResetResponse
 
@@ -145,7 +145,7 @@ class LogReader:
 
     def _fail_all(self) -> None:
         for follower in self._all():
-            follower.give(self._background.failure or QueueUnavailable("The client was closed."))
+            follower.give(self._background.failure or Closed())
 
     def _all(self) -> list[_Follower]:
         return [follower for followers in self._followers.values() for follower in followers]

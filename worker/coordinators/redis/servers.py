@@ -22,6 +22,10 @@ REPLICA_TIMEOUT_MS = 500
 _ALL_SLOTS = range(REDIS_CLUSTER_HASH_SLOTS)
 
 
+class Closed(QueueUnavailable):
+    default_message = "The client was closed."
+
+
 def retry_delays() -> Iterator[float]:
     return jittered_delays(0.02, 0.25)
 
@@ -35,6 +39,8 @@ async def persistently(attempt: Callable[[], Awaitable[T]], timeout: float) -> T
             while True:
                 try:
                     return await attempt()
+                except Closed:
+                    raise
                 except QueueUnavailable as error:
                     failure = error
                 await asyncio.sleep(next(delays))
@@ -53,6 +59,7 @@ class Servers:
         self._masters: list[tuple[range, Node]] = []
         self._used: set[Node] = set()
         self._stale = True
+        self._closed = False
         self._refreshing = asyncio.Lock()
         self._watcher: asyncio.Task[None] | None = None
 
@@ -60,8 +67,10 @@ class Servers:
         """The queue's master, or any master."""
         if self._stale:
             async with self._refreshing:
-                if self._stale:
+                if self._stale and not self._closed:
                     await self._refresh()
+        if self._closed:
+            raise Closed
         if self._watcher is None:
             self._watcher = asyncio.create_task(self._watch())
         for slots, node in self._masters:
@@ -145,6 +154,7 @@ class Servers:
         return found
 
     async def close(self) -> None:
+        self._closed = True
         if self._watcher is not None:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])

@@ -1,0 +1,25 @@
+import pytest
+
+from tests.support.redis_servers import RedisServer
+from tests.support.tgi_server import TgiServer
+from tests.support.waiting import SECOND
+from tests.takeover.fleet import Fleet, on_tgi
+
+
+@pytest.fixture
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def tgi():
+    # Later versions report the prompt's length, which a worker without a tokenizer loses in a takeover.
+    async with TgiServer(version=(2, 2)) as server:
+        yield server
+
+
+@pytest.fixture
+async def fleet(redis, tgi):
+    async with Fleet(redis.url, lease=SECOND, **on_tgi(tgi)) as fleet:
+        yield fleet

@@ -1,0 +1,99 @@
+"""Worker processes that run the real model are frozen, drained and killed."""
+
+import asyncio
+import signal
+
+import pytest
+
+from tests.coordinators.redis.harness import text_of
+from tests.support.models import SMOLLM
+from tests.support.waiting import DEADLINE, SECOND, soon, until
+from tests.takeover.fleet import Fleet
+
+STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
+GREEDY = {"do_sample": False, "max_new_tokens": 40, "ignore_eos": True}
+SEEDED = GREEDY | {
+    "do_sample": True,
+    "seed": 7,
+    "temperature": 0.9,
+    "repetition_penalty": 1.2,
+    "presence_penalty": 0.5,
+}
+
+
+async def read(reply):
+    return [event async for event in reply]
+
+
+async def read_all(replies):
+    return await soon(asyncio.gather(*map(read, replies)), deadline=4 * DEADLINE)
+
+
+def assert_same(events, undisturbed):
+    (*tokens, final), (*expected, ending) = events, undisturbed
+    assert [(token.token_id, token.text) for token in tokens] == [
+        (token.token_id, token.text) for token in expected
+    ]
+    assert [token.log_prob for token in tokens] == pytest.approx(
+        [token.log_prob for token in expected], abs=1e-3
+    )
+    assert (final.text, final.finish_reason, final.usage) == (ending.text, ending.finish_reason, ending.usage)
+
+
+async def freeze_when_last_tokens_show_nothing(process, replies):
+    async def caught():
+        process.signal(signal.SIGSTOP)
+        logs = [await reply.snapshot() for reply in replies]
+        if all(len(events) > 4 and not events[-1].text for events in logs):
+            return True
+        process.signal(signal.SIGCONT)
+        await asyncio.sleep(0.02)
+        return False
+
+    await until(caught)
+
+
+@pytest.mark.timeout(900)
+async def test_greedy_and_seeded_replies_equal_an_undisturbed_run(redis):
+    """One test for all three faults, because each worker takes seconds to load."""
+    settings = {"model": SMOLLM, "dtype": "float32", "device": "cpu", "threads": 1, "kv_memory": 2**28}
+    async with Fleet(redis.url, lease=2 * SECOND, drain_timeout=0.05, **settings) as fleet:
+        first, second, third = await asyncio.gather(*(fleet.start() for _ in range(3)))
+        story = text_of(await read(await fleet.submit(STORY, **GREEDY)))
+        jobs = [
+            (STORY, GREEDY),
+            (STORY, SEEDED),
+            (STORY, GREEDY | {"stop": [story[5:-10]]}),  # nearly all of it is held back, and then dropped
+            ("🦩🪼" * 8, GREEDY),  # each character takes several tokens
+        ]
+
+        async def submit_to(worker):
+            others = {first, second, third} - {worker}
+            for other in others:
+                other.signal(signal.SIGSTOP)
+            replies = [await fleet.submit(input, **options) for input, options in jobs]
+            await until(lambda: none_waits(fleet))
+            for other in others:
+                other.signal(signal.SIGCONT)
+            return replies
+
+        undisturbed = await read_all([await fleet.submit(input, **options) for input, options in jobs])
+        assert undisturbed[2][-1].finish_reason == "stop_sequence"
+        assert "🦩" in undisturbed[3][-1].text
+
+        for fault, victim in ((signal.SIGSTOP, first), (signal.SIGTERM, first), (signal.SIGKILL, second)):
+            replies = await submit_to(victim)
+            reading = asyncio.create_task(read_all(replies))
+            await freeze_when_last_tokens_show_nothing(victim, replies[2:])
+            victim.signal(fault)
+            if fault is signal.SIGTERM:
+                victim.signal(signal.SIGCONT)
+                assert await victim.wait() == 0
+            for events, expected in zip(await reading, undisturbed, strict=True):
+                assert_same(events, expected)
+                assert events[0].worker == victim.id != events[-1].worker
+            victim.signal(signal.SIGCONT)
+
+
+async def none_waits(fleet):
+    return (await fleet.status()).waiting == 0
