@@ -29,6 +29,16 @@ _REQUIRED = {
         for part in ("thought", "action_taken", "action_input", "action_response")
     },
 }
+_EXECUTION_DETAILS = {
+    "inner_monologue": list,
+    "final_tool_output": str,
+    "final_prompt": str,
+    "final_generation_assisted": bool,
+    "status": str,
+    "achieved_depth": int | None,
+    "error_message": str | None,
+}
+_USED_PLUGIN = {"name": str | None, "url": str | None, "trusted": bool | None, "execution_details": dict}
 
 
 class Violation(Exception):
@@ -48,6 +58,8 @@ class Reply:
     finish_reason: str | None = None
     error: str | None = None
     safe_prompt: dict | None = None
+    plugin_events: list = field(default_factory=list)
+    used_plugin: dict | None = None
     workers: list = field(default_factory=list)
     """Each `Peer` that it was sent to."""
 
@@ -233,13 +245,14 @@ class OasstServer:
         kind = frame.get("response_type")
         if kind not in _REQUIRED:
             raise Violation(f"a frame of type {kind}")
-        for name, wanted in _REQUIRED[kind].items():
-            if not isinstance(frame.get(name), wanted):
-                raise Violation(f"{kind} without a valid {name}")
+        _check_fields(kind, frame, _REQUIRED[kind])
         if kind == "pong":
             return
         if (reply := peer.open.get(frame.get("request_id"))) is None:
             raise Violation(f"{kind} for a request that is not open")
+        if kind == "plugin_intermediate":
+            _check_fields(kind, {"text": ""} | frame, {"text": str})
+            reply.plugin_events.append(frame)
         if kind in ("token", "plugin_intermediate"):
             reply.tokens.append(frame.get("text", ""))
             return
@@ -251,6 +264,7 @@ class OasstServer:
         if kind == "error":
             reply.state, reply.error = "aborted_by_worker", frame["error"]
         elif frame["finish_reason"] in ("length", "eos_token", "stop_sequence"):
+            reply.used_plugin = _used_plugin(frame)
             reply.state, reply.text, reply.finish_reason = "complete", frame["text"], frame["finish_reason"]
         else:
             raise Violation(f"the finish reason {frame['finish_reason']}")
@@ -268,6 +282,24 @@ class OasstServer:
             else:
                 reply.state = "pending"
                 self.queue.append(reply)
+
+
+def _check_fields(what, value, fields):
+    for name, wanted in fields.items():
+        if not isinstance(value.get(name), wanted):
+            raise Violation(f"{what} without a valid {name}")
+
+
+def _used_plugin(frame):
+    _check_fields("generated_text", frame, {"used_plugin": dict | None})
+    if (used := frame.get("used_plugin")) is not None:
+        _check_fields("used_plugin", used, _USED_PLUGIN)
+        _check_fields("execution_details", details := used["execution_details"], _EXECUTION_DETAILS)
+        if details["status"] not in ("success", "failure"):
+            raise Violation(f"the plugin status {details['status']}")
+        if not all(isinstance(line, str) for line in details["inner_monologue"]):
+            raise Violation("an inner monologue that is not all text")
+    return used
 
 
 def _parse(message):

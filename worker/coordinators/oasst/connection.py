@@ -18,6 +18,7 @@ from worker.coordinators.oasst import frames
 from worker.coordinators.oasst.hardware import Monitor
 from worker.coordinators.oasst.ledger import Ledger
 from worker.coordinators.oasst.outbox import MAX_BUFFERED_BYTES, Outbox
+from worker.coordinators.oasst.plugin_report import PluginReport
 from worker.errors import InvalidRequest, JobLost
 from worker.protocol import ErrorResponse, Event, Final, WorkRequest
 
@@ -117,7 +118,8 @@ class Connection:
         """Queue the event's frame, if it has one. False when the request is no longer open here."""
         if self.outbox.closed or request_id not in self._ledger.started:
             return False
-        if (frame := frames.from_event(event, request_id, self._monitor.metrics)) is not None:
+        report = job.report if (job := self._jobs.get(request_id)) else None
+        if (frame := frames.from_event(event, request_id, self._monitor.metrics, report)) is not None:
             self.outbox.put(frame)
         if isinstance(event, Final):
             self._ledger.finish(request_id)
@@ -221,6 +223,7 @@ class OasstJob:
 
     def __init__(self, request: WorkRequest, connection: Connection) -> None:
         self.request = request
+        self.report = PluginReport(request)
         self._connection = connection
         self._lost = asyncio.Event()
 

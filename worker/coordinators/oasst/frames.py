@@ -11,6 +11,7 @@ from dataclasses import asdict
 from typing import Any
 
 from worker.coordinators.oasst.model_configs import ModelConfig
+from worker.coordinators.oasst.plugin_report import LONGEST_TEXT, PluginReport
 from worker.protocol import (
     ErrorResponse,
     Event,
@@ -41,7 +42,9 @@ def pong(ping_id: object, metrics: JsonObject) -> str:
     return _encode(frame)
 
 
-def from_event(event: Event, request_id: str, metrics: JsonObject) -> str | None:
+def from_event(
+    event: Event, request_id: str, metrics: JsonObject, report: PluginReport | None = None
+) -> str | None:
     """`None` for an event that the protocol has no frame for."""
     frame: dict[str, Any]
     match event:
@@ -57,6 +60,8 @@ def from_event(event: Event, request_id: str, metrics: JsonObject) -> str | None
                 "finish_reason": _FINISH_REASONS.get(reason, "eos_token"),
                 "metrics": metrics,
             }
+            if report is not None and (used := report.used_plugin(event)):
+                frame["used_plugin"] = _storable_throughout(used)
         case ErrorResponse():
             frame = {"response_type": "error", "error": _storable(event.error, _MAX_NOTE), "metrics": metrics}
         case RewrittenPromptResponse(hook="safety", details={"level": int(level), **details}) if (
@@ -69,10 +74,20 @@ def from_event(event: Event, request_id: str, metrics: JsonObject) -> str | None
                 "safety_label": _storable(str(details.get("label", "")), _MAX_NOTE),
                 "safety_rots": _storable(str(details.get("rots", "")), _MAX_NOTE),
             }
+        case _ if report is not None and (progress := report.progress(event)):
+            frame = {"response_type": "plugin_intermediate", **_storable_throughout(progress)}
         case _:
             return None
     frame["request_id"] = request_id
     return _encode(frame)
+
+
+def _storable_throughout(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _storable_throughout(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_storable_throughout(item) for item in value]
+    return _storable(value, LONGEST_TEXT) if isinstance(value, str) else value
 
 
 def _storable(text: str, most: int = MAX_TEXT) -> str:
