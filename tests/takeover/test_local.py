@@ -79,7 +79,7 @@ async def test_greedy_and_seeded_replies_equal_an_undisturbed_run(redis):
 
         undisturbed = await read_all([await fleet.submit(input, **options) for input, options in jobs])
         assert undisturbed[2][-1].finish_reason == "stop_sequence"
-        assert "🦩" in undisturbed[3][-1].text
+        assert "🪼" in undisturbed[3][-1].text
 
         for fault, victim in ((signal.SIGSTOP, first), (signal.SIGTERM, first), (signal.SIGKILL, second)):
             replies = await submit_to(victim)
