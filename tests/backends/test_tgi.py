@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from tests.support.recordings import recording
 from tests.support.tgi_server import SPLIT_CHARACTER, Cut, ErrorEvent, HttpError, Raw, TgiServer, says
 from tests.support.waiting import soon, until
-from worker.backends import tgi
+from worker.backends import remote
 from worker.backends.base import BackendOptions
 from worker.backends.tgi import TgiBackend
 from worker.errors import (
@@ -150,7 +150,7 @@ async def test_odd_tokens_and_keep_alives_are_taken(server, backend, fields, tok
         (Raw(after=2), StreamBroken, "before the reply was finished"),
         (Raw(sse(last({"text": "a"}))[:-9]), StreamBroken, "before the reply was finished"),
         (Raw(sse(last({"text": "a"}, reason="abort"))), StreamBroken, "reason"),
-        (Raw(b'error: {"code":400,"message":"too long"}\n\ndata: [DONE]\n\n'), StreamBroken, "too long"),
+        (Raw(b'error: {"code":400,"message":"too long"}\n\ndata: [DONE]\n\n'), InvalidRequest, "too long"),
         (Raw(b"event: error\ndata: no memory\n\n"), StreamBroken, "no memory"),
         (Raw(b"data: {\n\n"), BackendError, "format"),
         (Raw(b"data: " + b"[" * 100_000 + b"\n\n"), BackendError, "format"),
@@ -241,7 +241,7 @@ async def test_info_is_read_again_only_after_an_outage(server, backend):
 
 
 async def test_a_silent_server_is_unavailable(monkeypatch):
-    monkeypatch.setattr(tgi, "READY_TIMEOUT", 0.01)
+    monkeypatch.setattr(remote, "READY_TIMEOUT", 0.01)
 
     async def silence(request):
         await asyncio.Event().wait()

@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from urllib.parse import quote
 
 from yarl import URL
@@ -10,6 +10,8 @@ from yarl import URL
 from worker.errors import ConfigError
 
 _LONGEST_QUOTE = 400
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_OUR_HEADERS = ("connection", "content-length", "content-type", "transfer-encoding", "upgrade")
 _ADDRESS = re.compile(
     r"\b[a-z][a-z0-9+]{1,15}://\S+"
     r"|\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+)?"
@@ -44,28 +46,49 @@ def header_value(key: str, *, name: str) -> str:
     return key
 
 
+def _checked_headers(headers: Mapping[str, str], *, name: str) -> dict[str, str]:
+    for header, value in headers.items():
+        # Not even the name is repeated: in a mistyped setting it may be the secret.
+        if not (_HEADER_NAME.fullmatch(header) and value.isascii() and value.strip().isprintable()):
+            raise ConfigError(f"A header for the {name} holds a character that HTTP cannot carry.")
+        if header.lower() in _OUR_HEADERS:
+            raise ConfigError(f"The header {header} cannot be set for the {name}.")
+    return {header: value.strip() for header, value in headers.items()}
+
+
 class Endpoint:
     """An HTTP server. `name`, such as "model server", stands for it in messages that end users see.
 
-    Of `key`, `basic_auth` and credentials in the URL, at most one may be given.
+    Of `key`, `basic_auth`, credentials in the URL and an Authorization header, at most one may be given.
     """
 
     def __init__(
-        self, url: str, *, name: str, key: str | None = None, basic_auth: tuple[str, str] | None = None
+        self,
+        url: str,
+        *,
+        name: str,
+        key: str | None = None,
+        basic_auth: tuple[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         parsed = parse_url(url, name=name, schemes=("http", "https"))
         in_url = (parsed.user or "", parsed.password or "") if parsed.user or parsed.password else None
         key = header_value(key or "", name=name)
-        if sum(map(bool, (key, basic_auth, in_url))) > 1:
+        self.headers = _checked_headers(headers or {}, name=name)
+        in_header = "authorization" in map(str.lower, self.headers)
+        if sum(map(bool, (key, basic_auth, in_url, in_header))) > 1:
             raise ConfigError(
-                f"Give the {name} only one of a key, a user name and password, or credentials in its URL."
+                f"Give the {name} only one of a key, a user name and password, credentials in its URL, "
+                "or an Authorization header."
             )
         self.name = name
-        self.headers: dict[str, str] = {}
         self._url = parsed.with_user(None)
 
         # Short query values are switches and versions, and hiding those would garble messages.
         secrets = [value for value in parsed.query.values() if len(value) >= 8]
+        for value in self.headers.values():
+            # A server may echo one cookie of several, or a token without its scheme.
+            secrets += [part for part in (value, *re.split(r'[\s;,="]+', value)) if len(part) >= 4]
         if key:
             self.headers["Authorization"] = f"Bearer {key}"
             secrets.append(key)

@@ -1,15 +1,17 @@
 """HTTP for long streams, with every failure translated into our error tree."""
 
+import asyncio
 import json
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import aiohttp
 from loguru import logger
+from pydantic_core import from_json
 
 from worker.errors import (
     BackendError,
@@ -24,9 +26,11 @@ from worker.errors import (
 from worker.net.endpoint import Endpoint
 
 CONNECT_TIMEOUT = 10.0
+CLOSE_TIMEOUT = 0.5
 MAX_BODY_BYTES = 64 * 2**10
 
 Response = aiohttp.ClientResponse
+WebSocket = aiohttp.ClientWebSocketResponse
 
 
 class HttpClient:
@@ -46,28 +50,43 @@ class HttpClient:
             await session.close()
 
     @asynccontextmanager
-    async def request(self, method: str, route: str, body: object = None) -> AsyncIterator[Response]:
+    async def request(
+        self, method: str, route: str, body: object = None, *, keep_alive: bool = True
+    ) -> AsyncIterator[Response]:
         """One attempt, whatever its status. Leaving the block before the body's end closes the socket.
 
         Raises `BackendUnavailable` before the response begins, and `StreamBroken` after. Read under a
         timeout: aiohttp turns a corrupt chunk header in the middle of a body into silence.
         """
-        name = self.endpoint.name
-        try:
+        headers = None if keep_alive else {"Connection": "close"}
+        with self._connecting():
             # A redirect would resend a POST as a GET, or chat text to a server that nobody chose.
             response = await self._open().request(
-                method, self.endpoint.url(route), json=body, allow_redirects=False
+                method, self.endpoint.url(route), json=body, headers=headers, allow_redirects=False
             )
-        except (aiohttp.ClientError, OSError) as error:
-            self._log(error)
-            raise BackendUnavailable(f"The {name} cannot be reached: {_reason(error)}.") from None
         try:
-            yield response
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            self._log(error)
-            raise StreamBroken(f"The connection to the {name} broke in the middle of its answer.") from None
+            with self._reading():
+                yield response
         finally:
             response.release()
+
+    @asynccontextmanager
+    async def websocket(self, route: str, *, max_message_bytes: int) -> AsyncIterator[WebSocket]:
+        """Like `request`. It sends no pings, which a server that is busy generating would not answer."""
+        with self._connecting():
+            socket = await self._open().ws_connect(
+                self.endpoint.url(route),
+                max_msg_size=max_message_bytes,
+                timeout=aiohttp.ClientWSTimeout(ws_close=CLOSE_TIMEOUT),
+            )
+        try:
+            with self._reading():
+                yield socket
+        finally:
+            # aiohttp's own timeout starts anew with each message that a server goes on sending.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CLOSE_TIMEOUT):
+                    await socket.close()
 
     def status_error(self, response: Response, detail: str | None = None) -> ChatWorkerError:
         """What an unexpected status means on any server. `detail` is the server's own message."""
@@ -83,8 +102,9 @@ class HttpClient:
             return ContextOverflow(f"{server} refused a request this large {said}")
         if status in (400, 422):
             return InvalidRequest(f"{server} refused the request {said}")
-        if status == 429:
-            return BackendOverloaded(f"{server} is overloaded {said}", retry_after=_retry_after(response))
+        retry_after = _retry_after(response)
+        if status == 429 or (status >= 500 and retry_after is not None):
+            return BackendOverloaded(f"{server} is overloaded {said}", retry_after=retry_after)
         if status in (408, 504):
             return BackendTimeout(f"{server} timed out {said}")
         if status >= 500:
@@ -100,8 +120,38 @@ class HttpClient:
                 headers=self.endpoint.headers,
                 # One user's reply must not set cookies for another's.
                 cookie_jar=aiohttp.DummyCookieJar(),
+                middlewares=[self._upgrade_or_fail],
             )
         return self._session
+
+    async def _upgrade_or_fail(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> Response:
+        """Left alone, aiohttp lets a websocket's handshake follow redirects, with our headers."""
+        response = await send(request)
+        if "Upgrade" in request.headers and response.status != 101:
+            response.close()
+            raise self.status_error(response)
+        return response
+
+    @contextmanager
+    def _connecting(self) -> Iterator[None]:
+        try:
+            yield
+        except (aiohttp.ClientError, OSError) as error:
+            self._log(error)
+            raise BackendUnavailable(
+                f"The {self.endpoint.name} cannot be reached: {_reason(error)}."
+            ) from None
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+            self._log(error)
+            name = self.endpoint.name
+            raise StreamBroken(f"The connection to the {name} broke in the middle of its answer.") from None
 
     def _log(self, error: Exception) -> None:
         """aiohttp's errors hold the request's URL and headers, so they are logged clean and never chained."""
@@ -121,7 +171,13 @@ async def read_json(response: Response, *, most: int = MAX_BODY_BYTES) -> Any:
 def parse_json(text: str | bytearray) -> Any:
     """The value, or `None` if the text is not JSON."""
     try:
-        return json.loads(text)
+        return from_json(text)
+    except ValueError:
+        pass
+    try:
+        # JSON can spell half of a surrogate pair. The fast parser refuses that, and nothing can store it.
+        spelled_out = json.dumps(json.loads(text), ensure_ascii=False)
+        return from_json(spelled_out.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
     except (ValueError, RecursionError):
         return None
 

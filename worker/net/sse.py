@@ -37,11 +37,26 @@ class SseParser:
         self._field_bytes = 0
         self._at_start = True
         self._after_cr = False
+        self._between_events = False
 
     def feed(self, chunk: bytes) -> list[ServerSentEvent]:
         """The events that this chunk completes. Raises `EventTooLarge`, which ends the stream."""
         if not chunk:
             return []
+        # Nearly every chunk of a token stream is one whole event of one line.
+        if (
+            self._between_events
+            and chunk.startswith(b"data:")
+            and chunk.find(b"\n") == len(chunk) - 2 <= self._max_event_bytes
+            and chunk.endswith(b"\n")
+            and b"\r" not in chunk
+        ):
+            return [ServerSentEvent({"data": chunk[5:-2].decode(errors="replace").removeprefix(" ")})]
+        events = self._feed_lines(chunk)
+        self._between_events = not (self._partial_line or self._fields or self._after_cr or self._at_start)
+        return events
+
+    def _feed_lines(self, chunk: bytes) -> list[ServerSentEvent]:
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")

@@ -1,0 +1,217 @@
+"""Several servers of one model, behind one backend."""
+
+import asyncio
+import math
+import time
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from typing import Self
+
+from loguru import logger
+
+from worker.backends.base import Backend
+from worker.backoff import jittered_delays
+from worker.errors import BackendError, BackendOverloaded, BackendUnavailable, ConfigError
+from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse
+from worker.protocol import Message
+
+FIRST_REST = 1.0
+LONGEST_REST = 30.0
+LONGEST_RETRY_AFTER = 600.0
+ROLL_CALL_TIMEOUT = 1.0
+STALL = 0.5
+"""A stream that is given up after this much silence counts as stalled, and its retry goes elsewhere."""
+
+_REMEMBERED_CONVERSATIONS = 10_000
+_OPENING_LENGTH = 256
+# A prefix cache is worth this much imbalance: a factor, and more streams where it is known to be warm.
+_TOLERATED_LOAD = 1.25
+_TOLERATED_STREAMS = 4
+
+
+def _rests() -> Iterator[float]:
+    return jittered_delays(FIRST_REST, LONGEST_REST)
+
+
+@dataclass(eq=False)
+class _Server:
+    name: str
+    backend: Backend
+    streams: int = 0
+    capabilities: Capabilities | None = None
+    """The last that it declared, even if it is down now."""
+    problem: BaseException | None = None
+    """Why its last probe failed."""
+    probe: asyncio.Task[None] | None = None
+    resting: bool = False
+    """It failed a stream, and has not passed a probe since `rest_ends`."""
+    rest_ends: float = 0
+    rests: Iterator[float] = field(default_factory=_rests)
+    retry_at: float = 0
+    """From its Retry-After, which holds even when no other server is left."""
+
+    @property
+    def healthy(self) -> bool:
+        return self.capabilities is not None and self.problem is None
+
+
+class Pool(Backend):
+    """Like any backend it makes one attempt. It is the caller's retry that reaches another server."""
+
+    def __init__(self, backends: Mapping[str, Backend]) -> None:
+        """The keys name the servers in logs, and must be the same on every worker."""
+        self._servers = [_Server(name, backend) for name, backend in backends.items()]
+        # Where each conversation last ran, and whether that went well.
+        self._visits: OrderedDict[bytes, tuple[_Server, bool]] = OrderedDict()
+        self._entered = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            for server in self._servers:
+                await stack.enter_async_context(server.backend)
+            self._entered = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        probes = [server.probe for server in self._servers if server.probe]
+        for probe in probes:
+            probe.cancel()
+        await asyncio.gather(*probes, return_exceptions=True)
+        await self._entered.aclose()
+
+    async def ready(self) -> Capabilities:
+        """What all the servers can do. A silent one delays this only while no other is healthy."""
+        first_call = self._servers[0].probe is None
+        probes = set()
+        for server in self._servers:
+            if server.probe is None or server.probe.done():
+                server.probe = asyncio.create_task(self._probe(server))
+            probes.add(server.probe)
+        if first_call:
+            await asyncio.wait(probes, timeout=ROLL_CALL_TIMEOUT)
+        while probes and not any(server.healthy for server in self._servers):
+            _, probes = await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
+        if not any(server.healthy for server in self._servers):
+            problems = [server.problem for server in self._servers if server.problem]
+            raise next((problem for problem in problems if isinstance(problem, BackendError)), problems[0])
+        return _common([server.capabilities for server in self._servers if server.capabilities])
+
+    async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
+        conversation = _conversation(request)
+        server = self._choose(conversation)
+        self._remember(conversation, server, went_well=True)
+        server.streams += 1
+        heard_at = time.monotonic()
+        try:
+            async with aclosing(server.backend.stream(request)) as items:
+                async for item in items:
+                    if item.details is not None:
+                        server.rests = _rests()
+                    yield item
+                    heard_at = time.monotonic()
+        except asyncio.CancelledError:
+            if time.monotonic() - heard_at >= STALL:
+                self._remember(conversation, server, went_well=False)
+            raise
+        except BackendError as error:
+            self._remember(conversation, server, went_well=False)
+            raise self._rest(server, error) from None
+        finally:
+            server.streams -= 1
+
+    async def _probe(self, server: _Server) -> None:
+        started = time.monotonic()
+        try:
+            capabilities = await server.backend.ready()
+        except Exception as problem:
+            if server.problem is None:
+                known = isinstance(problem, BackendError | ConfigError)
+                logger.warning(
+                    "Leaving out {}: {}", server.name, problem if known else type(problem).__name__
+                )
+            server.problem = problem
+            return
+        if server.problem is not None:
+            logger.info("{} is back.", server.name)
+        models = {other.capabilities.model_id for other in self._servers if other.capabilities}
+        if models and capabilities.model_id not in models:
+            logger.warning("{} serves {}, unlike the servers before it.", server.name, capabilities.model_id)
+        server.capabilities, server.problem = capabilities, None
+        server.resting = server.resting and started < server.rest_ends
+
+    def _choose(self, conversation: bytes) -> _Server:
+        now = time.monotonic()
+        healthy = [server for server in self._servers if server.healthy]
+        if not healthy:
+            raise BackendUnavailable("None of the model servers can be reached.")
+        willing = [server for server in healthy if server.retry_at <= now]
+        if not willing:
+            wait = min(server.retry_at for server in healthy) - now
+            raise BackendOverloaded("Every model server is overloaded.", retry_after=wait)
+        # One bad job can put every server to rest, and that must not stop the others.
+        candidates = [server for server in willing if not server.resting] or willing
+        last, went_well = self._visits.get(conversation, (None, True))
+        if not went_well:
+            candidates = [server for server in candidates if server is not last] or candidates
+
+        tolerated = min(server.streams for server in candidates) * _TOLERATED_LOAD
+        if last in candidates and last.streams <= tolerated + _TOLERATED_STREAMS:
+            return last
+        # Every worker ranks the servers alike for a conversation, so they agree with no shared state.
+        return max(
+            (server for server in candidates if server.streams <= tolerated),
+            key=lambda server: _digest(conversation + server.name.encode()),
+        )
+
+    def _remember(self, conversation: bytes, server: _Server, *, went_well: bool) -> None:
+        self._visits[conversation] = server, went_well
+        self._visits.move_to_end(conversation)
+        if len(self._visits) > _REMEMBERED_CONVERSATIONS:
+            self._visits.popitem(last=False)
+
+    def _rest(self, server: _Server, error: BackendError) -> BackendError:
+        """Rests the server, and returns the error as it stands for the whole pool."""
+        now = time.monotonic()
+        if not server.resting:  # When a server dies all its streams fail, which is one failure.
+            logger.warning("Resting {}: {}", server.name, error.code)
+            server.resting, server.rest_ends = True, now + next(server.rests)
+        another_is_free = any(
+            other.healthy and not other.resting and other.retry_at <= now for other in self._servers
+        )
+        if not isinstance(error, BackendOverloaded):
+            return BackendUnavailable(str(error)) if another_is_free and not error.retryable else error
+        server.retry_at = max(server.retry_at, now + min(error.retry_after or 0, LONGEST_RETRY_AFTER))
+        if another_is_free:
+            return BackendOverloaded(str(error), retry_after=0)
+        wait = min((other.retry_at for other in self._servers if other.healthy), default=-math.inf) - now
+        return BackendOverloaded(str(error), retry_after=wait if wait > 0 else None)
+
+
+def _common(declared: list[Capabilities]) -> Capabilities:
+    first = declared[0]
+    return replace(
+        first,
+        options=first.options.intersection(*(other.options for other in declared)),
+        continues_from=first.continues_from if all(other.continues_from for other in declared) else None,
+        continues_grammar=all(other.continues_grammar for other in declared),
+        max_input_tokens=min(filter(None, (other.max_input_tokens for other in declared)), default=None),
+        max_total_tokens=min(filter(None, (other.max_total_tokens for other in declared)), default=None),
+    )
+
+
+def _conversation(request: GenerateStreamRequest) -> bytes:
+    """A digest of the input's opening, which later turns share."""
+    opening = getattr(request, "conversation", "")
+    if not opening:
+        messages = [item for item in request.inputs[:2] if isinstance(item, Message)]
+        if messages and messages[0].role != "system":
+            del messages[1:]
+        opening = repr(messages or request.inputs[:_OPENING_LENGTH])
+    return _digest(opening.encode())
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=16).digest()
