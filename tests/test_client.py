@@ -69,11 +69,10 @@ async def test_ids_of_many_unknown_queues_do_not_pile_up_connections(client, red
     assert redis.info("clients")["connected_clients"] < 10
 
 
-async def test_retry_under_another_trace_is_the_same_request(client, redis, monkeypatch):
+async def test_retry_under_another_trace_is_the_same_request(client, redis):
     ids = set()
     for parent in ("first", "second"):
-        monkeypatch.setattr("worker.client.trace_headers", lambda parent=parent: {"traceparent": parent})
-        ids.add((await client.submit("Hi", model="m", idempotency_key="k")).id)
+        ids.add((await client.submit("Hi", model="m", idempotency_key="k", trace={"traceparent": parent})).id)
     [key] = redis.keys("*:reply:*")
     assert len(ids) == 1
     assert '"traceparent":"first"' in redis.call("HGET", key, "request")

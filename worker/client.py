@@ -102,6 +102,7 @@ class Client:
         deadline: float | None = None,
         idempotency_key: str | None = None,
         max_open: int | None = None,
+        trace: Mapping[str, str] | None = None,
         **options: Any,
     ) -> "Reply":
         """Queue a chat, or a raw prompt, for the workers that serve `model`.
@@ -110,7 +111,8 @@ class Client:
         goes first. `deadline` is in seconds from now, and covers waiting and generating. Repeating
         a submit with its tenant's `idempotency_key` returns the same reply while that is kept.
         Raises `InvalidRequest`, naming the field, and `TooManyOpenReplies` if the tenant has
-        `max_open` replies waiting or running for this model.
+        `max_open` replies waiting or running for this model. `trace` is W3C headers, by default
+        those of the current span.
         """
         sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
         try:
@@ -130,7 +132,7 @@ class Client:
                     "tenant": tenant,
                     "user": user,
                     "metadata": metadata or {},
-                    "trace": trace_headers(),
+                    "trace": trace_headers() if trace is None else trace,
                 }
             )
         except ValidationError as error:

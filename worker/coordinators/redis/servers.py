@@ -243,5 +243,5 @@ class Servers:
         version = node.info.get("redis_version", "7")
         if int(version.split(".")[0]) < 7:
             raise ConfigError(f"Redis {version} is too old. Use Redis or Valkey 7.0 or later.")
-        if node.info.get("redis_mode") == "sentinel":
+        if "sentinel" in (node.info.get("redis_mode"), node.info.get("server_mode")):
             raise ConfigError("That server is a Sentinel. Use redis+sentinel://HOST:PORT/MASTER.")
