@@ -80,7 +80,7 @@ class PromptBuilder:
         self._tools = [template.defuser.tool(tool) for tool in question.tools]
         self._counted: tuple[Sequence[Message], list[int]] = (), []
 
-        forced = question.must_call and not self._server_knows_tools
+        self._forced = forced = question.must_call and not self._server_knows_tools
         self._constrained = forced and "grammar" in capabilities.options
         # Where we write the prompt, the start of a call makes the model go on with one.
         can_lead = not self._template_knows_tools and self._form != "messages"
@@ -148,7 +148,7 @@ class PromptBuilder:
     def _prepared(self, chat: Sequence[Message], *, for_ids: bool = False) -> list[Message]:
         """Defused, and with what the model has to know about tools."""
         question, template = self._question, self._template
-        notes = [question.parameters.tool_prompt, _MUST_CALL if question.must_call else None]
+        notes = [question.parameters.tool_prompt, _MUST_CALL if self._forced else None]
         if question.tools and (text := "\n\n".join(filter(None, notes))):
             chat = tool_format.with_instructions(chat, text)
         prose = template.defuser_for_ids if for_ids else template.defuser

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
+# Extra arguments for the command that a target runs, as in: make up ARGS="--workers 2"
+ARGS ?=
+QUESTION ?= What is a message queue? Answer in two sentences.
+
+.PHONY: run up test lint bench chaos soak gpu-check install docs
+
+run: $(VENV)/.runtime  ## Stream an answer from the real model, then chat
+	@$(BIN)/chat-worker chat --stay $(ARGS) "$(QUESTION)"
+
+up: $(VENV)/.runtime  ## Queue, worker, gateway and its page
+	@exec $(BIN)/chat-worker up $(ARGS)
+
+test: install  ## Every test
+	@.ci/install-redis || echo "Redis could not be installed, so the tests that need it will skip."
+	PATH="$(CURDIR)/.peers/redis/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: install  ## ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install  ## The figures in docs/performance.md
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: install  ## 10,000 replies through 200 faults
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+soak: install  ## 15 minutes of mixed load, watching for leaks
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+gpu-check: $(VENV)/.runtime  ## Parity and speed on a GPU, with random weights
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+docs: install  ## Rewrite the generated settings page
+	$(BIN)/python -m tests.docs.settings_page
+
+install: $(VENV)/.development
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[local]'
+	@touch $@
+
+$(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[local,quantize,mcp,otel,dev]'
+	@touch $@ $(VENV)/.runtime

@@ -1,0 +1,63 @@
+import pytest
+from pydantic import ValidationError
+
+from tests.support.replies import request
+from worker.errors import InvalidRequest
+from worker.interface import GenerateStreamParameters, GenerateStreamResponse, StreamDetails, Token
+from worker.protocol import WorkRequest, decode_event
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"max_new_tokens": -1}, "parameters.sampling_parameters.max_new_tokens"),
+        ({"temperature": float("nan")}, "parameters.sampling_parameters.temperature"),
+        ({"top_p": 2}, "parameters.sampling_parameters.top_p"),
+        ({"seed": 2**64}, "parameters.seed"),
+        ({"stop": [""]}, "parameters.stop.0"),
+        ({"grammar": {"type": "json", "value": "{}"}}, "parameters.grammar"),
+        ({"tool_choice": "always"}, "parameters.tool_choice"),
+        ({"temprature": 1}, "parameters.temprature"),
+        ({"input": []}, "input"),
+        ({"input": [{"role": "robot", "content": "private"}]}, "input.0.role"),
+        ({"input": [{"role": "user", "content": "private \ud800"}]}, "input.0.content"),
+        ({"input": [{"role": "system", "content": "private"}]}, "input"),
+    ],
+)
+def test_a_bad_job_names_its_field_and_quotes_no_text(options, field):
+    with pytest.raises(ValidationError) as error:
+        request(**options)
+    message = str(InvalidRequest.from_validation(error.value))
+    assert (message.split(":")[0], "private" in message) == (field, False)
+
+
+def test_a_job_survives_storage():
+    job = request(seed=2**64 - 1, logit_bias={7: -100}, tool_choice={"name": "a"}, extra={"list": []})
+    assert WorkRequest.model_validate_json(job.model_dump_json(exclude_defaults=True)) == job
+
+
+def test_an_event_of_a_later_release_is_passed_over():
+    assert decode_event("hologram", b"{}", "r") is None
+    assert decode_event("token", b'{"text": "a", "colour": 1}', "r").text == "a"
+
+
+def test_work_parameters_become_stream_parameters():
+    work = request(top_k=5, seed=3, stop=["x"], max_new_tokens=9).parameters
+    assert GenerateStreamParameters.from_work_parameters(work) == GenerateStreamParameters(
+        top_k=5, seed=3, stop=["x"], max_new_tokens=9
+    )
+
+
+def test_a_token_becomes_an_event_and_only_details_end_a_stream():
+    token = Token(text="ab", logprob=-1.0, id=4)
+    event = token.to_token_response("r")
+    assert (len(token), event.request_id, event.text, event.log_prob, event.token_id) == (
+        2,
+        "r",
+        "ab",
+        -1.0,
+        4,
+    )
+    assert not GenerateStreamResponse(token=token).is_end
+    assert GenerateStreamResponse(details=StreamDetails(generated_tokens=1, finish_reason="length")).is_end
+    assert GenerateStreamResponse(error="no").is_error
