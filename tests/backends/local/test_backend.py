@@ -116,6 +116,21 @@ async def test_preempted_replies_are_unchanged(folder):
         assert (await tight.ready()).max_total_tokens == 128
 
 
+@pytest.mark.parametrize(("switch", "hits"), [("on", 32), ("off", 0)])
+async def test_follow_up_turn_reuses_the_cache_and_is_unchanged(folder, llama, switch, hits):
+    ratios = []
+    async with serve(folder, kv_memory=10 * PAGE_BYTES, settings={"prefix_cache": switch}) as backend:
+        before_each_step(backend, lambda _: ratios.append(backend.statistics()["kv_cache_used_ratio"]))
+        follow_up = PROMPT + (await ask(backend, PROMPT, max_new_tokens=14)).ids + OTHER
+        assert (await ask(backend, follow_up)).ids == generate(llama, follow_up)
+        assert backend.statistics() == {
+            "kv_cache_used_ratio": 0,
+            "prefix_cache_hit_tokens": hits,
+            "prefix_cache_query_tokens": len(PROMPT) + len(follow_up),
+        }
+    assert ratios[0] == pytest.approx(0.2)
+
+
 async def test_closing_a_stream_frees_its_slot_at_the_next_step(folder):
     loop, permits, steps = asyncio.get_running_loop(), asyncio.Semaphore(1), []
 
@@ -152,6 +167,7 @@ async def test_request_that_breaks_the_model_fails_alone(folder, llama):
 
 
 async def test_output_that_is_not_a_number_fails_alone_and_leaves_no_trace(tmp_path):
+    """It spreads through masked attention to earlier pages, so those must not be used again."""
     model = make_model()
     model.get_input_embeddings().weight[5] = torch.nan
     async with serve(save_model(model, tmp_path)) as backend:

@@ -112,7 +112,7 @@ def test_auto_spreads_over_every_gpu_and_the_fullest_sizes_the_cache(monkeypatch
 
     layers = [cache.LayerShape(8, 128, torch.bfloat16, gpu) for gpu in gpus for _ in range(16)]
     # A page takes 1 MiB on each, and the second can spare 8 GiB.
-    assert cache.count_pages(layers, context=32768, concurrency=64, kv_memory=None) == 8192
+    assert cache.count_pages(layers, cache.Budget(context=32768, concurrency=64)) == 8192
 
 
 def test_each_layers_cache_lies_on_its_device():

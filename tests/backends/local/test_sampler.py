@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from tests.backends.local.driving import sequence
-from worker.backends.local.processors import process
-from worker.backends.local.sampler import sample
+from worker.backends.local.processors import _cutoff, process
+from worker.backends.local.sampler import _add_noise, sample
 
 VOCABULARY = 20_000
 # In the order in which `generate` applies them.
@@ -72,6 +72,30 @@ def test_frequency_and_presence_count_the_reply_and_not_the_prompt():
         [0, 0, -2.25, -1.25, 0],
         [0, 0, 0, 0, 0],
     ]
+
+
+def test_filtered_draw_is_the_unfiltered_one_whenever_that_survives():
+    """Noise is computed for the survivors alone when they are few. It has to be the same noise."""
+    logits = random_logits(64, 2000)
+    free = drawn(logits, [sequence([1], seed=n) for n in range(64)])
+    filtered = drawn(logits, [sequence([1], seed=n, top_k=20) for n in range(64)])
+    survivors = [row for row in range(64) if free[row] in logits[row].topk(20).indices]
+    assert len(survivors) > 20
+    assert [filtered[row] for row in survivors] == [free[row] for row in survivors]
+
+
+def test_no_option_reads_a_value_back_from_the_device():
+    """A meta tensor has no values, so whatever would make the host wait for a GPU raises here."""
+    options = [*OPTIONS, {"frequency_penalty": 1, "presence_penalty": 1}]
+    sequences = [sequence([1, 2], prompt_length=1, seed=0, **each) for each in options]
+    scores = process(torch.empty(len(options), VOCABULARY, device="meta"), sequences)
+    assert _add_noise(scores, sequences).shape == (len(options), VOCABULARY)
+
+
+def test_cutoff_that_a_gpu_uses_keeps_the_same_nucleus():
+    logits, sequences = random_logits(3), [sequence([1], seed=0, top_p=mass) for mass in (0.01, 0.5, 0.9)]
+    cutoff = _cutoff(logits, logits.softmax(-1), torch.tensor([[0.01], [0.5], [0.9]]), shortlists=())
+    assert torch.equal(logits >= cutoff, process(logits, sequences).isfinite())
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])

@@ -14,9 +14,9 @@ PAGE = 4
 class Machine:
     """Keeps in each slot the text up to it, so that reading another's slot, or a stale one, shows."""
 
-    def __init__(self, *, pages=100, sequences=8, prefill_tokens=8, **limits):
+    def __init__(self, *, pages=100, sequences=8, prefill_tokens=8):
         self.scheduler = Scheduler(
-            Limits(sequences=sequences, pages=pages, page_size=PAGE, prefill_tokens=prefill_tokens, **limits)
+            Limits(sequences=sequences, pages=pages, page_size=PAGE, prefill_tokens=prefill_tokens)
         )
         self.slots = {}
 
@@ -76,6 +76,52 @@ def test_newest_sequence_gives_way_when_pages_run_out():
     assert (machine.scheduler.running, list(machine.scheduler.waiting)) == ([old], [new])
     machine.finish()
     assert len(old.tokens) == len(new.tokens) == 14
+
+
+def test_next_turn_starts_after_the_full_pages_of_the_last():
+    machine = Machine(prefill_tokens=100)
+    first = machine.add(range(9), new_tokens=5)
+    machine.finish()
+    second = machine.add([*first.tokens, 7, 7])
+    assert machine.step() == [(second, 12, 16)]
+    assert (machine.scheduler.reused_tokens, machine.scheduler.prompt_tokens) == (12, 25)
+
+
+def test_repeated_prompt_still_computes_its_last_token():
+    machine = Machine()
+    machine.add(range(8))
+    machine.finish()
+    again = machine.add(range(8))
+    assert machine.step() == [(again, 4, 8)]
+
+
+def test_chats_that_arrive_together_share_their_system_prompt():
+    machine = Machine(pages=12)
+    chats = [machine.add([*range(16), 100 + number], new_tokens=2) for number in range(4)]
+    steps = [machine.step() for _ in range(3)]
+    assert steps == [[(chats[0], 0, 8)], [(chats[0], 8, 16)], [(chat, 16, 17) for chat in chats]]
+    assert machine.scheduler.pool.free == 12 - 4 - 4
+
+
+def test_same_tokens_after_a_different_start_are_not_shared():
+    machine = Machine(prefill_tokens=100)
+    for tokens in ([1] * 4 + [2] * 5, [3] * 4 + [4] * 5):
+        machine.add(tokens)
+    machine.finish()
+    mixed = machine.add([1] * 4 + [4] * 5)
+    assert machine.step() == [(mixed, 4, 9)]
+
+
+def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
+    machine = Machine(pages=6, prefill_tokens=100)
+
+    def reused(token, length):
+        machine.add([token] * length, new_tokens=1)
+        return machine.step()[0][1]
+
+    assert [reused(1, 9), reused(2, 9), reused(1, 9)] == [0, 0, 8]
+    reused(3, 9)
+    assert [reused(1, 9), reused(2, 9)] == [8, 4]
 
 
 def test_sequence_that_could_outgrow_the_cache_is_refused():

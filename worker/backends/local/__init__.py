@@ -7,9 +7,7 @@ try:
     import llguidance  # noqa: F401
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ConfigError(
-        f'The local backend needs {error.name}. Run pip install ".[local]", or choose another --backend.'
-    ) from error
+    raise ConfigError.missing_extra("The local backend", "local") from error
 
 from worker.backends.local.backend import LocalBackend
 

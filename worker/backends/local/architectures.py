@@ -36,14 +36,20 @@ _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq
 
 def why_not_batched(model: Any) -> str | None:
     """`None` if the batched path is known to be right for this model."""
-    kind, config = type(model), model.config.get_text_config()
+    kind = type(model)
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
     if not kind.__module__.startswith("transformers.models."):
         return "it runs its own code"
     if kind.__name__ not in BATCHED:
         return f"{kind.__name__} is not among the batched architectures"
-    if has_length_dependent_rope(model.config):
+    return why_not_packed(model.config)
+
+
+def why_not_packed(config: Any) -> str | None:
+    """What in its configuration keeps a model of a batched architecture off the paged cache."""
+    config = config.get_text_config()
+    if has_length_dependent_rope(config):
         return "its position encoding changes with the length of the text"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return "its attention is not causal"

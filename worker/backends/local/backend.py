@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Self
 
 from worker.backends.base import Backend, BackendOptions
@@ -92,6 +92,18 @@ class LocalBackend(Backend):
             generated_tokens=generated, seed=seed, finish_reason=finish_reason, prompt_tokens=prompt_tokens
         )
         yield GenerateStreamResponse(token=last, details=details)
+
+    def statistics(self) -> Mapping[str, float]:
+        """Counters for metrics. Pages that only hold a cached prefix do not count as used."""
+        if self._loaded is None:
+            return {}
+        # Plain numbers, which are safe to read while the engine's thread steps.
+        scheduler = self._loaded[0].engine.scheduler
+        return {
+            "kv_cache_used_ratio": 1 - scheduler.pool.free / scheduler.pool.total,
+            "prefix_cache_hit_tokens": scheduler.reused_tokens,
+            "prefix_cache_query_tokens": scheduler.prompt_tokens,
+        }
 
     def _running(self) -> tuple[EngineThread, ModelInfo]:
         if self._loaded is None:

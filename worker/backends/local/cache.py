@@ -10,6 +10,8 @@ from worker.errors import ConfigError
 
 PAGE_SIZE = 16
 _MIB = 2**20
+# Even a worker with one slot keeps a few conversations between their turns.
+_LEAST_CONTEXTS = 4
 
 
 class LayerShape(NamedTuple):
@@ -25,34 +27,47 @@ class LayerShape(NamedTuple):
         return PAGE_SIZE * 2 * self.heads * self.head_size * self.dtype.itemsize
 
 
-def count_pages(layers: list[LayerShape], *, context: int, concurrency: int, kv_memory: int | None) -> int:
+class Budget(NamedTuple):
+    """What the operator asks of the cache."""
+
+    context: int
+    concurrency: int
+    kv_memory: int | None = None
+
+
+def count_pages(layers: list[LayerShape], budget: Budget) -> int:
     """A page spans all layers, so the device with the least room decides. Raises `ConfigError`."""
     page_bytes: Counter[torch.device] = Counter()
     for layer in layers:
         page_bytes[layer.device] += layer.page_bytes
     free = {device: devices.free_memory(device) for device in page_bytes}
 
-    if kv_memory is None:
-        pages = min(_default_budget(device, free[device]) // size for device, size in page_bytes.items())
+    if budget.kv_memory is None:
+        one_context = -(-budget.context // PAGE_SIZE)
+        shares = (
+            _default_share(each, free[each], size * one_context) // size for each, size in page_bytes.items()
+        )
+        pages = min(*shares, max(budget.concurrency, _LEAST_CONTEXTS) * one_context)
         if pages < 1:
             raise ConfigError("The model leaves no memory for its cache. Try --quantize, or a smaller model.")
     else:
-        pages = kv_memory // page_bytes.total()
+        pages = budget.kv_memory // page_bytes.total()
         most = min(free[device] // size for device, size in page_bytes.items())
         if pages < 1:
             raise ConfigError(f"--kv-memory is too small: one page takes {page_bytes.total():,} bytes.")
         if pages > most:
             room = most * page_bytes.total() // _MIB
             raise ConfigError(f"--kv-memory is more than the {room:,} MiB that the model leaves free.")
-    return min(pages, concurrency * -(-context // PAGE_SIZE))
+    return pages
 
 
-def _default_budget(device: torch.device, free: int) -> int:
+def _default_share(device: torch.device, free: int, one_context: int) -> int:
     if device.type == "cuda":
         # The rest is for a step's activations and logits, and the keys that attention gathers.
         return max(free * 9 // 10 - 1024 * _MIB, free // 2)
     # Main memory is shared with everything else, and running out of it kills the process.
-    return free // 2
+    # Cached prefixes will fill whatever is set aside here.
+    return min(max(free // 4, one_context), free // 2)
 
 
 def allocate(layers: list[LayerShape], pages: int) -> list[torch.Tensor]:

@@ -36,9 +36,9 @@ Outcome = tuple[Sequence, Generated | ChatWorkerError]
 
 
 class Engine:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, *, share_prefixes: bool = True) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.limits)
+        self.scheduler = Scheduler(runner.limits, share_prefixes=share_prefixes)
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -76,6 +76,7 @@ class Engine:
 
     def _record(self, sequence: Sequence, draw: Draw | None) -> Outcome:
         if draw is None:
+            self.scheduler.pool.withdraw(sequence)
             self.remove(sequence)
             return sequence, BackendError("The model's output was not a number. Another --dtype may help.")
         sequence.tokens.append(draw.token_id)

@@ -31,6 +31,11 @@ def free_memory(root: Path = _ROOT) -> int:
     return max(0, min(limits))
 
 
+def cpu_features(root: Path = _ROOT) -> frozenset[str]:
+    """The words of /proc/cpuinfo, such as `avx2`. Empty on other systems."""
+    return frozenset(_words(root / "proc/cpuinfo"))
+
+
 def _reclaimable(group: Path) -> int:
     """Usage counts cached files, such as a checkpoint that was just read."""
     words = _words(group / "memory.stat")

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ import transformers
 from loguru import logger
 
 from worker.backends.base import BackendOptions
-from worker.backends.local import architectures, devices, host
+from worker.backends.local import architectures, cache, devices, host
 from worker.backends.local.detokenizer import Vocabulary
 from worker.backends.local.engine import Engine, Runner
 from worker.backends.local.grammar import GrammarCompiler
+from worker.backends.local.native.library import Kernel, Unavailable
+from worker.backends.local.native.runner import NativeRunner, choose_kernel
 from worker.backends.local.paged_runner import PagedRunner
 from worker.backends.local.plain_runner import PlainRunner
 from worker.backends.local.sampler import sample
@@ -85,31 +87,16 @@ def _load(
         revision=options.revision if options.tokenizer in (None, name) else None,
         trust_remote_code=options.trust_remote_code,
     )
-    model = _load_model(name, options, targets)
-    stated = [
-        length for length in (architectures.context_length(model.config), options.max_context) if length
-    ]
+    config = transformers.AutoConfig.from_pretrained(
+        name, revision=options.revision, trust_remote_code=options.trust_remote_code
+    )
+    kernel = _native_kernel(config, options, switches) if targets[0].type == "cpu" else None
+    # The kernel quantizes for itself.
+    as_loaded = replace(options, dtype="bfloat16", quantize=None) if kernel else options
+    model = _load_model(name, config, as_loaded, targets)
+    stated = [length for length in (architectures.context_length(config), options.max_context) if length]
     context = min(stated, default=_UNSTATED_CONTEXT)
-    placement = f"{str(model.dtype).removeprefix('torch.')} on {', '.join(map(str, targets))}"
-
-    runner: Runner
-    if reason := architectures.why_not_batched(model):
-        logger.warning("{} runs one request at a time ({}), because {}.", name, placement, reason)
-        if options.kv_memory is not None:
-            logger.warning("--kv-memory has no effect on this model, which keeps its own cache.")
-        runner = PlainRunner(model, context=context)
-    else:
-        runner = PagedRunner(
-            model,
-            context=context,
-            concurrency=options.concurrency,
-            kv_memory=options.kv_memory,
-            prefill_tokens=switches.prefill_tokens,
-        )
-        room = runner.limits.cache_tokens
-        logger.info("{} runs batched ({}), with a cache of {:,} tokens.", name, placement, room)
-        if room < context:
-            logger.warning("The cache limits the context to {:,} tokens, of {:,}.", room, context)
+    runner = _make_runner(model, kernel, context, options, switches)
     predicted_ids = _warm_up(runner)
 
     end_ids = model.generation_config.eos_token_id
@@ -119,7 +106,7 @@ def _load(
     except ValueError as error:
         logger.warning("Grammars do not work with this tokenizer: {}", devices.first_line(error))
         grammars = None
-    return Engine(runner), ModelInfo(
+    return Engine(runner, share_prefixes=switches.prefix_cache), ModelInfo(
         vocabulary=vocabulary,
         grammars=grammars,
         predicted_ids=predicted_ids,
@@ -129,9 +116,43 @@ def _load(
     )
 
 
-def _load_model(name: str, options: BackendOptions, targets: list[torch.device]) -> Any:
+def _native_kernel(config: Any, options: BackendOptions, switches: Switches) -> Kernel | None:
+    try:
+        return choose_kernel(config, options, switches)
+    except Unavailable as reason:
+        logger.info("Not using the native CPU kernel, because {}.", reason)
+        return None
+
+
+def _make_runner(
+    model: Any, kernel: Kernel | None, context: int, options: BackendOptions, switches: Switches
+) -> Runner:
+    name, dtype = options.model, str(model.dtype).removeprefix("torch.")
+    places = dict.fromkeys(str(parameter.device) for parameter in model.parameters())
+    placement = f"{dtype} on {', '.join(places)}"
+    if reason := architectures.why_not_batched(model):
+        logger.warning("{} runs one request at a time ({}), because {}.", name, placement, reason)
+        if options.kv_memory is not None:
+            logger.warning("--kv-memory has no effect on this model, which keeps its own cache.")
+        return PlainRunner(model, context=context)
+
+    runner: Runner
+    budget = cache.Budget(context, options.concurrency, options.kv_memory)
+    if kernel is None:
+        runner = PagedRunner(model, budget=budget, prefill_tokens=switches.prefill_tokens)
+    else:
+        int8 = options.quantize == "int8"
+        runner = NativeRunner(model, kernel, int8=int8, budget=budget, prefill_tokens=switches.prefill_tokens)
+        placement = f"{options.quantize or dtype} on the native {kernel.name} kernel"
+    room = runner.limits.cache_tokens
+    logger.info("{} runs batched ({}), with a cache of {:,} tokens.", name, placement, room)
+    if room < context:
+        logger.warning("The cache limits the context to {:,} tokens, of {:,}.", room, context)
+    return runner
+
+
+def _load_model(name: str, config: Any, options: BackendOptions, targets: list[torch.device]) -> Any:
     source: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
-    config = transformers.AutoConfig.from_pretrained(name, **source)
     dtype = devices.DTYPES.get(options.dtype) or devices.best_dtype(targets, config.dtype)
     arguments = source | _placement(targets) | _quantization(options.quantize, config, dtype)
     _download_shards(name, options.revision)
@@ -162,7 +183,7 @@ def _quantization(method: str | None, config: Any, dtype: torch.dtype) -> dict[s
         logger.warning("--quantize has no effect: this checkpoint is quantized already.")
         return {}
     if find_spec("bitsandbytes") is None:
-        raise ConfigError('--quantize needs bitsandbytes. Run pip install ".[local,quantize]".')
+        raise ConfigError.missing_extra("--quantize", "quantize")
     settings: dict[str, Any] = (
         {"load_in_8bit": True}
         if method == "int8"

@@ -22,15 +22,7 @@ _DEFAULT_PREFILL_TOKENS = 512
 class PagedRunner:
     """Takes the model over: afterwards it can only be called through this runner."""
 
-    def __init__(
-        self,
-        model: "PreTrainedModel",
-        *,
-        context: int,
-        concurrency: int,
-        kv_memory: int | None = None,
-        prefill_tokens: int | None = None,
-    ) -> None:
+    def __init__(self, model: "PreTrainedModel", *, budget: cache.Budget, prefill_tokens: int | None) -> None:
         self._model = model
         self._device = model.get_input_embeddings().get_parameter("weight").device
         model.set_attn_implementation(attention.IMPLEMENTATION)
@@ -40,11 +32,11 @@ class PagedRunner:
         probe = _Probe()
         with torch.inference_mode():
             self._call_model([0], [0], [0], probe)
-        pages = cache.count_pages(probe.layers, context=context, concurrency=concurrency, kv_memory=kv_memory)
+        pages = cache.count_pages(probe.layers, budget)
         self.cache = cache.allocate(probe.layers, pages)
         self.devices = frozenset(layer.device for layer in probe.layers)
         self.limits = Limits(
-            sequences=concurrency,
+            sequences=budget.concurrency,
             pages=pages,
             page_size=cache.PAGE_SIZE,
             prefill_tokens=prefill_tokens or _PREFILL_TOKENS.get(self._device.type, _DEFAULT_PREFILL_TOKENS),

@@ -1,5 +1,12 @@
-"""Who holds which page of the KV cache."""
+"""Who holds which page of the KV cache, and which pages can be used again.
 
+A full page is named by a hash of all the tokens up to its end. Sequences that begin alike share such
+pages, and nobody writes to them. One that loses its last holder stays until its memory is needed.
+"""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from worker.backends.local.sequence import Sequence
@@ -9,28 +16,97 @@ class PagePool:
     def __init__(self, pages: int, page_size: int) -> None:
         self.total = pages
         self._page_size = page_size
-        # A stack: used pages are taken first, so a CPU commits memory only for the peak load.
-        self._free = list(reversed(range(pages)))
+        # Each page is in exactly one of these three.
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        """Named but not held, the least recently used first."""
+        self._blank = list(reversed(range(pages)))
+        """A stack: used pages are taken first, as a CPU commits a page's memory on its first use."""
+
+        self._pages_by_name: dict[bytes, int] = {}
+        self._names_by_page: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return self.total - len(self._holders)
 
     def shortfall(self, sequence: Sequence) -> int:
         """How many more pages the sequence needs for the tokens it has."""
         return -(-len(sequence.tokens) // self._page_size) - len(sequence.pages)
 
+    def admit(self, sequence: Sequence, *, spare: int) -> bool:
+        """Give a sequence that holds none its pages, unless that would leave fewer than `spare` free."""
+        shared = []
+        # A position whose logits are needed has to be computed, cached or not.
+        for index in range(sequence.first_output // self._page_size):
+            if (page := self._pages_by_name.get(self._name(sequence, index))) is None:
+                break
+            shared.append(page)
+        if self.shortfall(sequence) - sum(page in self._holders for page in shared) + spare > self.free:
+            return False
+        for page in shared:
+            self._hold(sequence, page)
+        sequence.computed = len(shared) * self._page_size
+        self.grow(sequence)
+        return True
+
     def grow(self, sequence: Sequence) -> None:
         """Cover the sequence's shortfall, which the caller has checked against `free`."""
-        sequence.pages.extend(self._free.pop() for _ in range(self.shortfall(sequence)))
+        for _ in range(self.shortfall(sequence)):
+            if not self._blank:
+                self._forget(next(iter(self._idle)))
+            self._hold(sequence, self._blank.pop())
+
+    def publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """Name the pages that were filled by computing the positions `start` to `end`."""
+        for index in range(start // self._page_size, end // self._page_size):
+            name, page = self._name(sequence, index), sequence.pages[index]
+            if self._pages_by_name.setdefault(name, page) == page:
+                self._names_by_page[page] = name
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Keep others from the sequence's pages, whose contents cannot be trusted."""
+        for page in self._names_by_page.keys() & sequence.pages:
+            self._forget(page)
 
     def release(self, sequence: Sequence) -> None:
-        self._free.extend(reversed(sequence.pages))
+        # Last first, since a page is of no use once the one before it is evicted.
+        for page in reversed(sequence.pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                if page in self._names_by_page:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
         sequence.pages.clear()
         sequence.computed = 0
 
     def audit(self, holders: Iterable[Sequence]) -> None:
-        """Raise unless every page is either free or held by exactly one of `holders`."""
-        held = [page for sequence in holders for page in sequence.pages]
-        if sorted(held + self._free) != list(range(self.total)):
-            raise AssertionError(f"{len(held)} held and {self.free} free pages are not the {self.total} made")
+        """Raise unless every page is blank, idle, or held by just those of `holders` that list it."""
+        if Counter(page for sequence in holders for page in sequence.pages) != self._holders:
+            raise AssertionError("the pages that sequences list are not those counted as held")
+        if sorted([*self._holders, *self._idle, *self._blank]) != list(range(self.total)):
+            raise AssertionError(f"held, idle and blank pages are not the {self.total} made")
+        named = {page: name for name, page in self._pages_by_name.items()}
+        if named != self._names_by_page or named.keys() - self._holders.keys() != self._idle.keys():
+            raise AssertionError("the names of pages are out of step")
+
+    def _hold(self, sequence: Sequence, page: int) -> None:
+        self._idle.pop(page, None)
+        self._holders[page] += 1
+        sequence.pages.append(page)
+
+    def _forget(self, page: int) -> None:
+        del self._pages_by_name[self._names_by_page.pop(page)]
+        if page in self._idle:
+            del self._idle[page]
+            self._blank.append(page)
+
+    def _name(self, sequence: Sequence, index: int) -> bytes:
+        """Cryptographic, because a collision would show one user's context to another."""
+        names, size = sequence.page_names, self._page_size
+        while (known := len(names)) <= index:
+            tokens = array("i", sequence.tokens[known * size : (known + 1) * size]).tobytes()
+            names.append(hashlib.sha256(names[-1] + tokens if names else tokens).digest())
+        return names[index]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import WatermarkLogitsProcessor
 
@@ -113,8 +114,25 @@ def _top_k(scores: Tensor, sequences: list[Sequence]) -> Tensor:
 
 
 def _top_p(scores: Tensor, sequences: list[Sequence]) -> Tensor:
-    mass = _column(sequences, "top_p", scores.device)
-    return scores.masked_fill(scores < _cutoff(scores, scores.softmax(-1), mass), -math.inf)
+    mass, probabilities = _column(sequences, "top_p", scores.device), scores.softmax(-1)
+    if scores.device.type != "cpu":
+        return scores.masked_fill(scores < _cutoff(scores, probabilities, mass), -math.inf)
+    kept = np.full(scores.shape, -math.inf, np.float32)
+    for row, ids in enumerate(map(_nucleus, probabilities.numpy(), mass.flatten().tolist())):
+        kept[row, ids] = scores.numpy()[row, ids]
+    return torch.from_numpy(kept)
+
+
+def _nucleus(probabilities: NDArray[np.float32], mass: float) -> NDArray[np.intp]:
+    """The fewest ids whose probabilities reach `mass`, and any that tie with the last."""
+    # All the tokens below this bound weigh less than 1 - mass together, so none of them is needed.
+    candidates = np.flatnonzero(probabilities >= (1 - mass) / len(probabilities))
+    theirs = probabilities[candidates]
+    ranked = np.sort(theirs)[::-1]
+    if len(ranked) == 0:  # They are not numbers.
+        return candidates
+    last = np.searchsorted(ranked[:-1].cumsum(dtype=np.float64), mass)
+    return candidates[theirs >= ranked[last]]
 
 
 def _min_p(scores: Tensor, sequences: list[Sequence]) -> Tensor:

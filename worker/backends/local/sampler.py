@@ -62,17 +62,26 @@ def score(logits: Tensor, token_ids: list[int]) -> list[float | None]:
 
 def _add_noise(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     keys = upload([_noise_key(sequence) for sequence in sequences], scores.device, np.int32)
+    salts = _token_salts(scores.shape[-1], scores.device)
+    # Filters often leave only a few tokens. Counting them would make the host wait for a GPU.
+    if scores.device.type == "cpu" and np.count_nonzero(left := scores.numpy() > -math.inf) < left.size // 4:
+        rows, ids = map(torch.from_numpy, np.divmod(np.flatnonzero(left), len(salts)))
+        return scores.index_put((rows, ids), scores[rows, ids] + _gumbel(salts[ids], *keys[rows].T))
+    return scores + _gumbel(salts, *keys.split(1, -1))
+
+
+def _gumbel(salts: Tensor, first_key: Tensor, second_key: Tensor) -> Tensor:
     # int32 arithmetic wraps, and is the same on every device. The masks make the shifts logical.
-    bits = _token_salts(scores.shape[-1], scores.device) ^ keys[:, :1]
+    bits = salts ^ first_key
     bits *= 0x2C1B3C6D
     bits ^= (bits >> 16).bitwise_and_(0xFFFF)
-    bits += keys[:, 1:]
+    bits += second_key
     bits *= 0x297A2D39
     bits ^= (bits >> 15).bitwise_and_(0x1FFFF)
     bits *= 0x45D9F3B5
     # Floats are densest near 0, so that end is mapped to the large noise that lets a rare token win.
     uniform = bits.float().abs_().add_(0.5).mul_(2**-31).clamp_(max=1 - 2**-24)
-    return scores - uniform.neg_().log1p_().neg_().log_()
+    return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
 def _noise_key(sequence: Sequence) -> tuple[int, ...]:

@@ -10,13 +10,17 @@ class Scheduler:
     """First come, first served. When pages run out, the newest sequence gives its own up and is
     recomputed later. Any one sequence fits the cache, so the oldest always advances."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, *, share_prefixes: bool = True) -> None:
         self._limits = limits
+        self._share_prefixes = share_prefixes
         self.pool = PagePool(limits.pages, limits.page_size)
         # Both are in order of arrival, and everything running arrived before everything waiting.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
+        self.prompt_tokens = 0
+        self.reused_tokens = 0
+        """Those of `prompt_tokens` that were found in the cache."""
 
     @property
     def idle(self) -> bool:
@@ -38,10 +42,13 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """One token of every sequence that is decoding, and a bounded share of prefill."""
         self._grow_running()
-        self._admit()
         chunks = []
         budget = self._limits.prefill_tokens or self._limits.cache_tokens
-        for sequence in self.running:
+        served = 0
+        # A newcomer is admitted only when it can start, so it finds what those before it have cached.
+        while served < len(self.running) or (budget and self._admit()):
+            sequence = self.running[served]
+            served += 1
             length = sequence.pending
             if length > 1:
                 length = min(length, budget)
@@ -53,6 +60,8 @@ class Scheduler:
     def complete(self, chunk: Chunk) -> None:
         """Record that the chunk's keys and values are in the cache."""
         chunk.sequence.computed = chunk.end
+        if self._share_prefixes:
+            self.pool.publish(*chunk)
 
     def audit(self) -> None:
         self.pool.audit(self.running)
@@ -68,13 +77,18 @@ class Scheduler:
                 newest = self.running.pop()
                 self.pool.release(newest)
                 self.waiting.appendleft(newest)
+                newest.was_preempted = True
                 self.preemptions += 1
 
-    def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._limits.sequences:
-            # Leave a page for each running sequence, or the newcomer is preempted straight away.
-            if self.pool.shortfall(self.waiting[0]) + len(self.running) > self.pool.free:
-                return
-            sequence = self.waiting.popleft()
-            self.pool.grow(sequence)
-            self.running.append(sequence)
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self._limits.sequences:
+            return False
+        # Leave a page for each running sequence, or the newcomer is preempted straight away.
+        if not self.pool.admit(self.waiting[0], spare=len(self.running)):
+            return False
+        sequence = self.waiting.popleft()
+        self.running.append(sequence)
+        if not sequence.was_preempted:
+            self.prompt_tokens += len(sequence.tokens)
+            self.reused_tokens += sequence.computed
+        return True

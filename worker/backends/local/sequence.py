@@ -34,6 +34,9 @@ class Sequence:
     computed: int = 0
     """How many leading tokens have their keys and values in the cache."""
     pages: list[int] = field(default_factory=list)
+    page_names: list[bytes] = field(default_factory=list)
+    """Those worked out so far; see pages.py."""
+    was_preempted: bool = False
 
     @property
     def pending(self) -> int:

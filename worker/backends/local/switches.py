@@ -1,7 +1,7 @@
 """The engine's own `--backend-option`s."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -9,6 +9,8 @@ from worker.errors import ConfigError, describe_validation
 
 
 class Switches(BaseModel, frozen=True):
+    native: Literal["auto", "off", "avx2", "avx512"] = "auto"
+    prefix_cache: bool = True
     prefill_tokens: int | None = Field(None, ge=1)
     """How many prompt tokens one step may compute. `None` leaves it to the runner."""
 

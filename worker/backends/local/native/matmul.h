@@ -1,0 +1,192 @@
+// Rows of activations times a matrix of weights.
+//
+// A matrix is a run of panels, each with all the weights of PANEL outputs, so a thread reads memory
+// front to back. Each output has a lane to itself, and sums its inputs first to last. That order is
+// the same for any tile, thread or batch, which is what makes the logits bit-identical.
+//
+// A format says how a panel is laid out, how a GROUP of activations is encoded, and how they multiply.
+#pragma once
+
+#include "model.h"
+
+// Walks ahead of the arithmetic, asking for weights that will be needed next.
+struct Prefetcher {
+    const char* next;
+    long stride;
+
+    template <int BYTES> INLINE void advance() {
+        UNROLL for (int offset = 0; offset < BYTES; offset += CACHE_LINE) __builtin_prefetch(next + offset);
+        next += stride;
+    }
+};
+
+// A panel is bfloat16 [input / 2][PANEL][2]: a word holds one output's weights for two inputs.
+struct Bf16 {
+    static constexpr int VECTOR_BYTES = 4 * LANES, PAIR_BYTES = 4 * PANEL, GROUP_BYTES = GROUP / 2 * PAIR_BYTES;
+
+#if VECTOR_BITS == 512
+    using Value = uint16_t;
+    static constexpr int ROW_GROUP = GROUP;  // Values that a group of activations takes.
+    static void encode(const float* group, Value* target) {
+        for (int i = 0; i < GROUP; i++) target[i] = to_bf16(group[i]);
+    }
+
+    template <int R, int C>
+    static INLINE void add_pair(Floats (&sums)[R][C], const Value* const (&rows)[R], long k, const char* pairs) {
+        UNROLL for (int r = 0; r < R; r++) {
+            Words input = splat(load<uint32_t>(rows[r] + k));
+            UNROLL for (int c = 0; c < C; c++)
+                sums[r][c] = add_bf16_pairs(sums[r][c], load<Words>(pairs + c * VECTOR_BYTES), input);
+        }
+    }
+#else
+    using Value = float;  // AVX2 cannot multiply bfloat16, so there is nothing to gain by rounding.
+    static constexpr int ROW_GROUP = GROUP;
+    static void encode(const float* group, Value* target) { std::copy_n(group, GROUP, target); }
+
+    template <int R, int C>
+    static INLINE void add_pair(Floats (&sums)[R][C], const Value* const (&rows)[R], long k, const char* pairs) {
+        add_widened_pairs(sums, rows, k, pairs);
+    }
+#endif
+
+    // Adds R rows times C of a panel's four vectors of outputs, from vector `first` on.
+    template <int R, int C>
+    static INLINE void multiply(Floats (&sums)[R][C], const Value* const (&rows)[R], int inputs, const char* panel,
+                                int first, Prefetcher& ahead) {
+        const char* pairs = panel + first * VECTOR_BYTES;
+        for (long k = 0; k < inputs; k += 2, pairs += PAIR_BYTES) {
+            ahead.advance<C * VECTOR_BYTES>();
+            add_pair(sums, rows, k, pairs);
+        }
+    }
+};
+
+// For each GROUP of inputs, a panel has int8 [GROUP / 2][PANEL][2], then a float scale for each output.
+// A group of activations is int16 [GROUP], then its float scale. Sums within a group are exact.
+struct Int8 {
+    static constexpr int VECTOR_BYTES = 2 * LANES, PAIR_BYTES = 2 * PANEL;
+    static constexpr int SCALES = GROUP / 2 * PAIR_BYTES, GROUP_BYTES = SCALES + PANEL * sizeof(float);
+    using Value = int16_t;
+    static constexpr int ROW_GROUP = GROUP + sizeof(float) / sizeof(Value);
+
+    static void encode(const float* group, Value* target) {
+        Floats largest = splat(1e-20f), zero_or_nan = {};
+        for (int i = 0; i < GROUP; i += LANES) {
+            Floats values = load<Floats>(group + i);
+            largest = larger(largest, larger(values, -values));
+            zero_or_nan += values * 0;
+        }
+        float scale = max_of(largest) / INT16_MAX, inverse = 1 / scale;
+        for (int i = 0; i < GROUP; i++) {
+            float rounded = group[i] * inverse + ROUNDER;
+            target[i] = static_cast<Value>(load<uint32_t>(&rounded));
+        }
+        // Integers have no NaN, so the scale has to pass one on.
+        store(target + GROUP, scale + sum_of(zero_or_nan));
+    }
+
+    template <int R, int C>
+    static INLINE void multiply(Floats (&sums)[R][C], const Value* const (&rows)[R], int inputs, const char* panel,
+                                int first, Prefetcher& ahead) {
+        for (long at = 0; at < inputs / GROUP * ROW_GROUP; at += ROW_GROUP, panel += GROUP_BYTES) {
+            Ints exact[R][C] = {};
+            const char* pairs = panel + first * VECTOR_BYTES;
+            for (long k = at; k < at + GROUP; k += 2, pairs += PAIR_BYTES) {
+                ahead.advance<C * VECTOR_BYTES>();
+                Words weights[C];
+                UNROLL for (int c = 0; c < C; c++) weights[c] = widen_int8(pairs + c * VECTOR_BYTES);
+                UNROLL for (int r = 0; r < R; r++) {
+                    Words input = splat(load<uint32_t>(rows[r] + k));
+                    UNROLL for (int c = 0; c < C; c++) exact[r][c] = add_int16_pairs(exact[r][c], weights[c], input);
+                }
+            }
+            // The scales take as much room as two more pairs.
+            UNROLL for (int pair = 0; pair < 2; pair++) ahead.advance<C * VECTOR_BYTES>();
+            UNROLL for (int c = 0; c < C; c++) {
+                Floats scales = load<Floats>(panel + SCALES + (first + c) * sizeof(Floats));
+                UNROLL for (int r = 0; r < R; r++) {
+                    Floats scale = scales * load<float>(rows[r] + at + GROUP);
+                    sums[r][c] = multiply_add(__builtin_convertvector(exact[r][c], Floats), scale, sums[r][c]);
+                }
+            }
+        }
+    }
+};
+
+template <class Format> constexpr long encoded_size(int inputs) { return inputs / GROUP * Format::ROW_GROUP; }
+
+enum class Finish {
+    STORE,
+    ADD,     // To the residual stream.
+    SWIGLU,  // Vectors of outputs alternate between gate and up, and each two give one of silu(gate) * up.
+};
+
+// A matrix, its encoded input [row][encoded_size], and where the result goes.
+template <class Format> struct Product {
+    const Matrix& matrix;
+    const typename Format::Value* input;
+    Finish finish;
+    float* result;  // [row][outputs], or half as wide after SWIGLU.
+
+    // Every thread of the team calls this, and all have finished when it returns.
+    void compute(int rows) const {
+        // A block of rows stays in the second-level cache while every panel passes over it.
+        long row_bytes = encoded_size<Format>(matrix.inputs) * sizeof *input;
+        int blocks = 1 + (rows - 1) / std::max<long>(8 * TILE, 256 * 1024 / row_bytes);
+        for (int block = 0; block < blocks; block++) {
+#pragma omp for schedule(static) nowait
+            for (int output = 0; output < matrix.outputs; output += PANEL)
+                compute_panel(output, rows * block / blocks, rows * (block + 1) / blocks);
+        }
+#pragma omp barrier
+    }
+
+  private:
+    // With 16 registers, only two rows can take a panel's four vectors at once.
+    static constexpr int vectors_at_once(int rows) { return LANES == 16 || rows <= 2 ? 4 : 2; }
+
+    void compute_panel(int output, int first_row, int end_row) const {
+        long panel_bytes = matrix.inputs / GROUP * long{Format::GROUP_BYTES};
+        const char* panel = matrix.panels + output / PANEL * panel_bytes;
+        int rows = end_row - first_row, tiles = (rows + TILE - 1) / TILE;
+        // One pass over a panel is bound by memory. Several are not, and share fetching the next.
+        int passes = tiles * 4 / vectors_at_once(rows);
+        Prefetcher ahead = {panel + (passes == 1 ? 2048 : panel_bytes), (Format::PAIR_BYTES + passes - 1) / passes};
+        for (int tile = 0; tile < tiles; tile++) {
+            int row = rows * tile / tiles;
+            with_constant(rows * (tile + 1) / tiles - row, [&](auto count) {
+                constexpr int R = decltype(count)::value, C = vectors_at_once(R);
+                for (int first = 0; first < 4; first += C)
+                    ahead = compute_tile<R, C>(panel, first, first_row + row, output + first * LANES, ahead);
+            });
+        }
+    }
+
+    template <int R, int C>
+    __attribute__((noinline)) Prefetcher compute_tile(const char* panel, int first, long row, int output,
+                                                      Prefetcher ahead) const {
+        const typename Format::Value* rows[R];
+        UNROLL for (int r = 0; r < R; r++) rows[r] = input + (row + r) * encoded_size<Format>(matrix.inputs);
+        Floats sums[R][C] = {};
+        Format::multiply(sums, rows, matrix.inputs, panel, first, ahead);
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int c = 0; c < C; c += 2) write(row + r, output + c * LANES, sums[r][c], sums[r][c + 1]);
+        return ahead;
+    }
+
+    INLINE void write(long row, int output, Floats left, Floats right) const {
+        if (matrix.bias) {
+            left += load<Floats>(matrix.bias + output);
+            right += load<Floats>(matrix.bias + output + LANES);
+        }
+        long offset = row * matrix.outputs + output;
+        if (finish == Finish::SWIGLU) return store(result + offset / 2, left / (1 + exponential(-left)) * right);
+        if (finish == Finish::ADD) {
+            left += load<Floats>(result + offset);
+            right += load<Floats>(result + offset + LANES);
+        }
+        store(result + offset, left);
+        store(result + offset + LANES, right);
+    }
+};
