@@ -7,6 +7,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from tests.backends import asking
+from tests.backends.asking import collect, request
+from tests.support.model_server import sse
 from tests.support.recordings import recording
 from tests.support.tgi_server import SPLIT_CHARACTER, Cut, ErrorEvent, HttpError, Raw, TgiServer, says
 from tests.support.waiting import soon, until
@@ -23,7 +26,7 @@ from worker.errors import (
     InvalidRequest,
     StreamBroken,
 )
-from worker.interface import GenerateStreamParameters, GenerateStreamRequest, StreamDetails, Token
+from worker.interface import StreamDetails, Token
 
 
 @pytest.fixture
@@ -39,21 +42,7 @@ async def backend(server):
 
 
 def connect(url, **options):
-    return TgiBackend(BackendOptions(urls=(url,), **options))
-
-
-def request(inputs="Say something", generated=(), **parameters):
-    return GenerateStreamRequest(
-        inputs=inputs, generated=tuple(generated), parameters=GenerateStreamParameters(**parameters)
-    )
-
-
-async def collect(backend, *args, **kwargs):
-    return [item async for item in backend.stream(request(*args, **kwargs))]
-
-
-def sse(*events):
-    return b"".join(b"data:%s\n\n" % json.dumps(event).encode() for event in events)
+    return asking.connect("tgi", url, **options)
 
 
 def last(token, text="", reason="eos_token"):
@@ -62,10 +51,10 @@ def last(token, text="", reason="eos_token"):
 
 
 @asynccontextmanager
-async def other_server(handler):
+async def other_server(handler, **options):
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", handler)
-    async with TestServer(app) as server, connect(str(server.make_url(""))) as backend:
+    async with TestServer(app) as server, connect(str(server.make_url("")), **options) as backend:
         yield backend
 
 
@@ -93,6 +82,12 @@ async def test_a_continuation_gives_the_rest_of_the_same_reply(backend):
 
 
 SAMPLING = {"top_k": 5, "top_p": 0.5, "typical_p": 0.25, "temperature": 2, "seed": 0}
+NEWER = {
+    "frequency_penalty": -1,
+    "top_n_tokens": 5,
+    "truncate": 9,
+    "grammar": {"type": "regex", "value": "a"},
+}
 
 
 @pytest.mark.parametrize(
@@ -104,9 +99,13 @@ SAMPLING = {"top_k": 5, "top_p": 0.5, "typical_p": 0.25, "temperature": 2, "seed
         ({"do_sample": False, "repetition_penalty": 2}, {"do_sample": False, "repetition_penalty": 2}),
         ({"top_p": 1 - 1e-12, "typical_p": 1e-300}, {"top_p": 0.9999999, "typical_p": 1e-30}),
         ({"stop": list("12345")}, {}),
+        (NEWER, NEWER),
+        ({"truncate": 9999}, {"truncate": 4095}),
+        ({"truncate": 10, "generated": ["a", "b"]}, {"truncate": 12, "max_new_tokens": 1022}),
     ],
 )
 async def test_parameters_are_sent_as_tgi_accepts_them(server, backend, given, sent):
+    await backend.ready()
     assert (await collect(backend, **given))[-1].is_end
     assert (
         server.requests[0].parameters == {"max_new_tokens": 1024, "do_sample": True, "details": True} | sent
@@ -116,10 +115,49 @@ async def test_parameters_are_sent_as_tgi_accepts_them(server, backend, given, s
 async def test_a_request_fits_the_published_schema(server, backend):
     import jsonschema
 
-    components = json.loads(recording("backends/tgi/openapi.json").read_text())["components"]
-    await collect(backend, **SAMPLING | {"seed": 1}, watermark=True, repetition_penalty=1.1)
-    schema = components["schemas"]["GenerateParameters"] | {"additionalProperties": False}
-    assert list(jsonschema.Draft7Validator(schema).iter_errors(server.requests[0].parameters)) == []
+    published = json.loads(recording("backends/tgi/openapi.json").read_text())
+    schemas = published["components"]["schemas"]
+    schemas["GenerateParameters"]["additionalProperties"] = False
+    validator = jsonschema.Draft7Validator(published | schemas["GenerateRequest"])
+    await collect(backend, **SAMPLING | NEWER | {"seed": 1}, watermark=True, repetition_penalty=1.1)
+    await collect(backend, prompt_logprobs=True, grammar={"type": "json", "value": {"properties": {}}})
+    assert len(server.requests) == 3
+    for sent in server.requests:
+        validator.validate({"inputs": sent.inputs, "parameters": sent.parameters})
+
+
+async def test_the_prompt_is_scored_once_before_the_first_token(server, backend):
+    first, second, *_ = await collect(backend, prompt_logprobs=True)
+    assert [(token.text, token.log_prob) for token in first.prompt_tokens] == [
+        ("Say", None),
+        ("something", -1),
+    ]
+    assert server.requests[0].parameters["max_new_tokens"] == 1
+    assert not any(
+        item.prompt_tokens for item in await collect(backend, generated=[second.token], prompt_logprobs=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "declared"),
+    [
+        (None, set()),
+        ((1, 4, 0), {"prompt_logprobs", "top_n_tokens"}),
+        ((1, 4, 1), {"prompt_logprobs", "top_n_tokens", "grammar"}),
+    ],
+)
+async def test_an_option_is_declared_only_if_that_version_has_it(server, backend, version, declared):
+    server.version = version
+    assert (await backend.ready()).options & {"prompt_logprobs", "top_n_tokens", "grammar"} == declared
+
+
+async def test_the_root_route_is_asked_to_stream():
+    async def root(request):
+        assert (await request.json())["stream"] is True
+        return web.Response(body=sse(last({"text": "a"}, "a")), content_type="text/event-stream")
+
+    async with other_server(root, route="/") as backend:
+        assert (await collect(backend))[-1].generated_text == "a"
 
 
 @pytest.mark.parametrize(
@@ -135,7 +173,12 @@ async def test_a_request_fits_the_published_schema(server, backend):
     ],
 )
 async def test_odd_tokens_and_keep_alives_are_taken(server, backend, fields, token):
-    server.faults.append(Raw(b":\n\nevent: ping\r\ndata: 12:00\r\n\r\n" + sse(last(fields, "a"))))
+    server.faults.append(
+        Raw(
+            b":\n\nevent: ping\r\ndata: 12:00\r\n\r\n"
+            + b"data:%s\n\n" % json.dumps(last(fields, "a")).encode()
+        )
+    )
     assert [item.token for item in await collect(backend)] == [token]
 
 

@@ -38,6 +38,10 @@ def test_credentials_become_one_header(server, header):
         {"url": "http://me:s3cret@[::1"},
         {"url": "http://me:s3cret@host", "key": "s3cret"},
         {"key": "s3cret\r\nX: y"},
+        {"headers": {"X-Key": "s3cret\r\nX: y"}},
+        {"headers": {"Bearer s3cret": ""}},
+        {"headers": {"Content-Length": "1"}},
+        {"headers": {"authorization": "Token s3cret"}, "key": "s3cret"},
     ],
 )
 def test_a_bad_setting_is_refused_without_being_repeated(arguments):

@@ -204,7 +204,7 @@ def _common(declared: list[Capabilities]) -> Capabilities:
 
 def _conversation(request: GenerateStreamRequest) -> bytes:
     """A digest of the input's opening, which later turns share."""
-    opening = getattr(request, "conversation", "")
+    opening = request.conversation
     if not opening:
         messages = [item for item in request.inputs[:2] if isinstance(item, Message)]
         if messages and messages[0].role != "system":

@@ -60,7 +60,7 @@ class RemoteBackend(Backend):
         self._options = options
         self._address = locate(options.urls[0], options)
         self._endpoint = self._address.endpoint
-        self._http = HttpClient(self._endpoint)
+        self._http = HttpClient(self._endpoint, traced=True)
         self._health_route = "/health"
         self._health_status: int | None = None
         # Forgotten at any sign of trouble, since the server may come back with another model.

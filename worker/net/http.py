@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -24,6 +24,7 @@ from worker.errors import (
     StreamBroken,
 )
 from worker.net.endpoint import Endpoint
+from worker.telemetry.traces import trace_headers
 
 CONNECT_TIMEOUT = 10.0
 CLOSE_TIMEOUT = 0.5
@@ -39,7 +40,11 @@ class HttpClient:
     No message raised from here names an address or holds a credential.
     """
 
-    def __init__(self, endpoint: Endpoint, *, connect_timeout: float = CONNECT_TIMEOUT) -> None:
+    def __init__(
+        self, endpoint: Endpoint, *, connect_timeout: float = CONNECT_TIMEOUT, traced: bool = False
+    ) -> None:
+        """`traced`: tell the server the current span."""
+        self._trace_headers: Callable[[], dict[str, str]] = trace_headers if traced else dict
         self.endpoint = endpoint
         self._connect_timeout = connect_timeout
         self._session: aiohttp.ClientSession | None = None
@@ -58,7 +63,7 @@ class HttpClient:
         Raises `BackendUnavailable` before the response begins, and `StreamBroken` after. Read under a
         timeout: aiohttp turns a corrupt chunk header in the middle of a body into silence.
         """
-        headers = None if keep_alive else {"Connection": "close"}
+        headers = self._trace_headers() | ({} if keep_alive else {"Connection": "close"})
         with self._connecting():
             # A redirect would resend a POST as a GET, or chat text to a server that nobody chose.
             response = await self._open().request(
@@ -76,6 +81,7 @@ class HttpClient:
         with self._connecting():
             socket = await self._open().ws_connect(
                 self.endpoint.url(route),
+                headers=self._trace_headers(),
                 max_msg_size=max_message_bytes,
                 timeout=aiohttp.ClientWSTimeout(ws_close=CLOSE_TIMEOUT),
             )

@@ -99,6 +99,8 @@ class OpenAiBackend(RemoteBackend):
             route = dialect.chat
             body = input_fields(route, request, seam.prefill) | tool_fields(dialect, request)
         body |= option_fields(route, request.parameters) | self._extra(request)
+        # So a null in `extra` takes out a field that a strict server refuses.
+        body = {name: value for name, value in body.items() if value is not None}
         budget = request.remaining_tokens + seam.rewound
         return body | {"model": dialect.model_field or self._model, "stream": True, route.budget: budget}
 

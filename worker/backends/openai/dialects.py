@@ -220,7 +220,7 @@ DIALECTS = {
 RESERVED = frozenset(
     """
     model messages prompt prompt_embeds input_ids input_embeds suffix system_prompt
-    stream stream_options echo n n_cmpl best_of
+    stream echo n n_cmpl best_of
     max_tokens max_completion_tokens max_new_tokens max_output_tokens n_predict num_predict
     auto_max_new_tokens
     continue_ continue_final_message add_generation_prompt tools tool_choice functions
@@ -234,7 +234,7 @@ OPERATOR_ONLY = frozenset(
     chat_template chat_template_str instruction_template instruction_template_str character preset context
     documents generation_prompt tool_prompt user_input
     logits_processors custom_logit_processor kv_transfer_params bootstrap_host bootstrap_port bootstrap_room
-    id_slot rid request_id session_params priority service_tier keep_alive
+    id_slot rid request_id session_params priority service_tier keep_alive stream_options
     """.split()  # noqa: SIM905
 )
 """What chooses weights, rewrites the prompt, or reaches past one request on a server or a gateway."""

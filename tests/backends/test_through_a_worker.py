@@ -1,0 +1,103 @@
+"""What takes the backends and the reply pipeline together, in a real worker on a real Redis."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from tests.support import peers
+from tests.support.lightllm_server import LightLlmServer
+from tests.support.model_server import Endless, ErrorEvent, Raw, says, sse
+from tests.support.models import SMOLLM
+from tests.support.openai_server import DONE, OpenAiServer
+from tests.support.processes import worker
+from tests.support.redis_servers import RedisServer
+from tests.support.tgi_server import TgiServer
+from tests.support.waiting import SECOND, soon, until
+from worker import Client
+from worker.errors import ReplyFailed
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@asynccontextmanager
+async def worker_for(*urls, **settings):
+    """A function that runs a job to its end."""
+    with RedisServer() as redis:
+        async with (
+            worker(coordinator=redis.url, served_name="m", backend_url=urls, **settings),
+            Client(redis.url) as client,
+        ):
+
+            async def ask(input=HI, **options):
+                return await soon((await client.submit(input, model="m", **options)).result())
+
+            yield ask
+
+
+async def test_a_reply_moves_to_another_server_when_its_own_dies():
+    async with OpenAiServer() as one, OpenAiServer() as two, worker_for(one.url, two.url) as ask:
+        undisturbed = await ask()
+        one.hold_after = two.hold_after = 10
+        reply = asyncio.create_task(ask())
+        await until(lambda: one.held_streams or two.held_streams)
+        dying, other = (one, two) if one.held_streams else (two, one)
+        other.release()
+        await dying.stop()
+        moved = await reply
+    assert (moved.text, moved.usage.completion_tokens) == (
+        undisturbed.text,
+        undisturbed.usage.completion_tokens,
+    )
+    assert other.requests[-1].parameters["messages"][-1]["role"] == "assistant"
+
+
+async def test_a_hosted_api_with_no_tokenizer():
+    def chunk(finish_reason=None, **delta):
+        return sse({"choices": [{"delta": delta, "finish_reason": finish_reason}]})
+
+    patience = {"first_token_timeout": SECOND, "retry_timeout": 0.01}
+    async with OpenAiServer(flavor="openai") as server, worker_for(server.url, **patience) as ask:
+        whole = (await ask()).text
+        call = {"index": 0, "function": {"name": "clock", "arguments": "{}"}}
+        server.faults.append(Raw(chunk(reasoning="Hm.") + chunk("tool_calls", tool_calls=[call]) + DONE))
+        final = await ask(tools=[{"name": "clock"}], top_k=3)
+        assert (final.reasoning, final.tool_calls[0].name, final.dropped_options) == (
+            "Hm.",
+            "clock",
+            ("top_k",),
+        )
+
+        server.faults.append(Endless(chunk(content="a")))
+        final = await ask(max_new_tokens=9)
+        assert (final.text, final.finish_reason) == ("a" * 9, "length")
+
+        server.faults.append(Endless(chunk(content="") * 100))
+        with pytest.raises(ReplyFailed, match="no first token") as caught:
+            await ask()
+        assert caught.value.retryable
+        await until(lambda: server.open_streams == 0)
+        assert (await ask()).text == whole
+
+
+async def test_tgi_with_more_than_four_stops_after_an_overload():
+    async with TgiServer(generate=says("ok", " ENDING", " more"), hold_after=2, model_id=SMOLLM) as server:
+        server.faults.append(ErrorEvent("overloaded", "Model is overloaded"))
+        async with worker_for(server.url) as ask:
+            final = await ask(stop=[*"12345", "END"], top_p=1, typical_p=1, top_k=0, seed=-1)
+            await until(lambda: server.disconnects == 1)
+    assert (final.text, final.finish_reason) == ("ok ", "stop_sequence")
+
+
+async def test_lightllm_names_what_it_ignores():
+    async with LightLlmServer(null_ids=True) as server, worker_for(server.url, model=SMOLLM) as ask:
+        final = await ask(seed=1, typical_p=0.5)
+    assert final.text == server.text_for(server.requests[0].inputs)
+    assert set(final.dropped_options) == {"seed", "typical_p"}
+
+
+async def test_a_chat_through_real_gradio():
+    with peers.webui() as url:
+        async with worker_for(url, model=SMOLLM) as ask:
+            final = await ask(extra={"script": ["Hello", "\n", "User", ":", " more"]}, stop=["User:"])
+    assert (final.text, final.finish_reason) == ("Hello\n", "stop_sequence")
