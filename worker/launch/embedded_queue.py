@@ -40,7 +40,7 @@ async def embedded_queue() -> AsyncIterator[str]:
     try:
         with tempfile.TemporaryFile() as output:
             keeper = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", _KEEPER, path, *filter(None, [program])),
+                *(sys.executable, "-P", str(_KEEPER), path, *filter(None, [program])),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

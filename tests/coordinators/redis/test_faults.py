@@ -74,8 +74,9 @@ async def test_full_redis_refuses_new_jobs_and_lets_accepted_ones_end(here):
     here.redis.call("CONFIG SET", "maxmemory", 1)
     with pytest.raises(QueueFull, match="out of memory"):
         await here.submit()
-    job = await claim(await here.worker())
+    job, reader = await claim(await here.worker()), here.watch(done)
     await say(job, "a")
+    await reader.sees("a")
     await finish(job, "a")
     await here.client.cancel(cancelled.id)
     assert (await soon(done.result())).text == "a"

@@ -20,6 +20,7 @@ from worker.coordinators.redis.address import RedisAddress
 from worker.coordinators.redis.job import RedisJob
 from worker.coordinators.redis.layout import ATTEMPT_ID_LENGTH, DIRECTORY, Queue, milliseconds
 from worker.coordinators.redis.log import Entry, events_of
+from worker.coordinators.redis.node import Command
 from worker.coordinators.redis.servers import Servers, persistently
 from worker.coordinators.redis.writer import Lease, LogWriter
 from worker.errors import ConfigError, FatalError, InvalidRequest, QueueUnavailable, ReplyDamaged
@@ -291,7 +292,7 @@ class RedisCoordinator(Coordinator):
         server = (await self._servers.master(self._queue)).info.get("run_id", "")
         activity = "draining" if self._draining else "paused" if self._paused else "ready"
         pardons, self._pardons = self._pardons, []
-        arguments = (
+        arguments: Command = (
             *(self.worker_id, milliseconds(self._lease), milliseconds(self._retention), server),
             *(
                 self._model,

@@ -108,7 +108,9 @@ def events_of(log: Sequence[Entry], reply_id: str) -> list[Event]:
 
 def shown_events(log: Sequence[Entry], reply_id: str) -> list[Event]:
     """What a reader of the whole log would get."""
-    events = [event for event in events_of(log, reply_id) if not isinstance(event, AttemptStarted)]
+    events: list[Event] = [
+        event for event in events_of(log, reply_id) if not isinstance(event, AttemptStarted)
+    ]
     return [*events, final_of(log, reply_id)] if log and log[-1].kind == VERDICT else events
 
 

@@ -10,6 +10,7 @@ from worker.background import Background
 from worker.coordinators.redis import scripts
 from worker.coordinators.redis.layout import DEFAULT_RETENTION, Queue, milliseconds
 from worker.coordinators.redis.log import VERDICT, Cursor, Entry, LogState, event_of, final_of
+from worker.coordinators.redis.node import Command
 from worker.coordinators.redis.servers import Closed, Servers, persistently
 from worker.errors import QueueUnavailable, ReplyDamaged, ReplyNotFound
 from worker.protocol import AttemptStarted, Event, Final, ResetResponse
@@ -47,7 +48,7 @@ async def read_log(servers: Servers, queue: Queue, reply_id: str) -> list[Entry]
 
 
 async def check_replies(servers: Servers, queue: Queue, reply_ids: Sequence[str]) -> list[LogState]:
-    arguments = (milliseconds(DEFAULT_RETENTION), *reply_ids)
+    arguments: Command = (milliseconds(DEFAULT_RETENTION), *reply_ids)
     results = await servers.run(scripts.CHECK, queue, arguments, replies=reply_ids)
     return [LogState.from_script(result) for result in results]
 
@@ -172,7 +173,7 @@ class LogReader:
 
     async def _fetch(self, followers: list[_Follower], places: dict[str, int]) -> None:
         keys = {reply_id: self._queue.log_key(reply_id).encode() for reply_id in places}
-        command = ("XREAD", "COUNT", ENTRIES_PER_READ, "STREAMS", *keys.values(), *places.values())
+        command: Command = ("XREAD", "COUNT", ENTRIES_PER_READ, "STREAMS", *keys.values(), *places.values())
         [streams] = await self._servers.execute(self._queue, command)
         found = {key: [Entry.from_stream(item) for item in items] for key, items in streams or ()}
         unknown = []

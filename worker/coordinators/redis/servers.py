@@ -12,7 +12,7 @@ from worker.coordinators.redis.address import Endpoint, RedisAddress
 from worker.coordinators.redis.layout import Queue
 from worker.coordinators.redis.node import COMMAND_TIMEOUT, Command, FlagsRefused, Node, ScriptMissing
 from worker.coordinators.redis.scripts import Script
-from worker.errors import ConfigError, QueueUnavailable
+from worker.errors import ConfigError, QueueFull, QueueUnavailable
 
 T = TypeVar("T")
 
@@ -137,8 +137,14 @@ class Servers:
             on_subscribed()
 
         while True:
-            with suppress(QueueUnavailable):
+            try:
                 await self._guarded((await self.master(queue)).listen(subscribe, subscribed, on_message))
+            except QueueUnavailable:
+                pass
+            except QueueFull:
+                # Redis 8 takes no subscriber while it is full, so a queue's listener has to poll.
+                if queue is not None:
+                    on_subscribed()
             await asyncio.sleep(next(delays))
 
     async def scan(self, pattern: str) -> set[str]:
