@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
-# Extra arguments for the command that a target runs, as in: make up ARGS="--workers 2"
+# Extra arguments for the command that a target runs, as in: make up ARGS="--port 8080"
 ARGS ?=
 QUESTION ?= What is a message queue? Answer in two sentences.
 
@@ -12,7 +12,7 @@ run: $(VENV)/.runtime  ## Stream an answer from the real model, then chat
 	@$(BIN)/chat-worker chat --stay $(ARGS) "$(QUESTION)"
 
 up: $(VENV)/.runtime  ## Queue, worker, gateway and its page
-	@exec $(BIN)/chat-worker up $(ARGS)
+	@exec $(BIN)/chat-worker up --workers 2 $(ARGS)
 
 test: install  ## Every test
 	@.ci/install-redis || echo "Redis could not be installed, so the tests that need it will skip."

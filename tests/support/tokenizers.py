@@ -10,7 +10,8 @@ from worker.prompting.tokenizer import load_tokenizer
 INSTRUCT = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'system' %}{{ raise_exception('There is no system role') }}{% endif %}"
-    "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Roles must alternate') }}{% endif %}"
+    "{% if (m.role == 'user') != (loop.index0 is even) %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}"
     "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content + eos_token }}{% endfor %}"
 )
 WITH_TOOLS = (
