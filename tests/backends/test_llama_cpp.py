@@ -131,11 +131,12 @@ async def test_another_worker_finishes_the_same_reply_after_kill_9(url):
             async with worker(backend_url=url, **fleet) as second:
                 await soon(reader, deadline=2 * DEADLINE)
                 undisturbed = await soon((await client.submit(**job)).result())
+                log = second.log
 
     tokens = [event for event in events if isinstance(event, TokenResponse)]
     assert "".join(token.text for token in tokens) == events[-1].text == undisturbed.text
     assert (events[-1].finish_reason, events[-1].usage.completion_tokens) == ("eos_token", 8)
     assert tokens[2].worker != tokens[3].worker
     assert not any(isinstance(event, ResetResponse) for event in events)
-    assert "made again" not in second.log
-    assert peers.LLAMA_KEY not in second.log
+    assert "made again" not in log
+    assert peers.LLAMA_KEY not in log

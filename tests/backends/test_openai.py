@@ -64,6 +64,13 @@ async def test_each_server_gets_an_option_by_its_own_name(flavor, inputs, given,
     assert {name: server.requests[0].parameters.get(name) for name in sent} == sent
 
 
+async def test_a_job_may_pass_arguments_to_the_template_but_not_its_messages():
+    async with serving() as (_, backend):
+        assert await collect(backend, HI, extra={"chat_template_kwargs": {"enable_thinking": False}})
+        with pytest.raises(InvalidRequest, match="cannot set 'messages'"):
+            await collect(backend, HI, extra={"chat_template_kwargs": {"messages": []}})
+
+
 async def test_a_null_in_extra_takes_a_field_out():
     async with serving("openai", settings={"dialect": "sglang"}) as (_, backend):
         with pytest.raises(InvalidRequest, match="Unrecognized request argument"):
@@ -155,6 +162,13 @@ async def test_a_continuation_that_would_start_anew_is_refused(flavor, inputs):
     async with serving(flavor) as (_, backend):
         with pytest.raises(InvalidRequest, match="cannot continue"):
             await collect(backend, inputs, ["So"])
+
+
+async def test_a_continuation_that_comes_back_as_reasoning_is_refused():
+    thought = sse({"choices": [{"delta": {"reasoning": " two"}, "finish_reason": "stop"}]})
+    async with serving(faults=[Raw(thought)]) as (_, backend):
+        with pytest.raises(InvalidRequest, match="cannot continue"):
+            await collect(backend, HI, ["One"])
 
 
 async def test_tools_and_their_results_are_sent_in_openais_form():

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.support import peers
+from tests.support import peers, tokenizers
 from tests.support.lightllm_server import LightLlmServer
 from tests.support.model_server import Endless, ErrorEvent, Raw, says, sse
 from tests.support.models import SMOLLM
@@ -80,13 +80,18 @@ async def test_a_hosted_api_with_no_tokenizer():
         assert (await ask()).text == whole
 
 
-async def test_tgi_with_more_than_four_stops_after_an_overload():
-    async with TgiServer(generate=says("ok", " ENDING", " more"), hold_after=2, model_id=SMOLLM) as server:
+async def test_tgi_gets_no_second_bos_and_no_stops_and_is_asked_again_after_an_overload(tmp_path):
+    tokenizer = tokenizers.adding_bos()
+    tokenizer.save_pretrained(tmp_path)
+    model = {"generate": says("ok", " ENDING", " more"), "model_id": str(tmp_path)}
+    async with TgiServer(**model, hold_after=2) as server:
         server.faults.append(ErrorEvent("overloaded", "Model is overloaded"))
         async with worker_for(server.url) as ask:
             final = await ask(stop=[*"12345", "END"], top_p=1, typical_p=1, top_k=0, seed=-1)
             await until(lambda: server.disconnects == 1)
     assert (final.text, final.finish_reason) == ("ok ", "stop_sequence")
+    assert tokenizer.apply_chat_template(HI, tokenize=False).startswith(tokenizer.bos_token)
+    assert tokenizer.encode(server.requests[-1].inputs).count(tokenizer.bos_token_id) == 1
 
 
 async def test_lightllm_names_what_it_ignores():

@@ -15,6 +15,7 @@ from worker.net.http import read_json
 _SAME_NAMES = ("frequency_penalty", "presence_penalty", "repetition_penalty", "temperature", "top_k", "top_p")
 # It also takes seed, typical_p, truncate and watermark, and ignores them.
 OPTIONS = frozenset({*_SAME_NAMES, "extra", "grammar", "ignore_eos", "logprobs"})
+OPT_IN = frozenset({"grammar"})
 _SMALLEST_CONTEXT = 2048
 
 
@@ -50,7 +51,7 @@ class LightLlmBackend(TgiProtocol):
         model_id = self._options.model or str(named.get("model_name") or "") or None
         return Capabilities(
             input="text",
-            options=OPTIONS if self._has_grammar else OPTIONS - {"grammar"},
+            options=OPTIONS if self._has_grammar else OPTIONS - OPT_IN,
             continues_from="text",
             adds_special_tokens=True,
             fingerprint=f"lightllm:{model_id or ''}",

@@ -138,11 +138,14 @@ class RemoteBackend(Backend):
     def _extra(self, request: GenerateStreamRequest) -> dict[str, Any]:
         """The job's extra options over the operator's. Raises `InvalidRequest`."""
         allowed = self._options.settings.get("allowed_extra")
-        for name in request.parameters.extra:
-            folded = name.casefold()  # Servers written in Go match JSON keys in any case.
+        for name, value in request.parameters.extra.items():
             unlisted = allowed is not None and name not in re.findall(r"[^,\s]+", allowed)
-            if unlisted or folded in self.reserved or folded in self.operator_only:
-                raise InvalidRequest(f"extra: a job cannot set {name[:64]!r}")
+            # A template's arguments can replace its messages, or the template itself.
+            arguments = value if name.endswith("_kwargs") and isinstance(value, dict) else ()
+            for key in (name, *arguments):
+                folded = key.casefold()  # Servers written in Go match JSON keys in any case.
+                if unlisted or folded in self.reserved or folded in self.operator_only:
+                    raise InvalidRequest(f"extra: a job cannot set {key[:64]!r}")
         return self._options.extra | request.parameters.extra
 
     async def _expect_events(self, response: Response) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from worker.errors import InvalidRequest
 from worker.interface import Token
 
 
@@ -27,15 +28,20 @@ class Seam:
         repetitive = self.prefill in (self.prefill * 2)[1:-1]
         self._echo = "" if repetitive or len(generated) - self.rewound < 2 else self.prefill
         self._held: list[Token] = []
+        self._expects_answer = bool(self.prefill)
 
     @property
     def open(self) -> bool:
-        return bool(self._echo or self._space)
+        return bool(self._expects_answer or self._echo or self._space)
 
     def feed(self, token: Token) -> list[Token]:
-        """The tokens that are now known to be new."""
+        """The tokens that are now known to be new. Raises `InvalidRequest` if this is no continuation."""
         if token.reasoning:
+            if self._expects_answer:
+                # Either the model began anew, or the server takes the rest of the answer for thoughts.
+                raise InvalidRequest("The model server cannot continue a reply that had reasoning.")
             return [token]
+        self._expects_answer = False
         self._held.append(token)
         if self._echo.startswith(token.text) and self._echo:
             self._echo = self._echo[len(token.text) :]
