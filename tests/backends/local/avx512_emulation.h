@@ -1,8 +1,7 @@
-// The kernel's four AVX-512 instructions, lane by lane as Intel's manual defines them. With these,
+// The kernel's four AVX-512 instructions, as Intel's manual defines them. With these,
 // its 512-bit layouts and tiles run on a CPU that has only AVX2.
 #include <immintrin.h>
 
-#include <cmath>
 #include <cstdint>
 
 namespace emulated {
@@ -12,9 +11,16 @@ typedef int16_t Int16s __attribute__((vector_size(64)));
 typedef int32_t Int32s __attribute__((vector_size(64)));
 typedef uint32_t Pairs __attribute__((vector_size(64)));
 
+union Halves {
+    __m512 whole;
+    __m256 half[2];
+};
+
 static inline __m512 fmadd(__m512 a, __m512 b, __m512 c) {
-    for (int lane = 0; lane < 16; lane++) c[lane] = std::fma(a[lane], b[lane], c[lane]);
-    return c;
+    Halves x = {a}, y = {b}, z = {c};
+    z.half[0] = _mm256_fmadd_ps(x.half[0], y.half[0], z.half[0]);
+    z.half[1] = _mm256_fmadd_ps(x.half[1], y.half[1], z.half[1]);
+    return z.whole;
 }
 
 // The odd element comes first.

@@ -9,7 +9,8 @@ import torch
 
 from tests.backends.local.driving import sequence
 from tests.support.tiny_models import make_model
-from worker.backends.local import cache, host
+from worker import host
+from worker.backends.local import cache
 from worker.backends.local.native import build, library
 from worker.backends.local.native.runner import NativeRunner
 from worker.backends.local.sequence import Chunk

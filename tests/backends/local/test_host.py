@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from worker.backends.local import host
+from worker import host
 
 V1, V2 = "4:cpu,cpuacct:/pod\n3:memory:/pod", "0::/pod/box"
 

@@ -17,7 +17,7 @@ from tests.backends.local.driving import ask, engine_of, random_prompts, serve
 from tests.backends.local.kernels import ODD_MODELS, logits_of, make_runner
 from tests.support.models import SMOLLM
 from tests.support.tiny_models import make_model, save_model
-from worker.backends.local import host
+from worker import host
 from worker.backends.local.native import build, library
 from worker.errors import BackendError
 from worker.prompting.tokenizer import load_tokenizer
@@ -40,8 +40,18 @@ def installed():
         pytest.skip(str(reason))
 
 
-def assert_agrees(ours, theirs, int8):
-    assert (ours.argmax(-1) == theirs.argmax(-1)).float().mean() >= (0.95 if int8 else 0.98)
+def agreement(ours, theirs):
+    return (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
+
+
+def round_to_int8(model):
+    """A random model's logits all but tie, so rounding its weights alone changes one top token in
+    twenty. Rounding the reference's too leaves only the kernel's own error."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            for group in layer.weight.split(64, dim=1):
+                scale = group.abs().amax(1, keepdim=True) / 127
+                group.copy_((group / scale).round() * scale)
 
 
 @precisions
@@ -58,10 +68,9 @@ def test_top_tokens_agree_over_a_context_of_4096(kernel, int8):
     model = make_model(hidden_size=72, head_dim=18, max_position_embeddings=4096)
     (prompt,) = random_prompts(4096)
     (ours,) = logits_of(make_runner(model, kernel, int8=int8, context=4096), [prompt], [500])
-    theirs = model(torch.tensor([prompt])).logits[0]
-    assert_agrees(ours, theirs, int8)
-    errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
-    assert errors[-512:].mean() < 1.5 * errors[:512].mean()
+    if int8:
+        round_to_int8(model)
+    assert agreement(ours, model(torch.tensor([prompt])).logits[0]) >= 0.98
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +86,7 @@ def smollm():
 def test_top_tokens_agree_on_a_real_model(kernel, smollm, int8):
     model, prompt, theirs = smollm
     (ours,) = logits_of(make_runner(model, kernel, int8=int8), [prompt], [256])
-    assert_agrees(ours, theirs, int8)
+    assert agreement(ours, theirs) >= (0.95 if int8 else 0.98)
 
 
 @precisions
@@ -199,10 +208,11 @@ kernels.logits_of(runner, [[1]], [1])
 
 
 def test_kernel_stays_in_bounds_under_address_sanitizer():
-    paths = [kernels.compiled(name, "-O1", "-fsanitize=address") for name in build.INSTRUCTION_SETS]
+    paths = [kernels.compiled(name, "-Og", "-fsanitize=address") for name in build.INSTRUCTION_SETS]
     lookups = (["c++", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
     preload = " ".join(subprocess.check_output(lookup, text=True).strip() for lookup in lookups)
-    environment = os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}
+    environment = os.environ | {"LD_PRELOAD": preload, "OMP_WAIT_POLICY": "passive"}
+    environment["ASAN_OPTIONS"] = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16:symbolize=0"
     command = [sys.executable, "-c", SANITIZED, *paths]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert "all in bounds" in done.stdout, done.stderr

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from worker.backends.local import host
+from worker import host
 from worker.errors import ConfigError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

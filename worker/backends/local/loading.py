@@ -11,8 +11,9 @@ import torch
 import transformers
 from loguru import logger
 
+from worker import host
 from worker.backends.base import BackendOptions
-from worker.backends.local import architectures, cache, devices, host
+from worker.backends.local import architectures, cache, devices
 from worker.backends.local.detokenizer import Vocabulary
 from worker.backends.local.engine import Engine, Runner
 from worker.backends.local.grammar import GrammarCompiler

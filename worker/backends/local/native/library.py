@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_float, c_int, c_void_p
 from pathlib import Path
 
-from worker.backends.local import host
+from worker import host
 from worker.backends.local.native import build
 
 

@@ -1,0 +1,204 @@
+"""The engine's speed on a CPU, end to end through Redis, interleaved against its peers.
+
+docs/engine-speed.md has the method and the figures.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import statistics
+import time
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import engine_contenders as contenders
+from benchmarks.engine_contenders import Contender, Prompt
+from benchmarks.engine_plot import Figure, plot
+from tests.support.models import SMOLLM
+from tests.support.redis_servers import RedisServer
+from worker.host import usable_cores
+from worker.prompting.tokenizer import load_tokenizer
+
+LLAMA, BATCHING, GENERATE = "llama-server", "transformers batching", "generate"
+WORKERS = {
+    "native": {"says": "bfloat16 on the native"},
+    "native int8": {"says": "int8 on the native", "quantize": "int8"},
+    "portable": {"says": " on cpu)", "backend_option": "native=off"},
+}
+
+
+class Load(NamedTuple):
+    chats: int
+    prompt_tokens: int = 128
+    new_tokens: int = 64
+    gap: float = 0.0
+    """Seconds between arrivals. Staggered chats also sample."""
+
+    def __str__(self) -> str:
+        chats = f"{self.chats} chat{'s' * (self.chats > 1)}"
+        return f"{chats}, {self.prompt_tokens} in, {self.new_tokens} out{', staggered' * bool(self.gap)}"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    ours: tuple[str, ...]
+    peer: str | None
+    loads: tuple[Load, ...]
+    rounds: int = 3
+    model: str = SMOLLM
+
+
+SCENARIOS = {
+    "native": Scenario(("native", "native int8"), LLAMA, (Load(1), Load(16)), rounds=5),
+    "portable": Scenario(("portable",), BATCHING, (Load(1), Load(16))),
+    "generate": Scenario(("native", "portable"), GENERATE, (Load(16),)),
+    "follow-up": Scenario(("native", "portable"), None, ()),
+    "360m": Scenario(("native",), LLAMA, (Load(1), Load(16)), model="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "long": Scenario(("native",), LLAMA, (Load(1, 2048), Load(4, 2048))),
+    "staggered": Scenario(("native",), LLAMA, (Load(16, gap=0.25),)),
+    "deep-queue": Scenario(("native",), None, (Load(16), Load(160)), rounds=1),
+    "long-replies": Scenario(("native",), None, (Load(16), Load(16, new_tokens=640)), rounds=1),
+}
+# `generate` answers one at a time, so a few chats show its rate at any number.
+_GENERATE_CHATS = 2
+
+
+class Prompts:
+    """Random words of one token each, so no prompt is ever found in a cache by chance."""
+
+    def __init__(self, model: str) -> None:
+        vocabulary = load_tokenizer(model).get_vocab()
+        self._words = sorted((f" {w[1:]}", i) for w, i in vocabulary.items() if re.fullmatch("Ġ[a-z]{3,}", w))
+        self._random = random.Random(0)
+
+    def make(self, length: int) -> Prompt:
+        words, ids = zip(*self._random.choices(self._words, k=length), strict=True)
+        return Prompt("".join(words), list(ids))
+
+
+class Run(NamedTuple):
+    tokens_per_second: float
+    first_token_ms: float
+    """The median over the chats."""
+
+
+async def run(contender: Contender, prompts: list[Prompt], new_tokens: int, gap: float = 0.0) -> Run:
+    async def chat(number: int, prompt: Prompt) -> float:
+        await asyncio.sleep(number * gap)
+        asked = time.perf_counter()
+        times = [
+            time.perf_counter() async for _ in contender.tokens(prompt, new_tokens, number if gap else None)
+        ]
+        if len(times) != new_tokens:
+            raise SystemExit(f"A reply had {len(times)} tokens, not {new_tokens}.")
+        return times[0] - asked
+
+    start = time.perf_counter()
+    waits = await asyncio.gather(*(chat(*numbered) for numbered in enumerate(prompts)))
+    return Run(len(prompts) * new_tokens / (time.perf_counter() - start), 1000 * statistics.median(waits))
+
+
+async def compare(
+    field: dict[str, Contender], scenario: Scenario, load: Load, prompts: Prompts
+) -> list[Figure]:
+    runs: dict[str, list[Run]] = {name: [] for name in field}
+    for number in range(scenario.rounds):
+        batch = [prompts.make(load.prompt_tokens) for _ in range(load.chats)]
+        for name in list(field)[:: -1 if number % 2 else 1]:
+            share = batch[:_GENERATE_CHATS] if name == GENERATE else batch
+            runs[name].append(await run(field[name], share, load.new_tokens, load.gap))
+
+    figures = []
+    for name, contender in field.items():
+        rate, wait = map(statistics.median, zip(*runs[name], strict=True))
+        line = f"  {load!s:36}{name:22}{rate:7.1f} tokens/s"
+        if name != GENERATE:
+            line += f", first token {wait:6.0f} ms"
+        if contender.process:
+            line += f", {contender.process.memory_info().rss / 2**20:5.0f} MiB"
+        if scenario.peer not in (None, name):
+            ratios = [
+                a.tokens_per_second / b.tokens_per_second
+                for a, b in zip(runs[name], runs[scenario.peer], strict=True)
+            ]
+            line += f", {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(line, flush=True)
+        figures.append(Figure(str(load), name, round(rate, 1)))
+    return figures
+
+
+async def follow_up(name: str, contender: Contender, rounds: int, prompts: Prompts) -> None:
+    """A turn of 24 new tokens after 1,500 that the worker has seen, against as many that it has not."""
+    pairs = []
+    for _ in range(rounds):
+        history, turn = prompts.make(1500), prompts.make(24)
+        cold = Prompt(*(a + b for a, b in zip(history, prompts.make(24), strict=True)))
+        warm = Prompt(history.text + turn.text, history.ids + turn.ids)
+        pairs.append([(await run(contender, [prompt], 2)).first_token_ms for prompt in (cold, warm)])
+    cold_ms, warm_ms = map(statistics.median, zip(*pairs, strict=True))
+    print(f"  {name:10} first token {cold_ms:.0f} ms cold, {warm_ms:.0f} ms cached, {cold_ms / warm_ms:.1f}x")
+
+
+@asynccontextmanager
+async def start(scenario: Scenario, arguments: argparse.Namespace) -> AsyncIterator[dict[str, Contender]]:
+    model, threads = scenario.model, arguments.threads
+    with RedisServer() as redis:
+        starters: dict[str, AbstractAsyncContextManager[Contender]] = {
+            name: contenders.worker(redis.url, name, model, threads, **WORKERS[name])
+            for name in scenario.ours
+        }
+        if scenario.peer == LLAMA:
+            slots = max(load.chats for load in scenario.loads)
+            context = max(load.prompt_tokens + load.new_tokens for load in scenario.loads) + 64
+            starters[LLAMA] = contenders.llama_server(arguments.llama_server, model, threads, slots, context)
+        elif scenario.peer:
+            peer = contenders.generate if scenario.peer == GENERATE else contenders.continuous_batching
+            starters[scenario.peer] = peer(model, threads)
+        async with AsyncExitStack() as stack:
+            yield {name: await stack.enter_async_context(starter) for name, starter in starters.items()}
+
+
+async def measure(scenario: Scenario, arguments: argparse.Namespace) -> list[Figure]:
+    prompts = Prompts(scenario.model)
+    async with start(scenario, arguments) as field:
+        for name, contender in field.items():
+            await run(contender, [prompts.make(128) for _ in range(2)], 4)
+            if not scenario.loads:
+                await follow_up(name, contender, scenario.rounds, prompts)
+        return [figure for load in scenario.loads for figure in await compare(field, scenario, load, prompts)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"default: {' '.join(SCENARIOS)}")
+    parser.add_argument("--llama-server", metavar="PATH", help="a build of it that is native to this CPU")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--results", type=Path, default=Path("build/engine.json"), help="kept between runs")
+    parser.add_argument("--plot", type=Path, metavar="SVG", help="draw the kept results, and measure nothing")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.scenarios) - SCENARIOS.keys():
+        parser.error(f"no such scenario: {min(unknown)}")
+
+    results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
+    if arguments.plot:
+        drawn = [name for name in ("native", "portable") if name in results]
+        arguments.plot.write_text(plot([[Figure(*figure) for figure in results[name]] for name in drawn]))
+        return
+    for name in arguments.scenarios or SCENARIOS:
+        scenario = SCENARIOS[name]
+        if scenario.peer == LLAMA and not arguments.llama_server:
+            print(f"{name}: without its peer, as there is no --llama-server")
+            scenario = replace(scenario, peer=None)
+        print(f"{name}: {scenario.model}, {arguments.threads} threads, rounds: {scenario.rounds}", flush=True)
+        results[name] = asyncio.run(measure(scenario, arguments))
+        arguments.results.parent.mkdir(parents=True, exist_ok=True)
+        arguments.results.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
