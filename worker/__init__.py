@@ -1,5 +1,44 @@
 """A chat inference worker whose replies outlive it."""
 
-from worker.client import Client, Reply
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["Client", "Reply"]
+if TYPE_CHECKING:
+    from worker.client import Client, Reply
+    from worker.errors import Refusal, ToolError
+    from worker.plugins.base import CallContext
+    from worker.plugins.marks import hook, tool
+    from worker.protocol import Message, ToolCall, WorkRequest
+
+__all__ = [
+    "CallContext",
+    "Client",
+    "Message",
+    "Refusal",
+    "Reply",
+    "ToolCall",
+    "ToolError",
+    "WorkRequest",
+    "hook",
+    "tool",
+]
+
+# Every process imports this package, so each name is loaded only when it is asked for.
+_HOMES = {
+    "client": ("Client", "Reply"),
+    "errors": ("Refusal", "ToolError"),
+    "plugins.base": ("CallContext",),
+    "plugins.marks": ("hook", "tool"),
+    "protocol": ("Message", "ToolCall", "WorkRequest"),
+}
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"worker.{module}"), name)
+        raise AttributeError(f"module 'worker' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

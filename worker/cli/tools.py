@@ -1,7 +1,116 @@
 """`chat-worker tools`."""
 
+import json
+import uuid
+from dataclasses import fields
+from typing import Annotated, Any
+
 import typer
+
+from worker.cli.flags import with_settings
+from worker.errors import ConfigError
+from worker.launch.process import run_async
+from worker.settings import Settings
+from worker.settings.plugins import Plugins
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    commands = typer.Typer(no_args_is_help=True, help="Try tools, without a model or a queue.")
+    commands.command("list")(list_tools)
+    commands.command("call")(call_tool)
+    app.add_typer(commands, name="tools")
+
+
+@with_settings(Plugins)
+def list_tools(
+    settings: Settings,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each tool with its whole schema.")] = False,
+) -> None:
+    """Show the tools and hooks that --tools loads."""
+    run_async(_list(settings, as_json), settings)
+
+
+@with_settings(Plugins)
+def call_tool(
+    settings: Settings,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The tool.")],
+    arguments: Annotated[str, typer.Argument(metavar="JSON", help="Its arguments, as an object.")] = "{}",
+    tenant: Annotated[str, typer.Option(help="The tenant that the tool and hooks see.")] = "default",
+    user: Annotated[str | None, typer.Option(help="The user that they see.")] = None,
+) -> None:
+    """Call a tool as a reply would, and print what the model would read. Exits with 1 if the call fails."""
+    # Whoever tries a tool wants its exception's message, and there is no chat here to keep out of the log.
+    settings = settings.model_copy(update={"log_level": "trace"})
+    if not run_async(_call(settings, name, arguments, {"tenant": tenant, "user": user}), settings):
+        raise typer.Exit(1)
+
+
+async def _list(settings: Settings, as_json: bool) -> None:
+    from worker.launch.plugins import toolbox_of
+
+    async with toolbox_of(settings) as toolbox:
+        if as_json:
+            print(json.dumps([tool.spec.model_dump() for tool in toolbox.tools.values()], indent=2))
+            return
+        if not toolbox.plugins:
+            print(_nothing_loaded())
+        for spec in (tool.spec for tool in toolbox.tools.values()):
+            print(f"{spec.name}({_parameters(spec.parameters)}){'  idempotent' if spec.idempotent else ''}")
+            for summary in spec.description.splitlines()[:1]:
+                print(f"    {summary}")
+        for stage in fields(toolbox.hooks):
+            for hook in getattr(toolbox.hooks, stage.name):
+                print(f"hook {stage.name}: {hook.name}")
+
+
+async def _call(settings: Settings, name: str, arguments: str, caller: dict[str, str | None]) -> bool:
+    from pydantic import ValidationError
+
+    from worker.errors import InvalidRequest
+    from worker.launch.plugins import toolbox_of
+    from worker.launch.trial import try_call
+    from worker.protocol import UncheckedCall, WorkRequest, storable
+
+    try:
+        chat = [{"role": "user", "content": ""}]
+        request = WorkRequest.model_validate({"id": uuid.uuid4().hex, "input": chat, **caller})
+    except ValidationError as error:
+        raise InvalidRequest.from_validation(error) from None
+    async with toolbox_of(settings) as toolbox:
+        if name not in toolbox.tools:
+            choice = f"Choose from: {', '.join(toolbox.tools)}." if toolbox.tools else _nothing_loaded()
+            raise ConfigError(f"There is no tool called {name}. {choice}")
+        result = await try_call(toolbox, request, UncheckedCall(name=name, arguments=storable(arguments)))
+        print(result.content)
+        return not result.failed
+
+
+def _nothing_loaded() -> str:
+    from importlib.metadata import entry_points
+
+    from worker.plugins.modules import ENTRY_POINTS
+
+    installed = ", ".join(sorted(entry_points(group=ENTRY_POINTS).names))
+    return f"No tool is loaded. Give --tools a Python file, a module, a URL, or one of: {installed}."
+
+
+def _parameters(schema: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name}{'' if name in schema.get('required', ()) else '?'}: {_type(described)}"
+        for name, described in schema.get("properties", {}).items()
+    )
+
+
+def _type(schema: Any) -> str:
+    match schema:
+        case {"enum": list(values)} if len(values) <= 8:
+            return " | ".join(map(json.dumps, values))
+        case {"type": str(kind)}:
+            return kind
+        case {"type": list(kinds)}:
+            return " | ".join(kinds)
+        case {"anyOf": list(choices)}:
+            return " | ".join(map(_type, choices))
+        case {"$ref": str(target)}:
+            return target.rpartition("/")[2]
+    return "any"

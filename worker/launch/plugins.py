@@ -1,16 +1,24 @@
 """Loads the operator's tools and hooks."""
 
+import os
+import re
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 
+from loguru import logger
+
+from worker.errors import ConfigError
 from worker.plugins.base import Hooks, Toolbox
+from worker.plugins.loading import open_toolbox
+from worker.plugins.sources import read_sources
+from worker.plugins.toolbox import PluginToolbox
 from worker.settings import Settings
 
 
 @dataclass(frozen=True)
 class Plugins:
-    toolbox: Toolbox | None
+    toolbox: Toolbox
     tool_names: tuple[str, ...]
     hooks: Hooks
 
@@ -18,9 +26,28 @@ class Plugins:
 @asynccontextmanager
 async def open_plugins(settings: Settings) -> AsyncIterator[Plugins]:
     async with AsyncExitStack() as stack:
-        before_prompt = []
+        toolbox = await stack.enter_async_context(toolbox_of(settings))
+        hooks = toolbox.hooks
         if settings.safety_url:
             from worker.plugins.safety import SafetyHook
 
-            before_prompt.append(await stack.enter_async_context(SafetyHook(settings.safety_url)))
-        yield Plugins(None, (), Hooks(before_prompt=before_prompt))
+            safety = await stack.enter_async_context(SafetyHook(settings.safety_url))
+            # First, since the prompt that it reports is stored for the end user to see.
+            hooks = replace(hooks, before_prompt=[safety, *hooks.before_prompt])
+        if toolbox.tools:
+            logger.info("Tools: {}", ", ".join(toolbox.tools))
+        yield Plugins(toolbox, tuple(toolbox.tools), hooks)
+
+
+def toolbox_of(settings: Settings) -> AbstractAsyncContextManager[PluginToolbox]:
+    options = {name: _expanded(name, value) for name, value in settings.tool_option.items()}
+    return open_toolbox(read_sources(settings.tools, options), by_url=settings.is_open_assistant)
+
+
+def _expanded(option: str, value: str) -> str:
+    def look_up(reference: re.Match[str]) -> str:
+        if not (found := os.environ.get(reference[1])):
+            raise ConfigError(f"--tool-option {option}: the variable {reference[1]} is not set.")
+        return found
+
+    return re.sub(r"\$\{(\w+)\}", look_up, value)

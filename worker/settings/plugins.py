@@ -1,12 +1,36 @@
 """The settings of tools and hooks."""
 
-from pydantic import Field
+import json
+from typing import Annotated, Any
 
-from worker.settings.base import Group, Items
+from pydantic import BeforeValidator, Field
+
+from worker.settings.base import Group, Items, Pairs
+
+
+def _flattened(value: Any, prefix: str = "") -> Any:
+    """In TOML, `weather.key = "..."` is a table within a table."""
+    if not isinstance(value, dict):
+        return value
+    flat = {}
+    for name, item in value.items():
+        if isinstance(item, dict):
+            flat |= _flattened(item, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = json.dumps(item, default=str) if isinstance(item, list) else item
+    return flat
 
 
 class Plugins(Group):
     """Tools"""
 
     tools: Items = Field([], repr=False)
-    """A module, Python file or URL that gives tools and hooks. Repeatable."""
+    """A plugin to load: an installed one such as calculator or clock, a module, a Python file, the URL of
+    an OpenAPI document or ai-plugin.json, mcp:URL or mcp:COMMAND. NAME= in front names it. Repeatable."""
+    tool_option: Annotated[Pairs, BeforeValidator(_flattened)] = Field({}, repr=False)
+    """PLUGIN.OPTION=VALUE, where ${NAME} stands for an environment variable. Repeatable."""
+    allow_plugin_url: Items = Field([])
+    """Let requests bring OpenAPI plugins of their own from under this URL, or from anywhere with *.
+    Repeatable."""
+    allow_plugin_network: Items = Field([])
+    """A private address or network, such as 10.1.0.0/16, that OpenAPI plugins may reach. Repeatable."""

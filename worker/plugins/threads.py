@@ -1,0 +1,114 @@
+"""Runs a plugin's code away from the worker's event loop, on threads that cannot hold up its exit."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MOST_THREADS = 64
+"""For one function. A thread cannot be stopped, so one that hangs keeps its place."""
+
+
+class _DaemonExecutor(ThreadPoolExecutor):
+    """A thread for each call. The pool's own threads would be joined at exit."""
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future = Future[T]()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except StopIteration:  # An asyncio future cannot carry it.
+                future.set_exception(RuntimeError("the function raised StopIteration"))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="plugin call", daemon=True).start()
+        return future
+
+
+_DAEMONS = _DaemonExecutor()
+
+
+def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(_DAEMONS, contextvars.copy_context().run, function)
+
+
+class PluginLoop:
+    """One plugin's own event loop, so that even an `async def` that blocks stalls nothing else."""
+
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_DAEMONS)
+        self._closing = False
+        threading.Thread(target=self._serve, name=f"plugin {name}", daemon=True).start()
+
+    async def run(self, start: Callable[[], Awaitable[T]]) -> T:
+        """Cancelling this cancels the work, and does not wait for it to stop."""
+
+        async def attempt() -> tuple[Any, BaseException | None]:
+            await asyncio.sleep(0)  # A call that was given up while the loop was blocked must not begin.
+            try:
+                return await start(), None
+            except asyncio.CancelledError:
+                raise
+            except Exception as error:
+                return None, error
+            except BaseException as error:  # `sys.exit` in a plugin ends neither this loop nor the worker.
+                return None, RuntimeError(repr(error)).with_traceback(error.__traceback__)
+
+        result, error = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(attempt(), self._loop))
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._closing = True
+        with suppress(RuntimeError):  # It saw the flag first, and is closed already.
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _serve(self) -> None:
+        # Leaving the runner cancels the tasks that the plugin left behind.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            while not self._closing:
+                with suppress(SystemExit, KeyboardInterrupt):
+                    runner.get_loop().run_forever()
+
+
+class Offloaded:
+    """A plugin's function, sync or async, as something that the worker can await."""
+
+    def __init__(self, function: Callable[..., Any], loop: PluginLoop) -> None:
+        self._function = function
+        self._loop = loop
+        self._places = asyncio.Semaphore(MOST_THREADS)
+
+    async def __call__(self, arguments: dict[str, Any]) -> Any:
+        if inspect.iscoroutinefunction(self._function):
+            return await self._loop.run(lambda: self._function(**arguments))
+        await self._places.acquire()
+        try:
+            running = in_thread(lambda: self._function(**arguments))
+        except RuntimeError:  # The system has no thread to give.
+            self._places.release()
+            raise
+        running.add_done_callback(self._free_place)
+        await asyncio.wait([running])  # Unlike a plain await, this leaves it running when we are cancelled.
+        if (error := running.exception()) is not None and not isinstance(error, Exception):
+            raise RuntimeError(repr(error)).with_traceback(error.__traceback__)
+        result = running.result()
+        # A sync decorator around an async function gives its coroutine.
+        return await self._loop.run(lambda: result) if inspect.isawaitable(result) else result
+
+    def _free_place(self, running: asyncio.Future[Any]) -> None:
+        self._places.release()
+        if not running.cancelled():
+            running.exception()  # Nobody may be left to ask, and asyncio would log its message.

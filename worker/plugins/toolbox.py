@@ -1,0 +1,84 @@
+"""All of a worker's tools and hooks, and which tools one request gets."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, fields
+
+from worker.errors import ConfigError, UnknownTool
+from worker.plugins.base import CallContext, Hooks, Selection, Tool, ToolSpec
+from worker.plugins.marks import unused_name
+from worker.plugins.sources import Plugin
+from worker.protocol import JsonObject, WorkRequest
+
+MOST_URLS = 8
+"""In one request."""
+
+Discover = Callable[[Sequence[str]], Awaitable[Sequence[Sequence[Tool] | None]]]
+"""The tools behind each of an end user's URLs, or `None` for one that is not allowed or does not load."""
+
+
+class PluginToolbox:
+    """With `by_url`, an entry that has the URL or name of one of the operator's plugins gets that plugin.
+
+    That is for Open-Assistant, which names no tools. Elsewhere it would be a way around a key's limits.
+    """
+
+    def __init__(
+        self, plugins: Sequence[Plugin], discover: Discover | None = None, *, by_url: bool = False
+    ) -> None:
+        self.plugins = plugins
+        self.tools: dict[str, Tool] = {}
+        self._discover = discover
+        self._by_url: dict[str, list[Tool]] = {}
+        owners: dict[str, str] = {}
+        for plugin in plugins:
+            source = plugin.source
+            for tool in plugin.tools:
+                if (name := tool.spec.name) in owners:
+                    raise ConfigError(
+                        f"Two tools are called {name}, in {owners[name]} and in {source.name}. Rename one, "
+                        "or give an OpenAPI or MCP plugin the option prefix."
+                    )
+                self.tools[name], owners[name] = tool, source.name
+            if by_url:
+                for url in (source.name, source.target) if source.is_url else (source.name,):
+                    self._by_url.setdefault(url, []).extend(plugin.tools)
+        self.hooks = Hooks(
+            **{
+                stage.name: [hook for plugin in plugins for hook in getattr(plugin.hooks, stage.name)]
+                for stage in fields(Hooks)
+            }
+        )
+
+    async def select(self, request: WorkRequest) -> Selection:
+        chosen: dict[str, Tool] = {}
+        urls = []
+        for wanted in request.parameters.plugins:
+            if isinstance(wanted, str):
+                if wanted not in self.tools:
+                    raise UnknownTool(f"plugins: this worker has no tool called {wanted[:64]}")
+                chosen[wanted] = self.tools[wanted]
+            elif wanted.enabled and wanted.url in self._by_url:
+                chosen |= {tool.spec.name: tool for tool in self._by_url[wanted.url]}
+            elif wanted.enabled and wanted.url not in urls:
+                urls.append(wanted.url)
+        if not (urls and self._discover):
+            return Selection(chosen, incomplete=bool(urls))
+
+        found = await self._discover(urls[:MOST_URLS])
+        # Hooks know a tool by its name, so an end user's tool never takes the name of an operator's.
+        taken = {*self.tools, *(tool.name for tool in request.parameters.tools)}
+        for tool in (tool for tools in found for tool in tools or ()):
+            taken.add(name := unused_name(tool.spec.name, taken.__contains__))
+            chosen[name] = Respecified(tool.spec.model_copy(update={"name": name}), tool)
+        return Selection(chosen, incomplete=len(urls) > MOST_URLS or None in found)
+
+
+@dataclass
+class Respecified:
+    """A tool under another name, or with other limits."""
+
+    spec: ToolSpec
+    tool: Tool
+
+    async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
+        return await self.tool(arguments, context)
