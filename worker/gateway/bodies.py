@@ -1,0 +1,181 @@
+"""What every request body shares: its JSON, and our options by name. No I/O."""
+
+import difflib
+import re
+from codecs import BOM_UTF8
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from worker.errors import InvalidRequest
+from worker.gateway.options import DEEPEST_NESTING, MOST_COPIES, MOST_JSON_VALUES
+from worker.protocol import Name, SamplingParameters, WorkParameters
+
+Json = dict[str, Any]
+Copies = Annotated[int, Field(ge=1, le=MOST_COPIES)]
+
+# Routes ask for the prompt's tokens in their own way, and only for a prompt that the caller wrote.
+OPTIONS = frozenset({*SamplingParameters.model_fields, *WorkParameters.model_fields}) - {
+    *("sampling_parameters", "prompt_logprobs")
+}
+_OUR_FIELD = re.compile(r"(^|; )(?:parameters\.)?(?:sampling_parameters\.)?(\w+)(?=[.:])")
+
+
+def parse_json(data: bytes) -> Json:
+    try:
+        body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion" in str(error):
+            raise _too_deep() from None
+        raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    level: list[Any] = [body]
+    values = 0
+    for _ in range(DEEPEST_NESTING):
+        if (values := values + sum(map(len, level))) > MOST_JSON_VALUES:
+            raise InvalidRequest(f"The body has more than {MOST_JSON_VALUES} values.")
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return body
+    raise _too_deep()
+
+
+def _too_deep() -> InvalidRequest:
+    return InvalidRequest(f"The body is nested more than {DEEPEST_NESTING} levels deep.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What a request asks of the fleet: `copies` replies to each input."""
+
+    model: str | None
+    inputs: Sequence[str | list[Json]]
+    copies: int
+    options: Json
+    priority: int | None
+    deadline: float | None
+    user: str | None
+    metadata: Json
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The caller's names for our fields."""
+
+    def options_for(self, copy: int) -> Json:
+        """Copies with one seed would all be the same."""
+        seed = self.options.get("seed")
+        return self.options if seed is None else {**self.options, "seed": (seed + copy) % 2**64}
+
+    def respell(self, message: str) -> str:
+        """An error's message, with the fields named as in the request."""
+        return _OUR_FIELD.sub(lambda found: found[1] + self.spellings.get(found[2], found[2]), message)
+
+
+class Part(BaseModel):
+    """Clients send an unset option as null, so a null counts as absent."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {name: value for name, value in given.items() if value is not None}
+        return given
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            raise InvalidRequest.from_validation(error) from None
+
+
+class Options(Part):
+    """Options that a subclass does not declare go to `Client.submit` as they are, which checks them."""
+
+    model_config = ConfigDict(extra="allow")
+    without_effect: ClassVar[frozenset[str]] = frozenset()
+    """Fields that concern only the original service's storage, billing or speed."""
+    unsupported: ClassVar[Mapping[str, str]] = {}
+    """Fields that are refused, each with the reason."""
+
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Any = []
+    priority: int | None = None
+    deadline: float | None = None
+    user: Name | None = None
+    metadata: Json = {}
+
+    def _order(
+        self,
+        model: str | None,
+        inputs: Sequence[str | list[Json]],
+        copies: int,
+        translated: Json,
+        spellings: Mapping[str, str],
+    ) -> Order:
+        options = self._passed_on()
+        spellings = {ours: theirs for ours, theirs in spellings.items() if ours not in options}
+        for name, value in translated.items():
+            if value is not None and options.setdefault(name, value) != value:
+                raise InvalidRequest(f"{name}: the request also gives it under another name")
+        return Order(
+            model=model,
+            inputs=inputs,
+            copies=copies,
+            options=options,
+            priority=self.priority,
+            deadline=self.deadline,
+            user=self.user,
+            metadata=self.metadata,
+            spellings=spellings,
+        )
+
+    def _passed_on(self) -> Json:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        options: Json = {"stop": [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops}
+        if self.seed not in (None, -1):
+            options["seed"] = self.seed
+        for name, value in (self.model_extra or {}).items():
+            if name in OPTIONS:
+                options[name] = value
+            elif name in self.unsupported:
+                if value:
+                    raise InvalidRequest(f"{name}: {self.unsupported[name]}")
+            elif name not in self.without_effect:
+                nearest = difflib.get_close_matches(name[:64], {*OPTIONS, *type(self).model_fields}, n=1)
+                advice = f". Did you mean {nearest[0]}?" if nearest else ""
+                raise InvalidRequest(f"{name[:64]}: there is no such field{advice}")
+        if isinstance(biases := options.get("logit_bias"), list):  # TGI's form: a bias for each token id
+            options["logit_bias"] = {token: bias for token, bias in enumerate(biases) if bias}
+        return options
+
+
+class GrammarFormat(Part):
+    """OpenAI's `response_format`, and TGI's `grammar` in its old and new forms."""
+
+    type: str
+    value: Any = None
+    json_schema: Json = {}
+
+    def grammar(self, field: str) -> Json | None:
+        if self.type == "text":
+            return None
+        if self.type == "regex":
+            return {"type": "regex", "value": self.value}
+        if self.type not in ("json", "json_object", "json_schema"):
+            raise InvalidRequest(f"{field}.type: use text, json_object, json_schema, json or regex")
+        schema = self.value
+        if isinstance(schema, str):
+            try:
+                schema = parse_json(schema.encode())
+            except InvalidRequest:
+                raise InvalidRequest(f"{field}.value: it is not a JSON schema") from None
+        if self.type == "json_schema":
+            wrapper = self.json_schema or schema
+            if not isinstance(wrapper, dict) or (schema := wrapper.get("schema")) is None:
+                raise InvalidRequest(f"{field}.json_schema: it needs a schema")
+        return {"type": "json", "value": {"type": "object"} if schema is None else schema}

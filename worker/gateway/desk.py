@@ -1,0 +1,131 @@
+"""Places orders on a caller's behalf, within what that caller may do, and follows their replies."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from loguru import logger
+
+from worker.client import Client, Reply
+from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable
+from worker.gateway.bodies import Order
+from worker.gateway.failures import Forbidden
+from worker.gateway.keys import Caller
+from worker.protocol import Event
+from worker.telemetry.traces import span, trace_headers
+
+T = TypeVar("T")
+
+RECONNECT_DELAY = 0.1
+
+
+def check_rights(order: Order, caller: Caller) -> None:
+    if order.priority is not None and order.priority > caller.max_priority:
+        raise Forbidden(f"priority: this key may ask for at most {caller.max_priority}")
+    if caller.max_open and len(order.inputs) * order.copies > caller.max_open:
+        raise InvalidRequest(f"n: this key may have at most {caller.max_open} open replies")
+    if order.options.get("extra") and not caller.operator:
+        raise Forbidden("extra: only an operator's key may pass options straight to a model server")
+    if not isinstance(plugins := order.options.get("plugins", []), list):
+        raise InvalidRequest("plugins: give a list of the names of tools")
+    for plugin in plugins:
+        if isinstance(plugin, str) and not caller.may_use(plugin):
+            raise Forbidden(f"plugins: this key may not use {plugin[:64]}")
+        if not isinstance(plugin, str) and not caller.plugin_urls:
+            raise Forbidden("plugins: this key may not give plugins by URL")
+
+
+class Desk:
+    def __init__(self, client: Client, *, outage_timeout: float) -> None:
+        self._client = client
+        self._outage_timeout = outage_timeout
+        self._errands: set[asyncio.Task[Any]] = set()
+
+    async def close(self, timeout: float) -> None:
+        """Let the cancels that are under way reach Redis."""
+        if self._errands:
+            await asyncio.wait(self._errands, timeout=timeout)
+        for errand in self._errands:
+            errand.cancel()
+
+    async def submit(
+        self,
+        order: Order,
+        caller: Caller,
+        model: str,
+        trace: Mapping[str, str],
+        *,
+        number: int = 0,
+        idempotency_key: str | None = None,
+    ) -> Reply:
+        """One of the order's replies, which are numbered input by input."""
+        check_rights(order, caller)
+        with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=trace):
+            return await self._client.submit(
+                order.inputs[number // order.copies],
+                model=model,
+                tenant=caller.tenant,
+                user=order.user,
+                metadata=order.metadata,
+                priority=min(0, caller.max_priority) if order.priority is None else order.priority,
+                deadline=order.deadline,
+                idempotency_key=idempotency_key,
+                max_open=caller.max_open,
+                trace=trace_headers() or trace,
+                **order.options_for(number % order.copies),
+            )
+
+    @asynccontextmanager
+    async def bound_replies(
+        self, order: Order, caller: Caller, model: str, trace: Mapping[str, str]
+    ) -> AsyncIterator[list[Reply]]:
+        """All of the order's replies. They are cancelled if the block fails, or its reader leaves."""
+        submits: list[asyncio.Task[Reply]] = []
+        try:
+            for number in range(len(order.inputs) * order.copies):
+                submits.append(self._start(self.submit(order, caller, model, trace, number=number)))
+                # A submit that is cancelled in flight may still queue its job, and we would not know its id.
+                await asyncio.wait(submits[-1:])
+                submits[-1].result()
+            yield [submit.result() for submit in submits]
+        except BaseException:
+            self._start(self._cancel(submits))
+            raise
+
+    async def events(self, reply_id: str, after: str | None = None) -> AsyncGenerator[Event, None]:
+        """A reply's events, across a restart or failover of Redis."""
+        while True:
+            try:
+                async with aclosing(aiter(self._client.follow(reply_id, after=after))) as events:
+                    async for event in events:
+                        after = event.cursor
+                        yield event
+                return
+            except QueueUnavailable:
+                if await self._stays_away(reply_id):
+                    raise
+
+    async def _stays_away(self, reply_id: str) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._outage_timeout):
+                while True:
+                    await asyncio.sleep(RECONNECT_DELAY)
+                    with suppress(QueueUnavailable):
+                        await self._client.follow(reply_id).position()
+                        return False
+        return True
+
+    async def _cancel(self, submits: Sequence[asyncio.Task[Reply]]) -> None:
+        for reply in await asyncio.gather(*submits, return_exceptions=True):
+            if isinstance(reply, Reply):
+                try:
+                    await self._client.cancel(reply.id)
+                except ChatWorkerError as error:
+                    logger.warning("Reply {} has no reader, and could not be cancelled: {}", reply.id, error)
+
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+        return task

@@ -1,0 +1,28 @@
+"""A gateway's Prometheus metrics: its own requests, and the fleet's gauges."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from worker.telemetry import metrics
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+for _gauge in (metrics.QUEUE_WAITING, metrics.QUEUE_RUNNING, metrics.QUEUE_WORKERS, metrics.QUEUE_POISONED):
+    REGISTRY.register(_gauge)
+
+REQUESTS = Counter(
+    "chat_worker_gateway_requests",
+    "Requests that ended. Status 499 is a caller that left.",
+    ("route", "method", "status"),
+    registry=REGISTRY,
+)
+DURATION = Histogram(
+    "chat_worker_gateway_request_seconds",
+    "From a request's start to its last byte.",
+    ("route",),
+    buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 5, 10, 30, 60, 300),
+    registry=REGISTRY,
+)
+ERRORS = Counter(
+    "chat_worker_gateway_errors", "Errors sent to callers, inside a stream too.", ("code",), registry=REGISTRY
+)
+OPEN_STREAMS = Gauge("chat_worker_gateway_open_streams", "Event streams that are open.", registry=REGISTRY)

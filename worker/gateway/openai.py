@@ -1,0 +1,148 @@
+"""The routes for OpenAI's clients, which TGI's clients use for chat too."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from aiohttp import web
+
+from worker.client import Reply
+from worker.coordinators.redis.status import QueueStatus
+from worker.gateway import openai_shapes as shapes
+from worker.gateway.bodies import Json
+from worker.gateway.catalog import PLACEHOLDERS
+from worker.gateway.exchange import Exchange
+from worker.gateway.keys import Caller
+from worker.gateway.openai_bodies import ChatBody, CompletionBody, OpenAiBody
+from worker.gateway.openai_shapes import Reader
+from worker.gateway.relay import Translator, collect, relay
+from worker.gateway.stream import frame
+from worker.gateway.tokens import Outcome, best_first
+
+FINGERPRINT = "chat-worker"
+
+
+async def chat_completions(exchange: Exchange) -> web.StreamResponse:
+    given = await exchange.body()
+    reader = _recognize(exchange, given)
+    body = ChatBody.read(given)
+    scored, hints = body.wants_logprobs, body.dropped_options
+    async with exchange.bound_replies(body.order()) as (model, replies):
+        head = _head(
+            "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model, replies
+        )
+        if body.stream:
+            chunks = [shapes.ChatChunks(head, i, reader, scored=scored, hints=hints) for i in range(body.n)]
+            return await _stream(exchange, body, reader, head, replies, chunks)
+        outcomes = await collect(exchange.gateway.desk, replies, with_tokens=scored)
+    choices = [shapes.chat_choice(index, outcome, scored=scored) for index, outcome in enumerate(outcomes)]
+    return exchange.respond({**head, "choices": choices, **_totals(outcomes, body.n, hints)})
+
+
+async def completions(exchange: Exchange) -> web.StreamResponse:
+    given = await exchange.body()
+    reader = _recognize(exchange, given)
+    body = CompletionBody.read(given)
+    order, scored = body.order(), body.logprobs is not None
+    echoes = [prompt if body.echo else "" for prompt in body.prompt]
+    async with exchange.bound_replies(order) as (model, replies):
+        head = _head("cmpl", "text_completion", model, replies)
+        if body.stream:
+            chunks = [
+                shapes.TextChunks(head, index, reader, scored=scored, echo=echoes[index // body.n])
+                for index in range(len(replies))
+            ]
+            return await _stream(exchange, body, reader, head, replies, chunks)
+        outcomes = await collect(exchange.gateway.desk, replies, with_tokens=order.options["logprobs"])
+
+    if body.only_scores:
+        outcomes = list(map(_without_answer, outcomes))
+    choices: list[Json] = []
+    for number, echo in enumerate(echoes):
+        candidates = outcomes[number * order.copies :][: order.copies]
+        for outcome in best_first(candidates)[: body.n] if order.copies > body.n else candidates:
+            scores = shapes.TextScores().of(outcome.prompt, outcome.tokens) if scored else None
+            reason = shapes.finish_reason(outcome.final)
+            choices.append(shapes.text_choice(len(choices), echo + outcome.final.text, scores, reason))
+    return exchange.respond({**head, "choices": choices, **_totals(outcomes, order.copies)})
+
+
+async def list_models(exchange: Exchange) -> web.Response:
+    caller, gateway = exchange.caller(), exchange.gateway
+    queues = await gateway.client.status(await gateway.catalog.names())
+    queues.sort(key=lambda queue: queue.model != gateway.catalog.default)
+    return exchange.respond({"object": "list", "data": [_model(queue, caller) for queue in queues]})
+
+
+async def show_model(exchange: Exchange) -> web.Response:
+    caller, gateway = exchange.caller(), exchange.gateway
+    [queue] = await gateway.client.status(
+        [await gateway.catalog.resolve(exchange.request.match_info["name"])]
+    )
+    return exchange.respond(_model(queue, caller))
+
+
+def _model(queue: QueueStatus, caller: Caller) -> Json:
+    tools = {tool for worker in queue.workers if worker.activity != "missing" for tool in worker.tools}
+    return {
+        "id": queue.model,
+        "object": "model",
+        "created": 0,
+        "owned_by": FINGERPRINT,
+        "tools": sorted(filter(caller.may_use, tools)),
+    }
+
+
+def _recognize(exchange: Exchange, body: Json) -> Reader:
+    """TGI's own manual has people send `model: "tgi"` from other clients too, but those name themselves."""
+    model, agent = body.get("model"), exchange.request.headers.get("User-Agent", "")
+    if not isinstance(model, str) or model not in PLACEHOLDERS or re.search("(?i)openai", agent):
+        return Reader.OPENAI
+    if "hf_hub" in agent:
+        exchange.for_tgi = True
+    if "hf_hub" in agent or model != "tgi":
+        return Reader.OPENAI
+    exchange.for_tgi, exchange.reads_only_events = True, body.get("stream") is True
+    # It sends every option that it knows, if only as null.
+    return Reader.TEXT_GENERATION if "tool_prompt" in body else Reader.TEXT_GENERATION_0_7
+
+
+def _head(prefix: str, kind: str, model: str, replies: Sequence[Reply]) -> Json:
+    return {
+        "id": f"{prefix}-{replies[0].id}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+        "system_fingerprint": FINGERPRINT,
+    }
+
+
+def _totals(outcomes: Sequence[Outcome], copies: int, hints: Sequence[str] = ()) -> Json:
+    finals = [outcome.final for outcome in outcomes]
+    names = [name for final in finals for name in final.dropped_options]
+    return {"usage": shapes.usage(finals, copies), **shapes.dropped([*names, *hints])}
+
+
+def _without_answer(outcome: Outcome) -> Outcome:
+    """A worker makes at least one token, which a request to score the prompt did not ask for."""
+    usage = replace(outcome.final.usage, completion_tokens=0)
+    final = replace(outcome.final, text="", finish_reason="length", usage=usage)
+    return Outcome(final=final, prompt=outcome.prompt)
+
+
+async def _stream(
+    exchange: Exchange,
+    body: OpenAiBody,
+    reader: Reader,
+    head: Json,
+    replies: Sequence[Reply],
+    translators: Sequence[Translator],
+) -> web.StreamResponse:
+    async with exchange.open_stream() as stream:
+        finals = await relay(exchange.gateway.desk, replies, translators, stream)
+        if body.stream_options.include_usage:
+            await stream.write(frame({**head, "choices": [], "usage": shapes.usage(finals, body.n)}))
+        if reader is Reader.OPENAI:
+            await stream.write(b"data: [DONE]\n\n")
+    return stream.response

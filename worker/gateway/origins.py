@@ -1,0 +1,69 @@
+"""Which sites and host names may reach a gateway. No I/O."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from worker.errors import ConfigError
+from worker.gateway.failures import Forbidden
+from worker.gateway.options import GatewayOptions
+
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Origins:
+    """Raises `ConfigError` for a set-up that would let strangers in unasked."""
+
+    def __init__(self, options: GatewayOptions) -> None:
+        if not (options.keys or options.allow_anonymous or is_loopback(options.host)):
+            raise ConfigError(
+                f"Anyone who reaches {options.host} could use the fleet. "
+                "Give --keys-file, or pass --allow-anonymous."
+            )
+        self._has_keys = bool(options.keys)
+        self._origins = {_as_browsers_send(origin) for origin in options.cors_origins}
+        self._hosts = {"localhost", *map(_host_name, (options.host, *options.allowed_hosts))}
+
+    def may_read(self, origin: str) -> bool:
+        return "*" in self._origins or origin in self._origins
+
+    def check(self, host: str, origin: str | None) -> None:
+        """Without keys, all that stops a web page from using a visitor's gateway. Raises `Forbidden`."""
+        if self._has_keys:
+            return
+        name = _host_name(host)
+        # A stranger's page can make its own name resolve to us, but cannot have our address as its name.
+        if not (name in self._hosts or "*" in self._hosts or _is_address(name)):
+            raise Forbidden("Host: this gateway does not go by that name. See --allowed-host.")
+        if origin is not None and origin.partition("://")[2] != host.lower() and not self.may_read(origin):
+            raise Forbidden("Origin: that site may not use this gateway. See --cors-origin.")
+
+
+def _as_browsers_send(origin: str) -> str:
+    if origin == "*":
+        return origin
+    scheme, _, host = origin.lower().rstrip("/").partition("://")
+    if not host or "/" in host or "*" in host:
+        raise ConfigError("--cors-origin: write an origin such as https://chat.example.com, or *.")
+    return f"{scheme}://{host.removesuffix(_DEFAULT_PORTS.get(scheme, ''))}"
+
+
+def _host_name(host: str) -> str:
+    try:
+        return (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
