@@ -73,7 +73,7 @@ async def load_template(settings: Settings, capabilities: Capabilities) -> ChatT
         return ChatTemplate(_load_tokenizer(settings, capabilities), settings.chat_template)
 
     template = await asyncio.to_thread(load)
-    if capabilities.input != "messages" and template.name == "oasst" and settings.chat_template is None:
+    if capabilities.input != "messages" and template.is_fallback:
         logger.warning("There is no chat template, so chats use the oasst format. See --chat-template.")
     return template
 

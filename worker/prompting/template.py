@@ -34,9 +34,10 @@ class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase | None", choice: str | None = None) -> None:
         self.tokenizer = tokenizer
         self._eos = str(getattr(tokenizer, "eos_token", None) or FALLBACK_EOS)
-        if choice is None and not getattr(tokenizer, "chat_template", None):
+        self.is_fallback = choice is None and not getattr(tokenizer, "chat_template", None)
+        if self.is_fallback:
             choice = "oasst"
-        self.name = choice or "the model's own"
+        self.name = f"the {choice}" if choice else "its own"
         self._source = _read_source(choice, self._eos) if choice else None
         self.turn_markers = FORMATS[choice].markers(self._eos) if choice in FORMATS else [self._eos]
 
