@@ -6,6 +6,7 @@ all on loopback.
 
 import argparse
 import asyncio
+import signal
 import sys
 import time
 
@@ -22,6 +23,7 @@ def main() -> int:
     if not 1 <= arguments.faults <= arguments.replies:
         parser.error("--faults must be at least 1, and at most --replies")
 
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # leave no process behind
     started = time.monotonic()
     report = asyncio.run(run_chaos(**vars(arguments)))
     print(f"{report.faults.total()} faults, seed {arguments.seed}, {time.monotonic() - started:.0f} s")

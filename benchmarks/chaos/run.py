@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from time import monotonic
@@ -16,6 +17,7 @@ from tests.takeover.fleet import Fleet, on_tgi
 PIECES = 24
 TOKEN_DELAY = 0.03
 KEYS_EXPIRE_WITHIN = 10.0
+PROGRESS_EVERY = 20
 # A worker's fault is what the project is about, so those come more often. A poison job is six kills.
 _WEIGHTS = {"kill -9": 4, "freeze": 4, "drain": 3}
 
@@ -81,6 +83,8 @@ async def _storm(
             part, fault_dice = parts[kind], random.Random(dice.random())
             if part in latest:
                 await latest[part]
+            if number and number % PROGRESS_EVERY == 0:
+                print(f"{number} of {faults} faults, {traffic.outcomes.total()} replies", file=sys.stderr)
             size = replies * (number + 1) // faults - replies * number // faults
             await until(lambda size=size: len(traffic.open) <= size, deadline=2 * HANGING_AFTER)
             batch = [traffic.new_chat() for _ in range(size)]

@@ -86,7 +86,7 @@ class RedisServer:
 
     def start(self):
         command = ["redis-server", self._folder / "redis.conf", *["--sentinel"] * self._sentinel]
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
 
         def is_up():
             if self.process.poll() is not None:
