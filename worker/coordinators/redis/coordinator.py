@@ -89,7 +89,8 @@ class RedisCoordinator(Coordinator):
     async def __aenter__(self) -> Self:
         channels = [self._queue.channel("work"), self._queue.channel(f"worker:{self.worker_id}")]
         try:
-            _warn_of_eviction(await check_redis(self._servers, self._queue))
+            if warning := eviction_warning(await check_redis(self._servers, self._queue)):
+                logger.warning(warning)
             self._background.start(
                 self._servers.listen(self._queue, channels, self._note_subscription, self._hear)
             )
@@ -326,12 +327,10 @@ class RedisCoordinator(Coordinator):
             await lease.wait_until(lambda: lease.is_open and lease.stored == len(lease.entries))  # noqa: B023
 
 
-def _warn_of_eviction(info: dict[str, str]) -> None:
+def eviction_warning(info: dict[str, str]) -> str | None:
+    """What to tell the operator of a server with this INFO, if it can drop our keys."""
     policy = info.get("maxmemory_policy", "noeviction")
-    if policy != "noeviction" and info.get("maxmemory") != "0":
-        at_risk = "jobs and replies" if policy.startswith("allkeys") else "finished replies"
-        logger.warning(
-            "Redis has maxmemory-policy {}, so it may drop {} when it is full. Set it to noeviction.",
-            policy,
-            at_risk,
-        )
+    if policy == "noeviction" or info.get("maxmemory") == "0":
+        return None
+    at_risk = "jobs and replies" if policy.startswith("allkeys") else "finished replies"
+    return f"Redis has maxmemory-policy {policy}, so it may drop {at_risk} when it is full. Set it to noeviction."

@@ -71,7 +71,7 @@ class Node:
 
     async def probe(self, timeout: float) -> None:
         """Refresh `info`. It stays empty for a server that lacks or forbids INFO."""
-        sections = ("server", "memory", "replication", "cluster")
+        sections = ("server", "memory", "persistence", "replication", "cluster")
         replies = await self._exchange([("PING",), *(("INFO", name) for name in sections)], timeout)
         if isinstance(replies[0], Exception):
             with self._translated():
