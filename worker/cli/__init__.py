@@ -1,5 +1,22 @@
 """The `chat-worker` command."""
 
-from worker.cli.app import main
+import gc
+import os
+import sys
 
-__all__ = ["main"]
+from worker.errors import ChatWorkerError, ConfigError
+
+
+def main() -> None:
+    """Turns our errors into one line and an exit status."""
+    # At the default of 700, a tenth of start-up goes into looking for garbage among new modules.
+    gc.set_threshold(20_000)
+    # Otherwise transformers greets every relay worker with a warning that torch is missing.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from worker.cli.app import app
+
+    try:
+        app(prog_name="chat-worker")
+    except ChatWorkerError as error:
+        print(f"chat-worker: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,6 +1,7 @@
 """What `chat-worker run` does."""
 
 import asyncio
+import gc
 from contextlib import AsyncExitStack, suppress
 
 from worker.launch.assembly import Worker, open_worker
@@ -28,6 +29,8 @@ async def serve(settings: Settings) -> None:
 
                 await stack.enter_async_context(serve_own_probes(settings, settings.port, lambda: worker))
             worker = await stack.enter_async_context(open_worker(settings))
+            # What is loaded by now stays, and scanning it again would pause every stream.
+            gc.freeze()
             await worker.runner.run()
 
     def stop() -> None:

@@ -19,7 +19,7 @@ def load_tokenizer(
     class, which splits some text differently and imports torch, so it is only the fallback.
     """
     import transformers
-    from transformers.utils.hub import cached_file
+    from transformers.utils.hub import cached_file, extract_commit_hash
 
     revision = revision or "main"
 
@@ -28,11 +28,13 @@ def load_tokenizer(
 
     tokenizer: PreTrainedTokenizerBase
     with explain_loading(name):
-        if find("tokenizer.json") is None:
+        if (found := find("tokenizer.json")) is None:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=trust_remote_code
             )
         else:
+            # Asked for a commit, the hub's cache answers for the other files without a request each.
+            revision = extract_commit_hash(found, None) or revision
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, revision=revision)
         if tokenizer.eos_token is None and (config_file := find("config.json")):
             _adopt_special_tokens(tokenizer, Path(config_file))

@@ -33,7 +33,8 @@ class Journal:
         """The event that ended the last whole pass."""
         self.rounds = 0
         """How many passes ended in calls."""
-        self.open_pass: list[TokenResponse] = []
+        self.open_pass: list[tuple[str, int, bool, bool]] = []
+        """Its raw tokens. Plain tuples are small, and the garbage collector passes over them."""
         self.reasoning_events = 0
         """Since the last whole pass."""
         self.first_token_at: float | None = None
@@ -58,7 +59,8 @@ class Journal:
         match event:
             case TokenResponse(finish_reason=None):
                 if event.generated:
-                    self.open_pass.append(event)
+                    text = event.text if event.raw_text is None else event.raw_text
+                    self.open_pass.append((text, event.token_id, event.special, event.reasoning))
             case TokenResponse():
                 self.ending, self._settled_text = event, self.tally.text
                 self.rounds += bool(event.calls)
@@ -78,13 +80,9 @@ class Journal:
         """The open pass, as the backend gave it."""
         return [
             Token(
-                text=event.text if event.raw_text is None else event.raw_text,
-                id=-1 if self._ids_are_foreign else event.token_id,
-                logprob=event.log_prob,
-                special=event.special,
-                reasoning=event.reasoning,
+                text=text, id=-1 if self._ids_are_foreign else token_id, special=special, reasoning=reasoning
             )
-            for event in self.open_pass
+            for text, token_id, special, reasoning in self.open_pass
         ]
 
     async def restart_pass(self) -> None:

@@ -1,0 +1,1 @@
+"""What a worker costs in front of a remote model."""
