@@ -12,6 +12,7 @@ from tests.deploy.programs import find, output_of
 from tests.support.processes import ROOT, clean_environment
 
 DEPLOY = ROOT / "deploy"
+MANUAL = ROOT / "docs/operating.md"
 GATEWAY_KEY = "a-key-for-the-tests"
 SECRET = {
     "redis-password": "a-password-for-the-tests",

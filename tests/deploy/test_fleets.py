@@ -1,5 +1,6 @@
 """The Compose files and the Kubernetes manifests, against their schemas and against the program."""
 
+import re
 import signal
 from contextlib import asynccontextmanager
 
@@ -8,9 +9,19 @@ import kubernetes_validate
 import pytest
 import typer.main
 
-from tests.deploy.fleets import FLEETS, GATEWAY_KEY, SECRET, container_of, manifest, manifests, pod_of
+from tests.deploy.fleets import (
+    DEPLOY,
+    FLEETS,
+    GATEWAY_KEY,
+    MANUAL,
+    SECRET,
+    container_of,
+    manifest,
+    manifests,
+    pod_of,
+)
 from tests.deploy.programs import find, output_of
-from tests.support.processes import clean_environment, command
+from tests.support.processes import ROOT, clean_environment, command
 from tests.support.redis_servers import RedisServer
 from tests.support.waiting import until
 from worker import Client
@@ -169,3 +180,16 @@ def test_keda_scales_the_workers_from_zero_on_their_own_queue():
         "secretTargetRef"
     ]
     assert (login["parameter"], SECRET[login["key"]]) == ("password", worker.coordinator_key)
+
+
+def test_the_manual_and_the_comments_name_only_real_settings():
+    paths = [MANUAL, ROOT / "Dockerfile", *DEPLOY.rglob("*.yaml")]
+    text = "".join(path.read_text() for path in paths)
+    names = set(map(str.lower, re.findall(r"CHAT_WORKER_(\w+)", text)))
+    names |= {flag.replace("-", "_") for flag in re.findall(r"(?:`|(?:aise|ower|needs|'s) )--([\w-]+)", text)}
+    assert names - Settings.model_fields.keys() == {"json"}
+
+
+def test_the_manual_creates_the_secret_that_the_manifests_read():
+    created = re.findall(r"--from-\w+=([\w.-]+)", MANUAL.read_text())
+    assert sorted(created) == sorted(SECRET)

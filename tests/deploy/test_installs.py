@@ -30,6 +30,7 @@ from worker import Client
 
 HI = [{"role": "user", "content": "Hi"}]
 HAS_KERNEL = (sys.platform, platform.machine()) == ("linux", "x86_64") and bool(shutil.which("c++"))
+RUNS_KERNEL = HAS_KERNEL and "avx2" in Path("/proc/cpuinfo").read_text()
 DEVELOPMENT = Path(sysconfig.get_path("purelib"))
 # Compiling every dependency's modules would take longer than all the rest.
 OUTSIDE = clean_environment({"PYTHONPATH": "", "PIP_COMPILE": "false"})
@@ -168,7 +169,7 @@ def test_the_images_name_only_extras_that_exist(relay):
     assert set(",".join(lists).split(",")) == extras - {"dev"}
 
 
-async def test_the_relay_image_serves_without_torch_is_healthy_and_stops_at_sigterm(relay, tmp_path):
+async def test_the_relay_image_serves_without_torch_is_healthy_and_stops_at_sigterm(relay, root, tmp_path):
     assert not list(relay.packages.glob("torch*"))
     image, port = read_images()["relay"], {"CHAT_WORKER_PORT": str(free_port())}
     init, *command = image.command()
@@ -187,7 +188,7 @@ async def test_the_relay_image_serves_without_torch_is_healthy_and_stops_at_sigt
                 assert final.text == tgi.text_for(tgi.requests[0].inputs)
                 container.signal(signal.SIGTERM)
                 assert (await container.wait(), "Draining" in container.log) == (0, True)
-    assert list(Path(relay.environment["HF_HOME"]).glob("hub/models--*/snapshots/*/tokenizer.json"))
+    assert list(root.glob("data/hub/models--*/snapshots/*/tokenizer.json"))
 
 
 async def check_that_it_serves(install, checkout, folder, *, with_kernel):
@@ -230,7 +231,7 @@ async def test_the_wheel_answers_with_the_real_model(with_torch, tmp_path):
     options = [f"--model={SMOLLM}", "--device=cpu", "--temperature=0", "--max-tokens=12", "--log-level=info"]
     chat = await with_torch.run(["chat-worker", "chat", *options, "What is the capital of France?"], tmp_path)
     assert (chat.returncode, "Paris" in chat.stdout) == (0, True)
-    assert ("on the native" in chat.log) == (HAS_KERNEL and "avx2" in Path("/proc/cpuinfo").read_text())
+    assert ("on the native" in chat.log) == RUNS_KERNEL
 
 
 @pytest.mark.parametrize(
