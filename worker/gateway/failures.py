@@ -62,7 +62,7 @@ _STATUSES = {
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _TGI_TYPES = {400: "validation", 413: "validation", 429: "overloaded", 503: "overloaded"}
 _CUT_SHORT = {"stream_broken", "reply_diverged", "reply_lost", "deadline_exceeded"}
-_FIELD = re.compile(r"([\w.-]+): ")
+_FIELD = re.compile(r"([\w.-]+?)(?:\.\[key\])?: ")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from worker.client import Client
 from worker.errors import QueueUnavailable
 from worker.gateway.options import GatewayOptions
 from worker.gateway.server import Listening, listen
+from worker.host import usable_cores
 from worker.launch.children import Children
 from worker.launch.embedded_queue import embedded_queue
 from worker.launch.process import on_signals
@@ -42,8 +43,6 @@ async def serve_all(settings: Settings, options: GatewayOptions) -> None:
 
 
 async def _serve_all(settings: Settings, options: GatewayOptions) -> None:
-    from worker.host import usable_cores
-
     async with AsyncExitStack() as stack:
         if has_own_queue := settings.coordinator is None:
             url = await stack.enter_async_context(embedded_queue())
