@@ -41,9 +41,8 @@ async def cpu(backend: str, rounds: int) -> None:
                     costs[name].append((relay.cpu_seconds() - before) / (STREAMS * tokens) * 1e6)
             for name, samples in costs.items():
                 ratio = statistics.median(a / b for a, b in zip(samples, costs["bare loop"], strict=True))
-                print(
-                    f"{STREAMS} streams {prompt}, {name}: {statistics.median(samples):.1f} µs a token, {ratio:.2f}x"
-                )
+                cost = statistics.median(samples)
+                print(f"{STREAMS} streams {prompt}, {name}: {cost:.1f} µs a token, {ratio:.2f}x")
 
 
 async def delays_of(client: Client, tokens: int, *, after: float, follow: bool) -> list[float]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from worker.backends.base import Backend
+from worker.coordinators.redis.coordinator import eviction_warning
 from worker.errors import ChatWorkerError, ConfigError
 from worker.interface import Capabilities, GenerateStreamParameters, GenerateStreamRequest
 from worker.launch.coordinator import reach_redis, with_model_config
@@ -68,8 +69,8 @@ class _Checkup:
 
     async def redis(self) -> str:
         info = await reach_redis(self._settings)
-        if info.get("maxmemory_policy", "noeviction") != "noeviction" and info.get("maxmemory") != "0":
-            self.warnings.append("A full Redis would drop jobs. Set maxmemory-policy to noeviction.")
+        if warning := eviction_warning(info):
+            self.warnings.append(warning)
         if info.get("aof_enabled") == "0":
             self.warnings.append("A restart of Redis would lose jobs and replies. Set appendonly to yes.")
         return f"Redis {info.get('redis_version', '')} answers."
