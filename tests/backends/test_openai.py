@@ -279,3 +279,10 @@ async def test_a_hosted_api_is_checked_again_as_soon_as_it_fails():
         server.loading = True
         with pytest.raises(BackendUnavailable, match="loading"):
             await backend.ready()
+
+
+async def test_a_failure_after_the_finish_reason_loses_only_the_usage():
+    stream = sse({"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}, {"error": "no usage"})
+    async with serving(faults=[Raw(stream)]) as (_, backend):
+        items = await collect(backend, HI)
+    assert (text_of(items), items[-1].details.generated_tokens) == ("a", 1)

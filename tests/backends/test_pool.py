@@ -192,3 +192,24 @@ async def test_a_wrong_key_for_all_is_a_configuration_error(servers):
     async with await pool_of(servers) as pool:
         with pytest.raises(ConfigError, match="needs credentials"):
             await pool.ready()
+
+
+async def test_probes_do_not_cut_a_rest_short(pool, servers, monkeypatch):
+    monkeypatch.setattr(pool_module, "jittered_delays", lambda *bounds: iter([3600]))
+    home = await served_by(pool, servers, chat("Hi"))
+    home.faults.append(ErrorEvent())
+    with pytest.raises(StreamBroken):
+        await collect(pool, chat("Hi"))
+    home.paths.clear()
+
+    async def probed_twice():
+        await pool.ready()
+        return home.paths.count("/health") >= 2
+
+    await until(probed_twice)
+    assert await loads_with(pool, servers, [chat(f"A {n}") for n in range(4)]) == [0, 2, 2]
+
+
+async def test_rendered_turns_are_kept_together_by_their_conversation(pool, servers):
+    homes = {(await served_by(pool, servers, f"Turn {n}", conversation="Hi")).port for n in range(12)}
+    assert len(homes) == 1

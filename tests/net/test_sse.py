@@ -71,3 +71,18 @@ def test_an_endless_line_or_event_raises(piece):
 
 def test_the_bound_is_for_one_event_and_ignores_keep_alives():
     assert len(parse(b":\n" * 500 + b"data: 0123456789\n\n" * 500, max_event_bytes=16)) == 500
+
+
+@pytest.mark.parametrize(
+    ("before", "fields"),
+    [
+        (b"", {"data": "b"}),
+        (b"data: a\n", {"data": "a\nb"}),
+        (b"event: error\n", {"event": "error", "data": "b"}),
+        (b"data: a ", {"data": "a data: b"}),
+    ],
+)
+def test_a_chunk_that_looks_like_a_whole_event_may_end_an_open_one(before, fields):
+    parser = SseParser()
+    parser.feed(b"data: first\n\n" + before)
+    assert [event.fields for event in parser.feed(b"data: b\n\n")] == [fields]
