@@ -221,6 +221,8 @@ class RedisSentinel(_Deployment):
 class RedisCluster(_Deployment):
     """Three masters."""
 
+    _SETTINGS = ("cluster-enabled yes", "cluster-port {spare_port}")
+
     @property
     def url(self):
         return "redis+cluster://" + ",".join(f"{HOST}:{server.port}" for server in self.servers)
@@ -232,16 +234,32 @@ class RedisCluster(_Deployment):
         for server in self.servers:
             server.drop_connections()
 
+    def master_of(self, key):
+        return next(server for server in self.servers if server.keys(key))
+
+    def add_replica(self, master):
+        replica = self._stack.enter_context(RedisServer(*self._SETTINGS))
+        _meet(replica, master)
+        wait_for(lambda: replica.call("CLUSTER", "REPLICATE", master.call("CLUSTER", "MYID")))
+        wait_for(lambda: master.info("replication").get("slave0", {}).get("state") == "online")
+        wait_for(
+            lambda: all(f":{replica.port}@" in server.call("CLUSTER", "NODES") for server in self.servers)
+        )
+        return replica
+
     def _start(self, enter):
-        self.servers = [
-            enter(RedisServer("cluster-enabled yes", "cluster-port {spare_port}")) for _ in range(3)
-        ]
-        first = self.servers[0]
-        bus_port = first.call("CONFIG GET", "cluster-port")["cluster-port"]
+        self.servers = [enter(RedisServer(*self._SETTINGS)) for _ in range(3)]
         for server, slots in zip(self.servers, ((0, 5460), (5461, 10922), (10923, 16383)), strict=True):
+            # While equal epochs are being sorted out, a slot that moves can end up with no owner.
+            server.call("CLUSTER", "SET-CONFIG-EPOCH", slots[1])
             server.call("CLUSTER", "ADDSLOTSRANGE", *slots)
-            server.call("CLUSTER", "MEET", HOST, first.port, bus_port)
+        for server in self.servers[1:]:
+            _meet(server, self.servers[0])
         wait_for(lambda: all("cluster_state:ok" in server.call("CLUSTER", "INFO") for server in self.servers))
+
+
+def _meet(server, other):
+    server.call("CLUSTER", "MEET", HOST, other.port, other.call("CONFIG GET", "cluster-port")["cluster-port"])
 
 
 class FakeRedisServer(RedisServer):

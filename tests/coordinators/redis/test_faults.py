@@ -249,7 +249,7 @@ async def test_reader_is_reset_when_both_the_logs_end_and_its_worker_are_lost(he
 
 async def test_queue_follows_its_slot_to_another_server_of_the_cluster():
     def move_slot():
-        source = next(server for server in cluster.servers if server.keys(site.queue.prefix + "*"))
+        source = cluster.master_of(site.queue.prefix + "jobs")
         target = next(server for server in cluster.servers if server is not source)
         slot, source_id, target_id = (
             site.queue.slot,
@@ -266,6 +266,18 @@ async def test_queue_follows_its_slot_to_another_server_of_the_cluster():
     with RedisCluster() as cluster:
         async with Harness(cluster) as site:
             await assert_reply_is_undisturbed_by(site, lambda: asyncio.to_thread(move_slot))
+
+
+async def test_failover_in_a_cluster_disturbs_nothing():
+    def kill_master():
+        master = cluster.master_of(site.queue.prefix + "jobs")
+        replica = cluster.add_replica(master)
+        master.kill()
+        replica.call("CLUSTER", "FAILOVER", "TAKEOVER")
+
+    with RedisCluster() as cluster:
+        async with Harness(cluster) as site:
+            await assert_reply_is_undisturbed_by(site, lambda: asyncio.to_thread(kill_master))
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,41 @@ async def test_jobs_that_a_worker_cannot_run_do_not_slow_its_claims(here):
     assert commands_run(here.redis) - before < 200
 
 
+async def test_each_job_wakes_one_worker_and_the_least_busy(here, monkeypatch):
+    monkeypatch.setattr("worker.coordinators.redis.coordinator.TEND_INTERVAL", 3600)
+    workers = [await here.worker(lease=3600) for _ in range(10)]
+    jobs = {worker: [] for worker in workers}
+
+    async def serve(worker):
+        while True:
+            jobs[worker].append(await worker.claim())
+
+    def all_idle():
+        return here.redis.call("ZCARD", here.queue.prefix + "idle") == len(workers)
+
+    serving = here.start(asyncio.gather(*map(serve, workers)))
+    await until(all_idle)
+    here.redis.call("CONFIG RESETSTAT")
+    for count in range(1, 21):
+        await here.submit()
+        await until(lambda count=count: sum(map(len, jobs.values())) == count and all_idle())
+    assert [len(held) for held in jobs.values()] == [2] * 10
+    assert here.redis.info("commandstats")["cmdstat_evalsha"]["calls"] < 20 * len(workers)
+    serving.cancel()
+    await asyncio.wait([serving])
+
+
+async def test_job_is_taken_though_the_worker_that_was_called_never_comes(here):
+    absent, busy = await here.worker(), await here.worker()
+    await here.submit()
+    await claim(busy)
+    assert await claims_nothing(absent)
+    claiming = here.start(busy.claim())
+    await until(lambda: here.redis.call("ZCARD", here.queue.prefix + "idle") == 2)
+    reply = await here.submit()
+    assert (await soon(claiming)).request.id == reply.id
+
+
 async def test_tools_that_no_one_worker_has_together_are_refused(here):
     await here.worker(tools=["a"])
     await here.worker(tools=["b"])

@@ -21,7 +21,7 @@ DEFAULT_RETENTION = 3600.0
 # In the order in which lua/common.lua names them.
 _QUEUE_KEYS = (
     *("jobs", "waiting", "suspects", "held", "turns"),
-    *("workers", "roster", "missing", "state", "finished", "poisoned", "lines", "tenants"),
+    *("workers", "roster", "missing", "state", "finished", "poisoned", "lines", "tenants", "idle"),
 )
 _TAG_LENGTH = 12
 _REPLY_ID = re.compile(rf"([0-9a-f]{{{_TAG_LENGTH}}})-[0-9a-f]{{32}}")

@@ -149,6 +149,8 @@ class Node:
             raise QueueFull("Redis is out of memory, and takes no new job.") from error
         except exceptions.NoScriptError as error:
             raise ScriptMissing("Redis lost its scripts.") from error
+        except (exceptions.AskError, exceptions.TryAgainError) as error:
+            raise QueueUnavailable("The queue is moving to another server of the Redis cluster.") from error
         except (TimeoutError, exceptions.TimeoutError) as error:
             raise QueueUnavailable("Redis did not answer in time.") from error
         except (exceptions.RedisError, OSError) as error:

@@ -1,6 +1,7 @@
 -- Moves the next job that a worker can run into its hands.
 -- Returns the job's id, deaths, strikes and milliseconds of waiting, or nothing.
 local attempt, lease, most_deaths, tools = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4]
+local worker = string.sub(attempt, 1, WORKER_ID_LENGTH)
 local SCORE_LENGTH = 15
 
 -- The job that a member of `waiting` or `suspects` stands for, unless its record was evicted.
@@ -48,7 +49,14 @@ end
 
 local job, score = next_suspect()
 if not job then job, score = next_waiting() end
-if not job then return {} end
+if not job then
+  if redis.call('ZSCORE', workers, worker) then
+    redis.call('ZADD', idle, redis.call('ZLEXCOUNT', held, '[' .. worker, '(' .. worker .. '~'), worker)
+    tidy()
+  end
+  return {}
+end
+redis.call('ZREM', idle, worker)
 if score > (tonumber(redis.call('HGET', turns, 'serving:' .. job.band)) or FRONT) then
   redis.call('HSET', turns, 'serving:' .. job.band, score)
 end
@@ -57,5 +65,5 @@ job.attempt = attempt
 save_job(job)
 redis.call('ZADD', held, 0, attempt .. job.id)
 -- A claim can arrive after its worker was dismissed. Without a lease, nobody would free the job.
-redis.call('ZADD', workers, now + lease, string.sub(attempt, 1, WORKER_ID_LENGTH))
+redis.call('ZADD', workers, now + lease, worker)
 return {job.id, job.deaths, job.strikes, math.max(now - job.since, 0)}

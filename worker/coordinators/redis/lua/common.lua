@@ -2,7 +2,7 @@
 -- Requests and events are never parsed here: cjson would round seeds and turn [] into {}.
 local jobs, waiting, suspects, held, turns = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local workers, roster, missing, state = KEYS[6], KEYS[7], KEYS[8], KEYS[9]
-local finished, poisoned, lines, tenants = KEYS[10], KEYS[11], KEYS[12], KEYS[13]
+local finished, poisoned, lines, tenants, idle = KEYS[10], KEYS[11], KEYS[12], KEYS[13], KEYS[14]
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 
 local NOBODY = '-'
@@ -15,11 +15,11 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local microseconds = clock[1] .. string.format('%06d', tonumber(clock[2]))
 
 local function reply_keys(index)
-  return KEYS[12 + 2 * index], KEYS[13 + 2 * index]
+  return KEYS[13 + 2 * index], KEYS[14 + 2 * index]
 end
 
 local function announce(channel, message)
-  redis.call('SPUBLISH', prefix .. channel, message)
+  return redis.call('SPUBLISH', prefix .. channel, message)
 end
 
 local function load_job(id)
@@ -90,6 +90,21 @@ local function lift(job)
   end
 end
 
+-- Wakes the least busy worker that is waiting for a job. Waking them all would cost a claim for each
+-- worker and job. If that one fails to come, the others find the job when they renew their leases.
+local function call_worker(job)
+  local CANDIDATES = 8
+  local candidates = job.deaths < SUSPECT_AFTER and redis.call('ZRANGE', idle, 0, CANDIDATES - 1)
+  for _, worker in ipairs(candidates or {}) do
+    local _, _, tools = read_roster(worker)
+    if not first_lacking(job.needs, tools or '') then
+      redis.call('ZREM', idle, worker)
+      if announce('worker:' .. worker, '') > 0 then return end
+    end
+  end
+  if not candidates or #candidates == CANDIDATES then announce('work', '') end
+end
+
 local function hand_over(job)
   lift(job)
   job.since = now
@@ -99,11 +114,12 @@ local function hand_over(job)
   else
     enqueue(job, FRONT)
   end
-  announce('work', '')
+  call_worker(job)
 end
 
 -- Forgets a worker, and hands over its jobs. A death counts against each of them.
 local function dismiss(worker, died)
+  redis.call('ZREM', idle, worker)
   local members = held_by(worker)
   for _, member in ipairs(members) do
     redis.call('ZREM', held, member)
@@ -126,7 +142,7 @@ local function tidy()
   local busy = redis.call('EXISTS', jobs) == 1
   if not busy then redis.call('DEL', waiting, lines, suspects, held, turns, tenants) end -- in case of eviction
   local last_lease = not busy and tonumber(redis.call('ZRANGE', workers, -1, -1, 'WITHSCORES')[2])
-  for _, key in ipairs({workers, roster, missing, state}) do
+  for _, key in ipairs({workers, roster, missing, idle, state}) do
     if busy then
       redis.call('PERSIST', key)
     elseif last_lease and last_lease > now then

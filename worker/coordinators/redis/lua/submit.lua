@@ -44,5 +44,5 @@ enqueue(job, score)
 save_job(job)
 redis.call('HSET', state, 'model', model)
 tidy()
-announce('work', '')
+call_worker(job)
 return 'queued'

@@ -43,6 +43,7 @@ local presence = subscribed(worker) and 'subscribed' or 'unsubscribed'
 redis.call('ZADD', workers, now + lease, worker)
 redis.call('HSET', roster, worker, table.concat({presence, activity, tools, description}, ' '))
 redis.call('HDEL', missing, worker)
+if activity ~= 'ready' then redis.call('ZREM', idle, worker) end
 for i = 9, #ARGV do pardon(ARGV[i]) end
 
 local known = redis.call('HMGET', state, 'server', 'next_watch')
