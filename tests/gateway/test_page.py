@@ -11,7 +11,14 @@ from tests.gateway.stage import MODEL, Stage, key
 from tests.support.waiting import DEADLINE, soon, until
 from worker.coordinators.base import Interruption
 from worker.errors import BackendError
-from worker.protocol import ReasoningResponse, ResetResponse, ToolCall, ToolCallResponse, ToolResultResponse
+from worker.protocol import (
+    ReasoningResponse,
+    ResetResponse,
+    TokenResponse,
+    ToolCall,
+    ToolCallResponse,
+    ToolResultResponse,
+)
 
 playwright = pytest.importorskip("playwright.async_api")
 expect = playwright.expect
@@ -151,16 +158,17 @@ async def test_tools_can_be_enabled_and_everything_is_shown_as_text(stage, visit
 
 
 async def test_the_fleet_shows_queues_workers_and_their_speed(stage, visit):
-    busy = await stage.new_worker("busy", lease=1)
+    busy = await stage.new_worker("busy")
     await stage.client.submit("Once", model="busy")
     await stage.client.submit("Twice", model="busy")
     script = await stage.claim(busy)
     page = await visit()
 
     card = page.locator("#queues .card", has_text="busy")
-    await expect(card.locator(".figures p")).to_have_text(["1waiting", "1running", "1ready"])
+    await expect(card.locator(".figures p")).to_have_text(["1waiting", "1running", "1workers"])
     await expect(card.locator(".worker")).to_contain_text([re.compile(f"{busy.worker_id}.*1 of 64 slots")])
-    await script.say(*"a" * 50)
+    for _ in range(50):
+        await script.job.send(TokenResponse(request_id=script.id, text="a"))
     await expect(page.locator("#plot .area")).to_have_count(1)
     await expect(page.locator("#peak")).to_have_text(re.compile("peak [1-9]"))
 

@@ -1,6 +1,7 @@
 """Which models there are, and how their queues stand."""
 
 import math
+from collections.abc import Sequence
 from time import monotonic
 
 from worker.client import Client
@@ -8,17 +9,22 @@ from worker.coordinators.redis.status import QueueStatus
 from worker.errors import InvalidRequest
 from worker.gateway.failures import ModelNotFound
 from worker.gateway.options import GatewayOptions
+from worker.gateway.turnstile import Turnstile
 
 PLACEHOLDERS = frozenset({"tgi", "dummy"})
 """What `text-generation` and `huggingface_hub` send in place of a model's name."""
 SCAN_INTERVAL = 60.0
+LISTING_LIFETIME = 1.0
 
 
 class Catalog:
-    def __init__(self, client: Client, options: GatewayOptions) -> None:
+    def __init__(self, client: Client, turnstile: Turnstile, options: GatewayOptions) -> None:
         self.default = options.model
         self._client = client
+        self._turnstile = turnstile
         self._queues = frozenset(options.queues)
+        self._listed: list[str] = []
+        self._listed_at = -math.inf
         self._seen: set[str] = set()
         self._scanned_at = -math.inf
 
@@ -28,10 +34,16 @@ class Catalog:
         return self._queues | {self.default} if self.default else self._queues
 
     async def names(self) -> list[str]:
-        return sorted({*await self._client.models(), *self.configured})
+        self._listed = await self._turnstile.through(self._client.models())
+        self._listed_at = monotonic()
+        return sorted({*self._listed, *self.configured})
+
+    async def status(self, models: Sequence[str] | None) -> list[QueueStatus]:
+        return await self._turnstile.through(self._client.status(models))
 
     async def resolve(self, asked: str | None) -> str:
-        if asked is not None and asked in self.configured:
+        is_listed = asked in self._listed and monotonic() - self._listed_at < LISTING_LIFETIME
+        if asked is not None and (is_listed or asked in self.configured):
             return asked
         is_unnamed = asked is None or asked in PLACEHOLDERS
         if is_unnamed and self.default:
@@ -52,7 +64,7 @@ class Catalog:
         """Those with jobs and no workers too. Only a scan finds them, so they are remembered."""
         if monotonic() - self._scanned_at > SCAN_INTERVAL:
             self._scanned_at = monotonic()
-            self._seen |= {queue.model for queue in await self._client.status()}
-        queues = await self._client.status([*await self.names(), *self._seen])
+            self._seen |= {queue.model for queue in await self.status(None)}
+        queues = await self.status([*await self.names(), *self._seen])
         self._seen = {q.model for q in queues if q.workers or q.waiting or q.running or q.poisoned}
         return [queue for queue in queues if queue.model in self._seen | self.configured]

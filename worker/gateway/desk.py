@@ -1,8 +1,10 @@
 """Places orders on a caller's behalf, within what that caller may do, and follows their replies."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from loguru import logger
@@ -12,6 +14,7 @@ from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable
 from worker.gateway.bodies import Order
 from worker.gateway.failures import Forbidden
 from worker.gateway.keys import Caller
+from worker.gateway.turnstile import Turnstile
 from worker.protocol import Event
 from worker.telemetry.traces import span, trace_headers
 
@@ -37,8 +40,9 @@ def check_rights(order: Order, caller: Caller) -> None:
 
 
 class Desk:
-    def __init__(self, client: Client, *, outage_timeout: float) -> None:
+    def __init__(self, client: Client, turnstile: Turnstile, *, outage_timeout: float) -> None:
         self._client = client
+        self._turnstile = turnstile
         self._outage_timeout = outage_timeout
         self._errands: set[asyncio.Task[Any]] = set()
 
@@ -62,7 +66,7 @@ class Desk:
         """One of the order's replies, which are numbered input by input."""
         check_rights(order, caller)
         with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=trace):
-            return await self._client.submit(
+            submitting = self._client.submit(
                 order.inputs[number // order.copies],
                 model=model,
                 tenant=caller.tenant,
@@ -75,6 +79,7 @@ class Desk:
                 trace=trace_headers() or trace,
                 **order.options_for(number % order.copies),
             )
+            return await self._turnstile.through(submitting)
 
     @asynccontextmanager
     async def bound_replies(
@@ -103,24 +108,25 @@ class Desk:
                         yield event
                 return
             except QueueUnavailable:
-                if await self._stays_away(reply_id):
-                    raise
+                await self._patiently(self._client.follow(reply_id).position)
 
-    async def _stays_away(self, reply_id: str) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._outage_timeout):
-                while True:
-                    await asyncio.sleep(RECONNECT_DELAY)
-                    with suppress(QueueUnavailable):
-                        await self._client.follow(reply_id).position()
-                        return False
-        return True
+    async def _patiently(self, call: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """Raises `QueueUnavailable` only once Redis has stayed away for long."""
+        give_up_at = monotonic() + self._outage_timeout
+        while True:
+            try:
+                await self._turnstile.through(call())
+                return
+            except QueueUnavailable:
+                if monotonic() > give_up_at:
+                    raise
+            await asyncio.sleep(RECONNECT_DELAY)
 
     async def _cancel(self, submits: Sequence[asyncio.Task[Reply]]) -> None:
         for reply in await asyncio.gather(*submits, return_exceptions=True):
             if isinstance(reply, Reply):
                 try:
-                    await self._client.cancel(reply.id)
+                    await self._patiently(partial(self._client.cancel, reply.id))
                 except ChatWorkerError as error:
                     logger.warning("Reply {} has no reader, and could not be cancelled: {}", reply.id, error)
 

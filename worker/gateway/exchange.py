@@ -20,6 +20,7 @@ from worker.gateway.keys import ANYONE, Caller, Keyring
 from worker.gateway.options import GatewayOptions
 from worker.gateway.origins import Origins
 from worker.gateway.stream import EventStream
+from worker.gateway.turnstile import Turnstile
 
 _LONGEST_TRACE_HEADER = 512
 
@@ -32,8 +33,9 @@ class Gateway:
         self.options = options
         self.origins = Origins(options)
         self.keyring = Keyring(options.keys)
-        self.catalog = Catalog(client, options)
-        self.desk = Desk(client, outage_timeout=options.outage_timeout)
+        self.turnstile = Turnstile()
+        self.catalog = Catalog(client, self.turnstile, options)
+        self.desk = Desk(client, self.turnstile, outage_timeout=options.outage_timeout)
         self.resumable: set[asyncio.BaseTransport] = set()
         """Connections whose readers can go on at another gateway."""
 

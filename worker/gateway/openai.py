@@ -70,14 +70,14 @@ async def completions(exchange: Exchange) -> web.StreamResponse:
 
 async def list_models(exchange: Exchange) -> web.Response:
     caller, gateway = exchange.caller(), exchange.gateway
-    queues = await gateway.client.status(await gateway.catalog.names())
+    queues = await gateway.catalog.status(await gateway.catalog.names())
     queues.sort(key=lambda queue: queue.model != gateway.catalog.default)
     return exchange.respond({"object": "list", "data": [_model(queue, caller) for queue in queues]})
 
 
 async def show_model(exchange: Exchange) -> web.Response:
     caller, gateway = exchange.caller(), exchange.gateway
-    [queue] = await gateway.client.status(
+    [queue] = await gateway.catalog.status(
         [await gateway.catalog.resolve(exchange.request.match_info["name"])]
     )
     return exchange.respond(_model(queue, caller))

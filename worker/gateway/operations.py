@@ -28,7 +28,7 @@ async def health(exchange: Exchange) -> web.Response:
 
 
 async def ready(exchange: Exchange) -> web.Response:
-    await exchange.gateway.client.models()
+    await exchange.gateway.catalog.names()
     return web.Response(text="ready\n")
 
 

@@ -50,13 +50,13 @@ async def fetch(exchange: Exchange) -> web.Response:
 
 async def cancel(exchange: Exchange) -> web.Response:
     caller, info = await _own_reply(exchange)
-    await exchange.gateway.client.cancel(info.id)
+    await exchange.gateway.turnstile.through(exchange.gateway.client.cancel(info.id))
     return await _whole(exchange, caller, info)
 
 
 async def delete(exchange: Exchange) -> web.Response:
     _, info = await _own_reply(exchange)
-    await exchange.gateway.client.delete(info.id)
+    await exchange.gateway.turnstile.through(exchange.gateway.client.delete(info.id))
     return exchange.respond({"id": info.id, "object": "reply", "deleted": True})
 
 
@@ -145,7 +145,7 @@ def _messages(final: GeneratedTextResponse) -> list[Json]:
 async def _own_reply(exchange: Exchange, *, reading: bool = False) -> tuple[Caller, ReplyInfo]:
     reply_id = exchange.request.match_info["id"]
     caller = exchange.caller(reading=reply_id if reading else None)
-    info = await exchange.gateway.client.follow(reply_id).info()
+    info = await exchange.gateway.turnstile.through(exchange.gateway.client.follow(reply_id).info())
     if caller is not ANYONE and info.tenant != caller.tenant:
         raise ReplyNotFound  # Not even its existence is another tenant's business.
     return caller, info
@@ -158,7 +158,7 @@ def _summary(reply_id: str, model: str, caller: Caller) -> Json:
 
 
 async def _whole(exchange: Exchange, caller: Caller, info: ReplyInfo) -> web.Response:
-    events = await exchange.gateway.client.follow(info.id).snapshot()
+    events = await exchange.gateway.turnstile.through(exchange.gateway.client.follow(info.id).snapshot())
     about = _summary(info.id, info.model, caller) | {
         "created": int(info.submitted_at),
         "last_event_id": events[-1].cursor if events else None,

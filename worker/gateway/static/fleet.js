@@ -22,7 +22,7 @@ export async function refreshFleet() {
 
 function queueCard({ model, waiting, running, workers, poisoned }) {
   const ready = workers.filter((worker) => worker.activity === "ready").length;
-  const figures = { waiting, running, ready, ...(poisoned.length && { poisoned: poisoned.length }) };
+  const figures = { waiting, running, workers: ready, ...(poisoned.length && { poisoned: poisoned.length }) };
   const tiles = Object.entries(figures).map(([name, count]) => element("p", "", element("strong", "", count), name));
   return element(
     "section",

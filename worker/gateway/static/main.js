@@ -4,7 +4,7 @@ import { byId, element, memory, pause } from "./dom.js";
 import { refreshFleet } from "./fleet.js";
 
 const TEMPERATURE = 0.4;
-const FLEET_INTERVAL = 1000;
+const FLEET_INTERVAL = 500;
 const MODELS_INTERVAL = 3000;
 
 const choices = memory.get("choices", { model: "", tools: [], colour: true });

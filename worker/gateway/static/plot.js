@@ -3,7 +3,7 @@ import { byId, colour } from "./dom.js";
 const WIDTH = 300;
 const HEIGHT = 90;
 const SPAN = 30;
-// Workers report their counts about once a second, out of step with us, so one interval would be jumpy.
+// Workers report their counts out of step with our asking, so a rate is taken over a few samples.
 const SMOOTHING = 3;
 
 /** Each is {time, counts, rates}, where the last two map a worker to its tokens and its tokens/s. */
