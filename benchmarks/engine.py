@@ -8,6 +8,7 @@ import asyncio
 import json
 import random
 import re
+import signal
 import statistics
 import time
 from collections.abc import AsyncIterator
@@ -15,6 +16,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from benchmarks import engine_contenders as contenders
 from benchmarks.engine_contenders import Contender, Prompt
@@ -66,6 +69,7 @@ SCENARIOS = {
 }
 # `generate` answers one at a time, so a few chats show its rate at any number.
 _GENERATE_CHATS = 2
+_QUIET_CORES = 0.15
 
 
 class Prompts:
@@ -85,6 +89,15 @@ class Run(NamedTuple):
     tokens_per_second: float
     first_token_ms: float
     """The median over the chats."""
+    foreign_cores: float
+    """What other programs used meanwhile."""
+
+
+def foreign_cpu_seconds() -> float:
+    """A running total of the CPU time that is not of this process or its children."""
+    ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system - sum(sum(each.cpu_times()[:2]) for each in ours)
 
 
 async def run(contender: Contender, prompts: list[Prompt], new_tokens: int, gap: float = 0.0) -> Run:
@@ -98,9 +111,11 @@ async def run(contender: Contender, prompts: list[Prompt], new_tokens: int, gap:
             raise SystemExit(f"A reply had {len(times)} tokens, not {new_tokens}.")
         return times[0] - asked
 
-    start = time.perf_counter()
+    foreign, start = foreign_cpu_seconds(), time.perf_counter()
     waits = await asyncio.gather(*(chat(*numbered) for numbered in enumerate(prompts)))
-    return Run(len(prompts) * new_tokens / (time.perf_counter() - start), 1000 * statistics.median(waits))
+    elapsed = time.perf_counter() - start
+    foreign = (foreign_cpu_seconds() - foreign) / elapsed
+    return Run(len(prompts) * new_tokens / elapsed, 1000 * statistics.median(waits), foreign)
 
 
 async def compare(
@@ -115,7 +130,7 @@ async def compare(
 
     figures = []
     for name, contender in field.items():
-        rate, wait = map(statistics.median, zip(*runs[name], strict=True))
+        rate, wait, foreign = map(statistics.median, zip(*runs[name], strict=True))
         line = f"  {load!s:36}{name:22}{rate:7.1f} tokens/s"
         if name != GENERATE:
             line += f", first token {wait:6.0f} ms"
@@ -127,9 +142,13 @@ async def compare(
                 for a, b in zip(runs[name], runs[scenario.peer], strict=True)
             ]
             line += f", {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(line, flush=True)
+        print(line + disturbance(foreign), flush=True)
         figures.append(Figure(str(load), name, round(rate, 1)))
     return figures
+
+
+def disturbance(foreign_cores: float) -> str:
+    return f"  DISTURBED: others used {foreign_cores:.2f} cores" if foreign_cores > _QUIET_CORES else ""
 
 
 async def follow_up(name: str, contender: Contender, rounds: int, prompts: Prompts) -> None:
@@ -139,9 +158,11 @@ async def follow_up(name: str, contender: Contender, rounds: int, prompts: Promp
         history, turn = prompts.make(1500), prompts.make(24)
         cold = Prompt(*(a + b for a, b in zip(history, prompts.make(24), strict=True)))
         warm = Prompt(history.text + turn.text, history.ids + turn.ids)
-        pairs.append([(await run(contender, [prompt], 2)).first_token_ms for prompt in (cold, warm)])
-    cold_ms, warm_ms = map(statistics.median, zip(*pairs, strict=True))
-    print(f"  {name:10} first token {cold_ms:.0f} ms cold, {warm_ms:.0f} ms cached, {cold_ms / warm_ms:.1f}x")
+        pairs.append([await run(contender, [prompt], 2) for prompt in (cold, warm)])
+    cold_ms, warm_ms = (statistics.median(pair[which].first_token_ms for pair in pairs) for which in (0, 1))
+    noise = disturbance(statistics.median(pair[0].foreign_cores for pair in pairs))
+    times = f"{cold_ms:.0f} ms cold, {warm_ms:.0f} ms cached"
+    print(f"  {name:10} first token {times}, {cold_ms / warm_ms:.1f}x{noise}")
 
 
 @asynccontextmanager
@@ -164,6 +185,8 @@ async def start(scenario: Scenario, arguments: argparse.Namespace) -> AsyncItera
 
 
 async def measure(scenario: Scenario, arguments: argparse.Namespace) -> list[Figure]:
+    # So that the servers are stopped too.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     prompts = Prompts(scenario.model)
     async with start(scenario, arguments) as field:
         for name, contender in field.items():

@@ -135,8 +135,6 @@ async def generate(model: str, threads: int) -> AsyncIterator[Contender]:
     """transformers' `generate`, one request at a time, in this process. Greedy, and not streamed."""
     import torch
 
-    loaded = _load(model, threads)
-
     def run(prompt: Prompt, count: int) -> int:
         ids = torch.tensor([prompt.ids])
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
@@ -144,6 +142,7 @@ async def generate(model: str, threads: int) -> AsyncIterator[Contender]:
         return output.shape[1] - ids.shape[1]
 
     with ThreadPoolExecutor(1) as thread:
+        loaded = await asyncio.wrap_future(thread.submit(_load, model, threads))
 
         async def tokens(prompt: Prompt, count: int, seed: int | None) -> AsyncIterator[None]:
             for _ in range(await asyncio.wrap_future(thread.submit(run, prompt, count))):
@@ -157,7 +156,10 @@ async def continuous_batching(model: str, threads: int) -> AsyncIterator[Contend
     """transformers' own batching loop, in this process. Greedy."""
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
-    with _load(model, threads).continuous_batching_context_manager(
+    # On a thread that ends: while two threads have OpenMP teams, both sleep where they would spin.
+    with ThreadPoolExecutor(1) as thread:
+        loaded = await asyncio.wrap_future(thread.submit(_load, model, threads))
+    with loaded.continuous_batching_context_manager(
         GenerationConfig(do_sample=False, eos_token_id=-1),
         continuous_batching_config=ContinuousBatchingConfig(max_batch_tokens=256, num_blocks=2 * CONCURRENCY),
     ) as manager:

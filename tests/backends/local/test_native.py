@@ -31,15 +31,6 @@ def kernel(request):
     return kernels.load(request.param)
 
 
-@pytest.fixture
-def installed():
-    """The tests that go through the backend need the kernel that the package was built with."""
-    try:
-        return library.load_kernel()
-    except library.Unavailable as reason:
-        pytest.skip(str(reason))
-
-
 def agreement(ours, theirs):
     return (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
 

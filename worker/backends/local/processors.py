@@ -132,7 +132,7 @@ def _nucleus(probabilities: NDArray[np.float32], mass: float) -> NDArray[np.intp
     if len(ranked) == 0:  # They are not numbers.
         return candidates
     last = np.searchsorted(ranked[:-1].cumsum(dtype=np.float64), mass)
-    return candidates[theirs >= ranked[last]]
+    return candidates.compress(theirs >= ranked[last])
 
 
 def _min_p(scores: Tensor, sequences: list[Sequence]) -> Tensor:

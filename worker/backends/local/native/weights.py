@@ -72,7 +72,7 @@ class Packer:
         return Matrix(panels.data_ptr(), bias_address, inputs, outputs)
 
     def _as_bf16(self, weight: Tensor) -> Tensor:
-        pairs = weight.bfloat16().view(torch.int32).unflatten(0, (-1, self._panel))
+        pairs: Tensor = weight.bfloat16().view(torch.int32).unflatten(0, (-1, self._panel))
         return pairs.transpose(1, 2).contiguous().view(torch.uint8)
 
     def _as_int8(self, weight: Tensor) -> Tensor:
