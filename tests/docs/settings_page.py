@@ -44,14 +44,18 @@ def commands(group=None, path=()):
 def render():
     everything = commands()
     lines = [INTRODUCTION, "## Commands", "", "| Command | Does |", "|---|---|"]
-    lines += [f"| `chat-worker {name}` | {' '.join(command.help.split())} |" for name, command in everything.items()]
+    lines += [
+        f"| `chat-worker {name}` | {' '.join(command.help.split())} |" for name, command in everything.items()
+    ]
     sections = {}
     for group in Settings.__bases__:
         sections.setdefault(group.__doc__, {}).update(group.model_fields)
     for title, fields in sections.items():
         lines += ["", f"## {title}", "", "| Flag | Default | Meaning | Commands |", "|---|---|---|---|"]
         for name, field in fields.items():
-            users = [key for key, command in everything.items() if any(p.name == name for p in command.params)]
+            users = [
+                key for key, command in everything.items() if any(p.name == name for p in command.params)
+            ]
             default = f"`{default_of(field)}`" if default_of(field) else ""
             meaning = " ".join(field.description.split()).replace("|", "\\|")
             used_by = ", ".join(dict.fromkeys(user.split()[0] for user in users))

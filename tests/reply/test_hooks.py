@@ -111,3 +111,9 @@ async def test_a_hook_that_hangs_blocks_the_reply(monkeypatch):
     assert (
         await answer(request(), Script(["a"]), hooks=Hooks(before_prompt=[hanging]))
     ).final.code == "hook_failed"
+
+
+async def test_a_prompt_that_passed_its_hooks_is_not_judged_again_after_a_takeover():
+    runs = []
+    await taken_over(request(), Script(["a", "b"]), after=2, hooks=only("before_prompt", runs.append))
+    assert len(runs) == 1

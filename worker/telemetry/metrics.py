@@ -1,12 +1,28 @@
 """A worker's Prometheus metrics. None is touched per token."""
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-REGISTRY = CollectorRegistry()
-ProcessCollector(registry=REGISTRY)
+
+def process_registry() -> CollectorRegistry:
+    """A registry that starts with what shows a leak: memory, files and tasks."""
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    Gauge("process_asyncio_tasks", "Unfinished asyncio tasks.", registry=registry).set_function(_count_tasks)
+    return registry
+
+
+def _count_tasks() -> int:
+    try:
+        return len(asyncio.all_tasks())
+    except RuntimeError:  # There is no event loop.
+        return 0
+
+
+REGISTRY = process_registry()
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _GAPS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)

@@ -1,0 +1,64 @@
+"""What users can write against, a line each. `python -m tests.compatibility.surface` adds to the pinned list."""
+
+import inspect
+from pathlib import Path
+from typing import get_args
+
+import worker
+from tests.docs.settings_page import commands
+from worker import errors, interface, protocol
+from worker.backends import base
+from worker.gateway.server import ROUTES
+from worker.testing import scripted
+
+PINNED = Path(__file__).with_name("surface.txt")
+_ELSEWHERE = [
+    *(protocol.WorkParameters, protocol.SamplingParameters, protocol.Usage, *get_args(protocol.Event)),
+    *(interface.GenerateStreamParameters, interface.GenerateStreamRequest, interface.GenerateStreamResponse),
+    *(interface.Token, interface.StreamDetails, interface.Capabilities, base.Backend, base.BackendOptions),
+    *(scripted.run_reply, scripted.call, scripted.ScriptedBackend),
+]
+
+
+def _describe(name, thing):
+    yield f"python {name}"
+    if inspect.isfunction(thing):
+        parameters = inspect.signature(thing).parameters
+        yield from (f"python {name}({parameter}=)" for parameter in parameters if parameter != "self")
+    elif inspect.isclass(thing):
+        fields = getattr(thing, "model_fields", None) or getattr(thing, "__dataclass_fields__", {})
+        yield from (f"python {name}.{field}" for field in fields)
+        for member, value in vars(thing).items():
+            is_constructor = member == "__init__" and thing is worker.Client
+            if is_constructor or (
+                member[0] != "_" and isinstance(value, property | classmethod | type(_describe))
+            ):
+                yield from _describe(f"{name}.{member}", value)
+
+
+def surface():
+    lines = {line for name in worker.__all__ for line in _describe(f"worker.{name}", getattr(worker, name))}
+    lines |= {
+        line for thing in _ELSEWHERE for line in _describe(f"{thing.__module__}.{thing.__name__}", thing)
+    }
+    lines |= {
+        f"error {name} {kind.code}"
+        for name, kind in vars(errors).items()
+        if inspect.isclass(kind) and issubclass(kind, errors.ChatWorkerError)
+    }
+    lines |= {f"event {kind.type}" for kind in get_args(protocol.Event)}
+    lines |= {
+        f"flag {name} {flag}"
+        for name, command in commands().items()
+        for p in command.params
+        for flag in p.opts
+    }
+    return lines | {f"route {method} {route}" for route, methods in ROUTES.items() for method in methods}
+
+
+def pinned():
+    return set(PINNED.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | surface())))
