@@ -1,4 +1,4 @@
-"""What users can write against, a line each. `python -m tests.compatibility.surface` adds to the pinned list."""
+"""What users can write against, a line each. `python -m tests.compatibility.surface` pins what is new."""
 
 import inspect
 from pathlib import Path

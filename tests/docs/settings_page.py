@@ -19,7 +19,7 @@ Each setting can be given in four ways. The first in this list wins.
 |---|---|
 | A flag | `--drain-timeout 60` |
 | The environment | `CHAT_WORKER_DRAIN_TIMEOUT=60` |
-| `.env` in the working folder | The same. Its other variables, such as `HF_TOKEN`, reach libraries and plugins. |
+| `.env` in the working folder | The same. Other variables, such as `HF_TOKEN`, reach libraries and plugins |
 | The TOML file named by `--config` or `CHAT_WORKER_CONFIG` | `drain_timeout = 60` |
 
 - Names can be in any letter case, and an empty value counts as unset. A name that is no setting is an
