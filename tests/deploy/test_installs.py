@@ -11,6 +11,7 @@ import signal
 import sys
 import sysconfig
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +33,8 @@ HI = [{"role": "user", "content": "Hi"}]
 HAS_KERNEL = (sys.platform, platform.machine()) == ("linux", "x86_64") and bool(shutil.which("c++"))
 RUNS_KERNEL = HAS_KERNEL and "avx2" in Path("/proc/cpuinfo").read_text()
 DEVELOPMENT = Path(sysconfig.get_path("purelib"))
-# Compiling every dependency's modules would take longer than all the rest.
-OUTSIDE = clean_environment({"PYTHONPATH": "", "PIP_COMPILE": "false"})
+# Modules are compiled once, when they are first imported. Compiling them all would take longer than the rest.
+OUTSIDE = clean_environment({"PYTHONPATH": "", "PIP_COMPILE": "false", "PYTHONDONTWRITEBYTECODE": ""})
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,12 @@ class Install:
     def packages(self):
         [folder] = self.venv.glob("lib/python*/site-packages")
         return folder
+
+    def borrowing(self, packages, *without):
+        for path in packages.iterdir():
+            if not re.match("|".join(["worker$", ".*chat_worker", "__pycache__", *without]), path.name):
+                (self.packages / path.name).symlink_to(path)
+        return self
 
     @asynccontextmanager
     async def start(self, command, folder, **variables):
@@ -70,16 +77,12 @@ class Install:
             return process
 
 
-def install_alone(requirement, venv, *, dependencies, without=(), **variables):
-    """A new environment with only the project in it, which borrows the packages in `dependencies`."""
+def install_alone(requirement, venv, **variables):
+    """A new environment with only the project in it."""
     output_of(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = (sys.executable, "-m", "pip", "--python", venv / "bin/python")
     output_of(*pip, "install", "--no-deps", "--no-cache-dir", requirement, env=OUTSIDE | variables, cwd=venv)
-    install = Install(venv, OUTSIDE | {"PATH": f"{venv}/bin{os.pathsep}{OUTSIDE['PATH']}"})
-    for path in dependencies.iterdir():
-        if not re.match("|".join(["worker$", ".*chat_worker", "__pycache__", *without]), path.name):
-            (install.packages / path.name).symlink_to(path)
-    return install
+    return Install(venv, OUTSIDE | {"PATH": f"{venv}/bin{os.pathsep}{OUTSIDE['PATH']}"})
 
 
 @pytest.fixture(scope="module")
@@ -105,8 +108,21 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def relay(checkout, root):
-    """What the relay image's own commands install."""
+def from_source(checkout, sdist, tmp_path_factory):
+    """Futures of the installs from the sdist and from git."""
+    folder = tmp_path_factory.mktemp("from-source")
+    with ThreadPoolExecutor(1) as pool:
+        yield {
+            "sdist": pool.submit(install_alone, sdist, folder / "sdist"),
+            "git": pool.submit(
+                install_alone, f"git+{checkout.as_uri()}", folder / "git", CXX=f"{folder}/absent"
+            ),
+        }
+
+
+@pytest.fixture(scope="module")
+def relay(checkout, root, from_source):
+    """What the relay image's own commands install. The installs from source are built meanwhile."""
     images = read_images()
     python = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{OUTSIDE['PATH']}"}
     build(images["wheel"], checkout, root, OUTSIDE | python)
@@ -134,14 +150,14 @@ def sdist(tmp_path_factory):
 def bare(relay, wheel, tmp_path_factory):
     """The wheel with no extra."""
     venv = tmp_path_factory.mktemp("bare")
-    return install_alone(wheel, venv, dependencies=relay.packages, without=["mcp", "opentelemetry"])
+    return install_alone(wheel, venv).borrowing(relay.packages, "mcp", "opentelemetry")
 
 
 @pytest.fixture(scope="module")
 def with_torch(wheel, tmp_path_factory):
     """The wheel with the extra `local`."""
     venv = tmp_path_factory.mktemp("local")
-    return install_alone(wheel, venv, dependencies=DEVELOPMENT, without=["bitsandbytes"])
+    return install_alone(wheel, venv).borrowing(DEVELOPMENT, "bitsandbytes")
 
 
 def test_the_dockerfile_passes_the_linter():
@@ -213,17 +229,18 @@ async def test_the_wheel_serves(bare, checkout, tmp_path):
     await check_that_it_serves(bare, checkout, tmp_path, with_kernel=HAS_KERNEL)
 
 
-async def test_the_sdist_serves_and_holds_nothing_that_git_ignores(sdist, relay, checkout, tmp_path):
+async def test_the_sdist_serves_and_holds_nothing_that_git_ignores(
+    sdist, from_source, relay, checkout, tmp_path
+):
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
     assert {name for name in names if not (checkout / name).exists()} == {"PKG-INFO"}
-    install = install_alone(sdist, tmp_path / "venv", dependencies=relay.packages)
+    install = from_source["sdist"].result().borrowing(relay.packages)
     await check_that_it_serves(install, checkout, tmp_path, with_kernel=HAS_KERNEL)
 
 
-async def test_an_install_from_git_serves_even_without_a_compiler(relay, checkout, tmp_path):
-    source, compiler = f"git+{checkout.as_uri()}", str(tmp_path / "absent")
-    install = install_alone(source, tmp_path / "venv", dependencies=relay.packages, CXX=compiler)
+async def test_an_install_from_git_serves_even_without_a_compiler(from_source, relay, checkout, tmp_path):
+    install = from_source["git"].result().borrowing(relay.packages)
     await check_that_it_serves(install, checkout, tmp_path, with_kernel=False)
 
 
