@@ -68,8 +68,11 @@ async def _call(settings: Settings, name: str, arguments: str, caller: dict[str,
 
     from worker.errors import InvalidRequest
     from worker.launch.plugins import toolbox_of
-    from worker.launch.trial import try_call
-    from worker.protocol import UncheckedCall, WorkRequest, storable
+    from worker.plugins.trial import TrialJob
+    from worker.protocol import TokenResponse, UncheckedCall, WorkRequest, storable
+    from worker.reply.calls import Round
+    from worker.reply.journal import Journal
+    from worker.reply.toolset import Toolset
 
     try:
         chat = [{"role": "user", "content": ""}]
@@ -80,7 +83,11 @@ async def _call(settings: Settings, name: str, arguments: str, caller: dict[str,
         if name not in toolbox.tools:
             choice = f"Choose from: {', '.join(toolbox.tools)}." if toolbox.tools else _nothing_loaded()
             raise ConfigError(f"There is no tool called {name}. {choice}")
-        result = await try_call(toolbox, request, UncheckedCall(name=name, arguments=storable(arguments)))
+        calls = (UncheckedCall(name=name, arguments=storable(arguments)),)
+        journal = Journal(TrialJob(request))
+        journal.note(TokenResponse(request_id=request.id, text="", finish_reason="tool_calls", calls=calls))
+        await Round(journal, Toolset(request, {name: toolbox.tools[name]}), toolbox.hooks).run(calls)
+        [result] = journal.tally.results.values()
         print(result.content)
         return not result.failed
 

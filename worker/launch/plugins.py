@@ -11,6 +11,7 @@ from loguru import logger
 from worker.errors import ConfigError
 from worker.plugins.base import Hooks, Toolbox
 from worker.plugins.loading import open_toolbox
+from worker.plugins.openapi.policy import Policy
 from worker.plugins.sources import read_sources
 from worker.plugins.toolbox import PluginToolbox
 from worker.settings import Settings
@@ -41,7 +42,8 @@ async def open_plugins(settings: Settings) -> AsyncIterator[Plugins]:
 
 def toolbox_of(settings: Settings) -> AbstractAsyncContextManager[PluginToolbox]:
     options = {name: _expanded(name, value) for name, value in settings.tool_option.items()}
-    return open_toolbox(read_sources(settings.tools, options), by_url=settings.is_open_assistant)
+    policy = Policy(settings.allow_plugin_url, settings.allow_plugin_network)
+    return open_toolbox(read_sources(settings.tools, options), policy, by_url=settings.is_open_assistant)
 
 
 def _expanded(option: str, value: str) -> str:

@@ -1,20 +1,59 @@
-"""Opens what the operator named, and nothing else."""
+"""Opens what the operator named, and nothing else. A kind of plugin is imported only if it is used."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
+from worker.errors import ConfigError
+from worker.plugins.openapi.policy import Policy
 from worker.plugins.sources import Plugin, Source
 from worker.plugins.toolbox import PluginToolbox
 
+if TYPE_CHECKING:
+    from aiohttp.abc import AbstractResolver
+
+    from worker.plugins.openapi.web import Web
+
 
 @asynccontextmanager
-async def open_toolbox(sources: Sequence[Source], *, by_url: bool = False) -> AsyncIterator[PluginToolbox]:
+async def open_toolbox(
+    sources: Sequence[Source],
+    policy: Policy | None = None,
+    *,
+    by_url: bool = False,
+    resolver: "AbstractResolver | None" = None,
+) -> AsyncIterator[PluginToolbox]:
+    """Sets plugins up in order, and tears them down in reverse. Raises `ConfigError`."""
+    policy = policy or Policy()
     async with AsyncExitStack() as stack:
-        plugins = [await stack.enter_async_context(_open(source)) for source in sources]
-        yield PluginToolbox(plugins, by_url=by_url)
 
+        @cache
+        def web() -> "Web":
+            from worker.plugins.openapi.web import Web
 
-def _open(source: Source) -> AbstractAsyncContextManager[Plugin]:
-    from worker.plugins.modules import import_target, open_python
+            return stack.push_async_exit(Web(policy, resolver))
 
-    return open_python(source, import_target(source))
+        async def load(source: Source) -> Plugin:
+            if source.kind == "openapi":
+                from worker.plugins.openapi.configured import load_api
+
+                return await load_api(source, web())
+            if source.kind == "mcp":
+                if find_spec("mcp") is None:
+                    raise ConfigError.missing_extra(f"The plugin {source.name}", "mcp")
+                from worker.plugins.mcp import open_mcp
+
+                return await stack.enter_async_context(open_mcp(source))
+            from worker.plugins.modules import import_target, open_python
+
+            return await stack.enter_async_context(open_python(source, import_target(source)))
+
+        plugins = [await load(source) for source in sources]
+        discovery = None
+        if policy.allows_some_url:
+            from worker.plugins.openapi.discovery import Discovery
+
+            discovery = await stack.enter_async_context(Discovery(web()))
+        yield PluginToolbox(plugins, discovery, by_url=by_url)

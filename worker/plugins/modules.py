@@ -21,7 +21,7 @@ from contextlib import (
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from loguru import logger
 from pydantic import ValidationError
@@ -123,7 +123,7 @@ def _members(target: object) -> list[Any]:
     return [value for key, value in found.items() if key not in bases]
 
 
-def _is_class(value: object) -> bool:
+def _is_class(value: object) -> TypeGuard[type]:
     return issubclass(type(value), type)  # `isinstance` would wake a lazy proxy.
 
 
@@ -179,7 +179,8 @@ async def _instances(
 
     life = asyncio.create_task(loop.run(live))
     try:
-        await asyncio.wait([life, asyncio.wrap_future(ready)], return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [life, asyncio.wrap_future(ready)]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():
             with _blaming(source, "its set-up"):
                 life.result()

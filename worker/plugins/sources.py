@@ -49,9 +49,9 @@ class Source:
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"The plugin {self.name}: {problem}")
 
-    def check_options(self, known: Collection[str]) -> None:
+    def check_options(self, known: Collection[str], families: tuple[str, ...] = ()) -> None:
         for option in self.options:
-            if option not in known:
+            if option not in known and not option.startswith(families):
                 choice = f"It has {', '.join(sorted(known))}." if known else "It has none."
                 raise self.error(f"{option} is not one of its options. {choice}")
 

@@ -71,9 +71,11 @@ class PluginLoop:
         return result  # type: ignore[no-any-return]
 
     def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._stop)
+
+    def _stop(self) -> None:
         self._closing = True
-        with suppress(RuntimeError):  # It saw the flag first, and is closed already.
-            self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.stop()
 
     def _serve(self) -> None:
         # Leaving the runner cancels the tasks that the plugin left behind.

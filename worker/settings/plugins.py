@@ -12,7 +12,7 @@ def _flattened(value: Any, prefix: str = "") -> Any:
     """In TOML, `weather.key = "..."` is a table within a table."""
     if not isinstance(value, dict):
         return value
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, item in value.items():
         if isinstance(item, dict):
             flat |= _flattened(item, f"{prefix}{name}.")

@@ -1,0 +1,122 @@
+import asyncio
+import json
+import os
+import shlex
+import signal
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.plugins.trying import CONTEXT, loaded, use
+from tests.support.waiting import soon, until
+from worker import ToolError
+from worker.errors import ConfigError
+from worker.plugins import mcp
+from worker.testing.scripted import call, run_reply
+
+COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+STDIO = "mcp:" + shlex.join(COMMAND)
+KEY = {"key": "mcp-key"}
+
+
+@asynccontextmanager
+async def http_server(port=0):
+    process = await asyncio.create_subprocess_exec(*COMMAND, str(port), stdout=asyncio.subprocess.PIPE)
+    try:
+        process.port = int(await soon(process.stdout.readline()))
+        process.url = f"http://127.0.0.1:{process.port}/mcp"
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+@pytest.fixture(params=["auto", "legacy"])
+def protocol(request, monkeypatch):
+    """Servers of the older protocol have a handshake and sessions."""
+    monkeypatch.setattr(mcp, "Client", partial(mcp.Client, mode=request.param))
+
+
+async def about(toolbox):
+    return json.loads(await use(toolbox, "about_me"))
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_a_model_uses_a_real_server(transport):
+    async with AsyncExitStack() as stack:
+        target, options = STDIO, {}
+        if transport == "http":
+            target, options = (await stack.enter_async_context(http_server())).url, KEY
+            with pytest.raises(ConfigError, match="MCP server cannot be used"):
+                await run_reply(target, ".")
+        calls = [call("add", a=2, b=3), call("add", a="two"), call("refuse"), call("picture")]
+        reply = await run_reply(target, calls, "5.", options=options)
+    five, invalid, refused, picture = reply.results
+    assert (five, picture) == ("5", "A dot:\n[image, which cannot be shown as text]")
+    assert invalid.startswith("Error: Invalid")
+    assert refused.startswith("Error: ")
+    assert "Not today." in refused
+
+
+async def test_a_stdio_server_is_started_again_and_ends_with_the_worker(tmp_path, monkeypatch, logs):
+    monkeypatch.setenv("WORKERS_SECRET", "a")
+    async with loaded(STDIO, {"env.ITS_OWN": "b"}) as toolbox:
+        add = toolbox.tools["add"].spec
+        assert (add.description, add.idempotent, toolbox.tools["crash"].spec.idempotent) == (
+            "Add two numbers.",
+            True,
+            False,
+        )
+        with pytest.raises(TimeoutError):
+            await soon(use(toolbox, "hang"), deadline=0.1)
+        first = await about(toolbox)
+        assert {"WORKERS_SECRET", "ITS_OWN"} & first["environment"].keys() == {"ITS_OWN"}
+        assert first["meta"][mcp.CALL_ID] == CONTEXT.call_id
+        assert not any("again" in line for line in logs)
+
+        os.kill(first["pid"], signal.SIGKILL)
+        await until(lambda: any("again" in line for line in logs))
+        with pytest.raises(ToolError, match="may have taken effect"):
+            await use(toolbox, "crash", path=str(tmp_path / "effects"))
+        last = await about(toolbox)
+    assert (tmp_path / "effects").read_text() == "effect\n"
+    assert not psutil.pid_exists(last["pid"])
+
+
+@pytest.mark.usefixtures("protocol")
+async def test_an_http_server_is_found_again_and_no_call_is_sent_twice(tmp_path, monkeypatch):
+    async with http_server() as first, loaded(first.url, KEY) as toolbox:
+        first.kill()
+        await first.wait()
+        async with http_server(first.port) as second:
+            assert (await about(toolbox))["pid"] == second.pid
+            with pytest.raises(ToolError, match="may have taken effect"):
+                await use(toolbox, "crash", path=str(tmp_path / "effects"))
+        with monkeypatch.context() as patch:
+            patch.setattr(mcp, "RECONNECT_PATIENCE", 0.2)
+            with pytest.raises(ToolError, match="was not made"):
+                await about(toolbox)
+        async with http_server(first.port) as third:
+            assert (await about(toolbox))["pid"] == third.pid
+    assert (tmp_path / "effects").read_text() == "effect\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("no-such-command-here", "cannot be started"),
+        ("'unclosed", "quot"),
+        (shlex.join([sys.executable, "-c", "pass"]), "Connection closed"),
+        (shlex.join([sys.executable, "-c", "import sys; sys.stdin.read()"]), "does not answer"),
+    ],
+)
+async def test_a_server_that_does_not_start_stops_the_worker(command, message, monkeypatch):
+    if message == "does not answer":
+        monkeypatch.setattr(mcp, "CONNECT_TIMEOUT", 0.2)
+    with pytest.raises(ConfigError, match=message):
+        await soon(run_reply(f"mcp:{command}", "."))

@@ -1,0 +1,273 @@
+"""The tools of an MCP server, over stdio or streamable HTTP."""
+
+import asyncio
+import shlex
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import httpx2
+from loguru import logger
+from mcp import Client, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from pydantic_core import to_json
+from yarl import URL
+
+from worker.backoff import jittered_delays
+from worker.errors import ToolError
+from worker.net.endpoint import Endpoint
+from worker.plugins.base import CallContext, Tool, ToolSpec
+from worker.plugins.marks import as_tool_name, unused_name
+from worker.plugins.remote import RemoteOptions, check_schema
+from worker.plugins.sources import Plugin, Source
+from worker.protocol import JsonObject
+
+CONNECT_TIMEOUT = 60.0
+"""Long, because a command such as `npx` may have to download the server first."""
+PROBE_TIMEOUT = 60.0
+RECONNECT_PATIENCE = 10.0
+"""How long a call waits for a server that is down."""
+SETTLE_TIMEOUT = 3.0
+"""How long a connection that was given up stays open for the calls that are still on it."""
+MOST_PAGES = 100
+CALL_ID = "chat-worker/call-id"
+
+
+@asynccontextmanager
+async def open_mcp(source: Source) -> AsyncIterator[Plugin]:
+    """Its tools are those that it lists now, since the queue routes jobs by them."""
+    options = RemoteOptions(source, *(("key", "header.NAME") if source.is_url else ("env.NAME", "cwd")))
+    server = _Server(source, options)
+    running = asyncio.create_task(server.run())
+    try:
+        outcomes: list[asyncio.Future[Any]] = [running, server.listed]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
+        yield Plugin(source, options.apply(_tools(source, server, server.listed.result())))
+    finally:
+        server.stop()
+        await asyncio.wait([running])
+
+
+class _Server:
+    """Keeps a connection up. One task opens and closes it, as the SDK's cancel scopes demand."""
+
+    def __init__(self, source: Source, options: RemoteOptions) -> None:
+        self.listed = asyncio.Future[list[types.Tool]]()
+        self._source = source
+        self._options = options
+        self._client: Client | None = None
+        self._is_up = asyncio.Event()
+        self._in_doubt = asyncio.Event()
+        self._calls: set[asyncio.Task[types.CallToolResult]] = set()
+        self._life = anyio.CancelScope()
+        self._headers: dict[str, str] = {}
+        if not source.is_url:
+            try:
+                self._command = shlex.split(source.target, posix=sys.platform != "win32")
+            except ValueError:
+                raise source.error("its command has a quote that is not closed.") from None
+        else:
+            key, headers = source.options.get("key"), options.family("header")
+            self._headers = Endpoint(
+                source.target, name=f"plugin {source.name}", key=key, headers=headers
+            ).headers
+
+    def stop(self) -> None:
+        self._life.cancel()
+
+    async def run(self) -> None:
+        """Raises `ConfigError` if the first connection fails. After that it never gives up."""
+        name, clock = self._source.name, asyncio.get_running_loop().time
+        delays = jittered_delays(0.1, RECONNECT_PATIENCE / 2)
+        with self._life:
+            while True:
+                began, reason = clock(), "it closed the connection"
+                try:
+                    await self._serve()
+                except Exception as error:
+                    reason = _reason(error)
+                    if not self.listed.done():
+                        raise self._source.error(f"its MCP server cannot be used: {reason}.") from None
+                if clock() - began > RECONNECT_PATIENCE:
+                    delays = jittered_delays(0.1, RECONNECT_PATIENCE / 2)
+                logger.warning("Connecting to the MCP server {} again: {}", name, reason)
+                await asyncio.sleep(next(delays))
+
+    async def call(self, name: str, arguments: JsonObject, call_id: str) -> types.CallToolResult:
+        """A call is sent again only when it is certain that the server did not take it."""
+        deadline = asyncio.get_running_loop().time() + RECONNECT_PATIENCE
+        while True:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    while (client := self._client) is None:
+                        await self._is_up.wait()
+            except TimeoutError:
+                raise ToolError("The tool's server is down, so the call was not made.") from None
+            try:
+                meta: Any = {CALL_ID: call_id}
+                self._calls.add(sent := asyncio.create_task(client.call_tool(name, arguments, meta=meta)))
+                sent.add_done_callback(self._calls.discard)
+                return await sent
+            except SessionNotFoundError:
+                self._drop(client)
+            except ConnectionClosedError as error:
+                if not isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+                    self._in_doubt.set()
+                    raise ToolError("The tool's server broke off. The call may have taken effect.") from None
+                self._drop(client)
+            except MCPError as error:
+                self._in_doubt.set()
+                raise ToolError(error.message) from None
+            except asyncio.CancelledError:
+                self._in_doubt.set()  # It may be a timeout, from a server that hangs.
+                raise
+
+    async def _serve(self) -> None:
+        """Returns or raises when the connection is of no more use."""
+        with anyio.fail_after(CONNECT_TIMEOUT) as connecting:
+            # A result that fails its own schema is still better than none, once the call has had its effect.
+            async with Client(self._transport(), cache=None, validate_tool_results=False) as client:
+                tools = await _list_tools(client)
+                connecting.deadline = float("inf")
+                if not self.listed.done():
+                    self.listed.set_result(tools)
+                self._client = client
+                self._is_up.set()
+                try:
+                    await self._watch(client)
+                finally:
+                    self._drop(client)
+                    if self._calls:  # Closing now would hide from each whether the server took it.
+                        await asyncio.wait(self._calls, timeout=SETTLE_TIMEOUT)
+
+    async def _watch(self, client: Client) -> None:
+        while await self._in_doubt.wait() and self._client is client:
+            self._in_doubt.clear()
+            with anyio.fail_after(PROBE_TIMEOUT):
+                await client.list_tools()  # Not every version of the protocol has a ping.
+
+    def _drop(self, client: Client | None) -> None:
+        if self._client is client:
+            self._client = None
+            self._is_up.clear()
+            self._in_doubt.set()
+
+    def _transport(self) -> AbstractAsyncContextManager[Any]:
+        return self._over_http() if self._source.is_url else self._over_stdio()
+
+    @asynccontextmanager
+    async def _over_http(self) -> AsyncIterator[Any]:
+        url = str(URL(self._source.target).with_user(None))
+        timeout, limits = (
+            httpx2.Timeout(None, connect=RECONNECT_PATIENCE),
+            httpx2.Limits(max_connections=None),
+        )
+        async with (
+            httpx2.AsyncClient(headers=self._headers, timeout=timeout, limits=limits) as http,
+            streamable_http_client(url, http_client=http, keep_open_on_network_error=True) as streams,
+        ):
+            yield streams
+
+    @asynccontextmanager
+    async def _over_stdio(self) -> AsyncIterator[Any]:
+        """Watches the server's output, so that its death is known before a call is lost to it."""
+        command, *arguments = self._command
+        parameters = StdioServerParameters(
+            command=command,
+            args=arguments,
+            env=self._options.family("env"),
+            cwd=self._source.options.get("cwd"),
+        )
+        inlet, outlet = anyio.create_memory_object_stream[Any]()
+
+        async def relay(output: Any) -> None:
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in output:
+                    await inlet.send(message)
+            self._drop(self._client)
+            inlet.close()
+
+        with inlet, outlet:
+            async with (
+                stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr) as (output, input),
+                anyio.create_task_group() as group,
+            ):
+                group.start_soon(relay, output)
+                yield outlet, input
+                group.cancel_scope.cancel()
+
+
+@dataclass
+class _McpTool:
+    spec: ToolSpec
+    own_name: str
+    server: _Server
+
+    async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
+        result = await self.server.call(self.own_name, arguments, context.call_id)
+        text = "\n".join(map(_as_text, result.content))
+        if not text and result.structured_content is not None:
+            text = to_json(result.structured_content).decode()
+        if result.is_error:
+            raise ToolError(text)
+        return text or "Done."
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    tools, cursor = [], None
+    for _ in range(MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            break
+    return tools
+
+
+def _tools(source: Source, server: _Server, listed: list[types.Tool]) -> list[Tool]:
+    tools: dict[str, Tool] = {}
+    for tool in listed:
+        hints = tool.annotations
+        try:
+            spec = ToolSpec(
+                name=unused_name(as_tool_name(tool.name), tools.__contains__),
+                description=(tool.description or tool.title or "").strip(),
+                parameters=tool.input_schema,
+                idempotent=bool(hints and (hints.idempotent_hint or hints.read_only_hint)),
+            )
+            check_schema(spec.parameters)
+        except ValueError:
+            logger.warning("The plugin {} leaves out {}: its schema is not valid", source.name, tool.name)
+        else:
+            tools[spec.name] = _McpTool(spec, tool.name, server)
+    return list(tools.values())
+
+
+def _as_text(content: types.ContentBlock) -> str:
+    match content:
+        case (
+            types.TextContent(text=text)
+            | types.EmbeddedResource(resource=types.TextResourceContents(text=text))
+        ):
+            return text
+        case types.ResourceLink():
+            return f"[{content.name}: {content.uri}]"
+    return f"[{content.type}, which cannot be shown as text]"
+
+
+def _reason(error: BaseException) -> str:
+    """Without the text of an HTTP error, which quotes the URL."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, TimeoutError):
+        return "it does not answer"
+    if isinstance(error, httpx2.RequestError) or isinstance(error.__cause__, httpx2.RequestError):
+        return "it cannot be reached"
+    if isinstance(error, OSError):
+        return f"it cannot be started ({error.strerror})"
+    return " ".join(error.message.split())[:200] if isinstance(error, MCPError) else type(error).__name__

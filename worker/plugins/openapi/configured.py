@@ -1,0 +1,114 @@
+"""An OpenAPI plugin that the operator named, and holds the credentials for."""
+
+import json
+import re
+from base64 import b64encode
+from dataclasses import replace
+from urllib.parse import quote
+
+from loguru import logger
+from yarl import URL
+
+from worker.errors import ToolError
+from worker.net.endpoint import Endpoint, header_value, parse_url, printable
+from worker.plugins.openapi.api import Access, Description, Limits
+from worker.plugins.openapi.operations import Rules
+from worker.plugins.openapi.policy import origin_of
+from worker.plugins.openapi.schemas import Node
+from worker.plugins.openapi.web import AddressRefused, Site, Web
+from worker.plugins.remote import RemoteOptions
+from worker.plugins.sources import Plugin, Source
+
+LIMITS = Limits(seconds=60, bytes=32 * 2**20, documents=128, effort=20_000_000, operations=2048)
+
+_HOLDS_A_SECRET = re.compile("auth|cookie|key|pass|secret|token", re.IGNORECASE)
+_SHORTEST_SECRET = 6
+
+
+async def load_api(source: Source, web: Web) -> Plugin:
+    """Credentials go to one origin: that of the option `server`, or else that of the plugin's URL."""
+    try:
+        return await _load(source, web)
+    except AddressRefused:
+        raise source.error("it points to a private address. Allow it with --allow-plugin-network.") from None
+    except ToolError as error:
+        raise source.error(str(error)[0].lower() + str(error)[1:]) from None
+
+
+async def _load(source: Source, web: Web) -> Plugin:
+    options = RemoteOptions(source, "server", "key", "header.NAME", "query.NAME")
+    name = f"plugin {source.name}"
+    url, server = URL(source.target), None
+    if "server" in source.options:
+        server = parse_url(source.options["server"], name=f"server of the {name}", schemes=("http", "https"))
+    key = header_value(source.options.get("key", ""), name=name)
+    headers, query = options.family("header"), options.family("query")
+
+    def sites_with(headers: dict[str, str], query: dict[str, str]) -> tuple[Site, ...]:
+        home = url if server is None or origin_of(server) == origin_of(url) else server
+        checked = Endpoint(str(home), name=name, headers=headers).headers
+        return Site(url=home, headers=checked, query=query), Site(
+            url=url, headers=Endpoint(str(url), name=name).headers
+        )
+
+    # Where the key belongs is written in the description, which may itself ask for the key.
+    description = Description(web, LIMITS, sites_with(_with_key(headers, query, key)[0], query))
+    await description.fetch(url)
+    sites = sites_with(*_with_key(headers, query, key, _scheme(description)))
+    home = sites[0]
+    supplied = {("header", name.lower()) for name in home.headers} | {
+        ("query", n.lower()) for n in home.query
+    }
+    operations = await description.operations(Rules(supplied=frozenset(supplied), wanted=options.wants))
+    for skipped, reason in description.skipped.items():
+        logger.warning("The plugin {} leaves out {}: {}", source.name, skipped, reason)
+
+    if server is not None:
+        operations = [replace(operation, server=server) for operation in operations]
+    for operation in operations:
+        if operation.server.scheme not in ("http", "https") or not operation.server.host:
+            raise source.error(f"its server is no http URL. Give --tool-option {source.name}.server=URL.")
+        if (key or headers or query) and origin_of(operation.server) != origin_of(home.url):
+            raise source.error(
+                f"its description names another server, {printable(operation.server)}. To send credentials "
+                f"there, give that URL as --tool-option {source.name}.server=URL."
+            )
+    access = Access(sites=sites, secrets=_secrets(key, home))
+    return Plugin(source, options.apply(description.tools(operations, access)))
+
+
+def _scheme(description: Description) -> Node:
+    """The security scheme that the API asks for, or else the first that it has."""
+    document = description.document
+    schemes = document["components"]["securitySchemes"]
+    asked = [name for choice in document["security"].items for name in choice.keys]
+    default = Node({"scheme": description.manifest["auth"]["authorization_type"].text}, document.base)
+    return next((schemes[name] for name in [*asked, *schemes.keys] if schemes[name].keys), default)
+
+
+def _with_key(
+    headers: dict[str, str], query: dict[str, str], key: str, scheme: Node | None = None
+) -> tuple[dict[str, str], dict[str, str]]:
+    if not key:
+        return headers, query
+    match scheme.value if scheme else None:
+        case {"type": "apiKey", "in": "query", "name": str(name)}:
+            return headers, query | {name: key}
+        case {"type": "apiKey", "in": "header", "name": str(name)}:
+            return headers | {name: key}, query
+        case {"type": "apiKey", "in": "cookie", "name": str(name)}:
+            return headers | {"Cookie": f"{name}={key}"}, query
+        case {"scheme": str(kind)} if kind.lower() == "basic":
+            login = b64encode(key.encode()).decode() if ":" in key else key
+            return headers | {"Authorization": f"Basic {login}"}, query
+    return headers | {"Authorization": f"Bearer {key}"}, query
+
+
+def _secrets(key: str, site: Site) -> tuple[str, ...]:
+    """In each spelling that a server might quote, the longest first."""
+    given = [
+        value for name, value in (*site.headers.items(), *site.query.items()) if _HOLDS_A_SECRET.search(name)
+    ]
+    parts = {key, *given, *(part for value in given for part in re.split(r"^\w+ |; *", value))}
+    spellings = {text for part in parts for text in (part, quote(part, safe=""), json.dumps(part)[1:-1])}
+    return tuple(sorted((text for text in spellings if len(text) >= _SHORTEST_SECRET), key=len, reverse=True))

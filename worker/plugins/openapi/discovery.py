@@ -1,0 +1,90 @@
+"""OpenAPI plugins that end users name. They get no credentials, and tight limits."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from loguru import logger
+from yarl import URL
+
+from worker.errors import ToolError
+from worker.net.endpoint import printable
+from worker.plugins.base import Tool
+from worker.plugins.openapi.api import Access, Description, Limits
+from worker.plugins.openapi.operations import Rules
+from worker.plugins.openapi.web import Web
+from worker.telemetry.logs import log_exception
+
+LIMITS = Limits(seconds=10, bytes=2**20, documents=8, effort=200_000, operations=64)
+LONGEST_URL = 2048
+MOST_CACHED = 64
+CACHE_SECONDS = 300.0
+FAILURE_CACHE_SECONDS = 5.0
+
+
+@dataclass
+class _Cached:
+    loading: asyncio.Task[Sequence[Tool] | None]
+    since: float
+
+    @property
+    def is_stale(self) -> bool:
+        if not self.loading.done():
+            return False
+        return time.monotonic() - self.since > (
+            CACHE_SECONDS if self.loading.result() else FAILURE_CACHE_SECONDS
+        )
+
+
+class Discovery:
+    """An entry's `plugin_config` is never read: it is the end user's word, and could name any server."""
+
+    def __init__(self, web: Web) -> None:
+        self._web = web
+        self._cache: dict[str, _Cached] = {}
+        self._running: set[asyncio.Task[Sequence[Tool] | None]] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def __call__(self, urls: Sequence[str]) -> list[Sequence[Tool] | None]:
+        # Shielded, since other replies may be waiting for the same description.
+        return await asyncio.gather(*(asyncio.shield(self._loading(url[: LONGEST_URL + 1])) for url in urls))
+
+    def _loading(self, url: str) -> asyncio.Task[Sequence[Tool] | None]:
+        cached = self._cache.pop(url, None)
+        if cached is None or cached.is_stale:
+            cached = _Cached(asyncio.create_task(self._load(url)), time.monotonic())
+            self._running.add(cached.loading)
+            cached.loading.add_done_callback(self._running.discard)
+        self._cache[url] = cached  # The end of the dict is the most recently used.
+        if len(self._cache) > MOST_CACHED:
+            del self._cache[next(iter(self._cache))]
+        return cached.loading
+
+    async def _load(self, text: str) -> Sequence[Tool] | None:
+        try:
+            url = URL(text)
+            shown = printable(url)[:200]
+        except ValueError:
+            url, shown = URL(), ""
+        try:
+            if len(text) > LONGEST_URL:
+                raise ToolError("Its URL is too long.")
+            description = Description(self._web, LIMITS)
+            await description.fetch(url, self._web.policy.allows_url)
+            if not (operations := await description.operations(Rules(patterns=False))):
+                raise ToolError("It has no operation that can be used.")
+            return description.tools(operations, Access())
+        except ToolError as error:
+            logger.warning("A request's plugin {!r} is left out. {}", shown, error)
+        except Exception as error:
+            log_exception("Loading a request's plugin failed", error)
+        return None

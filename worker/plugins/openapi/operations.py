@@ -1,0 +1,224 @@
+"""The operations of an OpenAPI document. No I/O."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from yarl import URL
+
+from worker.errors import ToolError
+from worker.plugins.marks import as_tool_name, unused_name
+from worker.plugins.openapi.schemas import LONGEST_NOTE, Node, References, SchemaWriter, TooLarge, Unusable
+from worker.plugins.openapi.web import join
+from worker.plugins.remote import check_schema
+from worker.protocol import ToolDefinition
+
+FORM = "application/x-www-form-urlencoded"
+LONGEST_DESCRIPTION = 512
+LONGEST_PATH = 1024
+LARGEST_SCHEMA = 12_000
+"""In characters, roughly. A larger one loses its deepest levels."""
+PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
+
+_METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace")
+_JSON = re.compile(r"application/([\w.-]+\+)?json", re.ASCII)
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_NOT_FOR_A_MODEL = re.compile(
+    r"accept(-encoding)?|authorization|connection|content-(encoding|length|type)|cookie|expect|forwarded|host"
+    r"|idempotency-key|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|x-forwarded-.*"
+    r"|x-(http-)?method(-override)?",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parameter:
+    name: str
+    place: str
+    """`path`, `query`, `header`, `field` for one property of the body, or `body` for all of it."""
+    style: str = ""
+    explode: bool = True
+    as_json: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    definition: ToolDefinition
+    method: str
+    server: URL
+    path: str
+    parameters: dict[str, Parameter]
+    """By the name of the tool's argument."""
+    media_type: str | None
+    needs_body: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    patterns: bool = True
+    """Whether to keep regular expressions, which a stranger could make slow."""
+    supplied: frozenset[tuple[str, str]] = frozenset()
+    """The place and lower-case name of each parameter that the operator fills in."""
+    wanted: Callable[[str], bool] = lambda name: True
+
+
+@dataclass
+class _Arguments:
+    """One flat object, which small models get right more often than a nested one."""
+
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    properties: dict[str, Any] = field(default_factory=dict)
+    required: list[str] = field(default_factory=list)
+
+    def add(self, parameter: Parameter, schema: dict[str, Any], required: bool) -> None:
+        name = parameter.name
+        if name in self.parameters:
+            name = unused_name(f"{name}_{parameter.place}", self.parameters.__contains__)
+        self.parameters[name], self.properties[name] = parameter, schema
+        if required:
+            self.required.append(name)
+
+
+class OperationReader:
+    """Raises `MissingDocument`, and `ToolError` for a document that is of no use."""
+
+    def __init__(self, document: Node, references: References, rules: Rules) -> None:
+        self.skipped: dict[str, str] = {}
+        """Why, by name."""
+        self._document = document
+        self._references = references
+        self._rules = rules
+
+    def operations(self) -> Iterator[Operation]:
+        if self._document["swagger"].value is not None:
+            raise ToolError("Its description is Swagger 2. Convert it to OpenAPI 3.")
+        paths, names = self._document["paths"], set[str]()
+        for path in (path for path in paths.keys if path.startswith("/")):
+            try:
+                item = self._references.follow(paths[path])
+            except Unusable as problem:
+                self.skipped[as_tool_name(path)] = str(problem)
+                continue
+            for method in (method for method in _METHODS if isinstance(item[method].value, dict)):
+                name = as_tool_name((item[method]["operationId"].text or f"{method}{path}")[:LONGEST_PATH])
+                self._references.spend(len(names) if name in names else 1)
+                names.add(name := unused_name(name, names.__contains__))
+                if self._rules.wanted(name):
+                    try:
+                        yield self._shallow_enough(name, method, path, item)
+                    except Unusable as problem:
+                        self.skipped[name] = str(problem)
+
+    def _shallow_enough(self, name: str, method: str, path: str, item: Node) -> Operation:
+        for depth in (12, 6, 4, 2, 1):
+            writer = SchemaWriter(
+                self._references, depth=depth, room=LARGEST_SCHEMA, patterns=self._rules.patterns
+            )
+            try:
+                return self._operation(name, method, path, item, writer)
+            except TooLarge:
+                continue
+        raise Unusable("its schema is too large")
+
+    def _operation(self, name: str, method: str, path: str, item: Node, writer: SchemaWriter) -> Operation:
+        if len(path) > LONGEST_PATH:
+            raise Unusable("its path is too long")
+        given, arguments = item[method], _Arguments()
+        for (place, parameter_name), node in self._declared(path, item, given).items():
+            self._add_parameter(arguments, place, parameter_name, node, writer)
+        body = self._references.follow(given["requestBody"])
+        media_type = _add_body(arguments, body, writer)
+        schema: dict[str, Any] = {"type": "object", "properties": arguments.properties}
+        schema |= {"required": arguments.required} if arguments.required else {}
+        notes = dict.fromkeys(
+            given[key].text[:LONGEST_DESCRIPTION].strip() for key in ("summary", "description")
+        )
+        try:
+            definition = ToolDefinition(
+                name=name,
+                description="\n".join(filter(None, notes))[:LONGEST_DESCRIPTION],
+                parameters=schema | {"additionalProperties": False},
+            )
+            check_schema(definition.parameters)
+        except ValueError:
+            raise Unusable("its schema is not valid") from None
+        return Operation(
+            definition=definition,
+            method=method.upper(),
+            server=self._server(given, item, self._document),
+            path=path.partition("#")[0],
+            parameters=arguments.parameters,
+            media_type=media_type,
+            needs_body=body["required"].value is True,
+        )
+
+    def _declared(self, path: str, item: Node, given: Node) -> dict[tuple[str, str], Node]:
+        """An operation's parameter replaces its path's. A placeholder is one even if nobody declared it."""
+        in_path = PLACEHOLDER.findall(path)
+        declared = {("path", name): Node({"schema": {"type": "string"}}, item.base) for name in in_path}
+        for node in map(self._references.follow, chain(item["parameters"].items, given["parameters"].items)):
+            place, name = node["in"].text, node["name"].text
+            if 0 < len(name) <= LONGEST_NOTE and (place != "path" or name in in_path):
+                declared[place, name] = node
+        return declared
+
+    def _add_parameter(
+        self, arguments: _Arguments, place: str, name: str, node: Node, writer: SchemaWriter
+    ) -> None:
+        required = place == "path" or node["required"].value is True
+        if (place, name.lower()) in self._rules.supplied:
+            return
+        if place == "header" and (_NOT_FOR_A_MODEL.fullmatch(name) or not _TOKEN.fullmatch(name)):
+            return
+        if place not in ("path", "query", "header"):
+            if required and ("header", "cookie") not in self._rules.supplied:
+                raise Unusable("it needs a parameter that is not in the path, the query or a header")
+            return
+        content = [node["content"][kind]["schema"] for kind in islice(node["content"].keys, 1)]
+        schema = writer.write(content[0] if content else node["schema"])
+        if note := node["description"].text:
+            schema["description"] = note[:LONGEST_NOTE]
+        style = node["style"].text or ("form" if place == "query" else "simple")
+        explode = style == "form" if node["explode"].value is None else node["explode"].value is True
+        parameter = Parameter(name=name, place=place, style=style, explode=explode, as_json=bool(content))
+        arguments.add(parameter, schema, required)
+
+    def _server(self, *levels: Node) -> URL:
+        """The first of the nearest `servers`, or else the document's origin."""
+        server = next((server for level in levels for server in level["servers"].items), None)
+        if server is None:
+            return self._document.base.origin()
+        url = PLACEHOLDER.sub(
+            lambda found: str(_scalar(server["variables"][found[1]]["default"]))[:LONGEST_NOTE],
+            server["url"].text[:LONGEST_PATH],
+        )
+        return join(server.base, url or "/").with_query(None).with_fragment(None)
+
+
+def _scalar(node: Node) -> object:
+    return node.value if isinstance(node.value, str | int) else ""
+
+
+def _add_body(arguments: _Arguments, body: Node, writer: SchemaWriter) -> str | None:
+    """Returns its media type."""
+    offered = {
+        kind[:LONGEST_NOTE].partition(";")[0].strip().lower(): kind
+        for kind in islice(body["content"].keys, 32)
+    }
+    usable = [*filter(_JSON.fullmatch, offered), *(kind for kind in ("*/*", FORM) if kind in offered)]
+    required = body["required"].value is True
+    if not usable:
+        if offered and required:
+            raise Unusable("its body is neither JSON nor a form")
+        return None
+    schema = writer.write(body["content"][offered[usable[0]]]["schema"])
+    fields, needed = schema.get("properties", {}), schema.get("required", [])
+    is_plain = fields and not schema.get("additionalProperties") and "anyOf" not in schema
+    if is_plain and not fields.keys() & arguments.parameters.keys() and (required or not needed):
+        for name, described in fields.items():
+            arguments.add(Parameter(name=name, place="field"), described, name in needed)
+    else:
+        arguments.add(Parameter(name="body", place="body"), schema, required)
+    return "application/json" if usable[0] == "*/*" else usable[0]

@@ -1,0 +1,117 @@
+"""A call's arguments as an HTTP request, in which each stays the text that it is. No I/O."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+from urllib.parse import quote, unquote, urlencode
+
+from yarl import URL
+
+from worker.errors import ToolError
+from worker.plugins.openapi.operations import FORM, PLACEHOLDER, Operation, Parameter
+from worker.plugins.openapi.policy import leaves_its_place
+from worker.plugins.openapi.web import Request
+
+_SEPARATORS = {"spaceDelimited": " ", "pipeDelimited": "|"}
+
+
+def build_request(operation: Operation, arguments: Mapping[str, Any], paths: Collection[str]) -> Request:
+    """`paths` are all of the API's. Raises `ToolError` for a value that would be more than text."""
+    in_path: dict[str, str] = {}
+    query: list[tuple[str, str]] = []
+    headers: dict[str, str] = {}
+    body: Any = {} if operation.needs_body else None
+    for name, value in arguments.items():
+        parameter = operation.parameters[name]
+        if parameter.place == "body":
+            body = value
+        elif parameter.place == "field":
+            body = {**(body or {}), parameter.name: value}
+        elif value is None:
+            continue
+        elif parameter.place == "query":
+            query += _pairs(parameter, value)
+        elif parameter.place == "path":
+            in_path[parameter.name] = _joined(parameter, value)
+        elif (text := _joined(parameter, value)).isprintable():
+            headers[parameter.name] = text
+        else:
+            raise ToolError(f"Invalid {name}: it must be one line of text.")
+
+    template, _, fixed_query = operation.path.partition("?")
+    server = operation.server
+    url = URL.build(
+        scheme=server.scheme,
+        authority=server.with_user(None).raw_authority if server.host else "",
+        path=server.raw_path.rstrip("/") + _filled(template, in_path, paths),
+        query_string="&".join(
+            filter(None, [quote(fixed_query, safe="=&%"), urlencode(query, quote_via=quote)])
+        ),
+        encoded=True,
+    )
+    if body is None or operation.media_type is None:
+        return Request(method=operation.method, url=url, headers=headers)
+    headers["Content-Type"] = operation.media_type
+    encoded = _form(body) if operation.media_type == FORM else json.dumps(body, ensure_ascii=False)
+    return Request(method=operation.method, url=url, headers=headers, body=encoded.encode())
+
+
+def _filled(template: str, values: Mapping[str, str], paths: Collection[str]) -> str:
+    pieces = PLACEHOLDER.split(template)  # Its own text and the names of placeholders alternate.
+    for name in pieces[1::2]:
+        if not values.get(name):
+            raise ToolError(f"Invalid {name}: it must not be empty.")
+    path = "".join(
+        quote(values[piece], safe="") if index % 2 else quote(piece, safe="/%:@!$&'()*+,;=")
+        for index, piece in enumerate(pieces)
+    )
+    # Many servers decode %2F before they route, so escaping a slash is not enough.
+    decoded = unquote(path)
+    has_slash = any("/" in value for value in values.values())
+    if leaves_its_place(decoded) or (has_slash and any(_could_match(other, decoded) for other in paths)):
+        raise ToolError(f"Invalid {' or '.join(values)}: it would lead to another path.")
+    return path
+
+
+def _could_match(template: str, path: str) -> bool:
+    template, path = template.rstrip("/"), path.rstrip("/")
+    return template.count("/") == path.count("/") and all(
+        "{" in theirs or theirs == ours
+        for theirs, ours in zip(template.split("/"), path.split("/"), strict=True)
+    )
+
+
+def _pairs(parameter: Parameter, value: Any) -> list[tuple[str, str]]:
+    if isinstance(value, dict) and parameter.style == "deepObject":
+        return [(f"{parameter.name}[{key}]", _text(item)) for key, item in value.items()]
+    if parameter.explode and not parameter.as_json:
+        if isinstance(value, list):
+            return [(parameter.name, _text(item)) for item in value]
+        if isinstance(value, dict):
+            return [(key, _text(item)) for key, item in value.items()]
+    return [(parameter.name, _joined(parameter, value))]
+
+
+def _joined(parameter: Parameter, value: Any) -> str:
+    if parameter.as_json:
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        value = [f"{key}{'=' if parameter.explode else ','}{_text(item)}" for key, item in value.items()]
+    if isinstance(value, list):
+        return _SEPARATORS.get(parameter.style, ",").join(map(_text, value))
+    return _text(value)
+
+
+def _form(body: Any) -> str:
+    if not isinstance(body, dict):
+        raise ToolError("Invalid body: it must be an object.")
+    given = {name: value if isinstance(value, list) else [value] for name, value in body.items()}
+    return urlencode(
+        [(name, _text(item)) for name, items in given.items() for item in items if item is not None]
+    )
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)  # A schema takes 3.0 for an integer, and a server does not.
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,191 @@
+"""OpenAPI's references and schemas, as plain JSON schemas of bounded size. No I/O."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from yarl import URL
+
+from worker.errors import ToolError
+from worker.plugins.openapi.web import join
+
+LONGEST_CHAIN = 32
+"""Of references to references."""
+LONGEST_NOTE = 256
+MOST_CHOICES = 512
+
+_TYPES = ("null", "boolean", "object", "array", "number", "integer", "string")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+# Grammars refuse a format that they do not know.
+_FORMATS = ("date", "date-time", "time", "duration", "email", "uuid", "uri", "hostname", "ipv4", "ipv6")
+
+
+class MissingDocument(Exception):
+    """Fetch it, and try again."""
+
+    def __init__(self, url: URL) -> None:
+        self.url = url
+
+
+class Unusable(Exception):
+    """One operation cannot be a tool. The others are not affected."""
+
+
+class TooLarge(Unusable):
+    pass
+
+
+@dataclass(frozen=True)
+class Node:
+    """A part of a document, of any shape, and that document's URL. No accessor copies a large part."""
+
+    value: Any
+    base: URL
+
+    def __getitem__(self, key: str) -> "Node":
+        return Node(self.value.get(key) if isinstance(self.value, dict) else None, self.base)
+
+    @property
+    def text(self) -> str:
+        return self.value if isinstance(self.value, str) else ""
+
+    @property
+    def items(self) -> Iterator["Node"]:
+        return (Node(item, self.base) for item in (self.value if isinstance(self.value, list) else ()))
+
+    @property
+    def keys(self) -> Collection[str]:
+        return self.value.keys() if isinstance(self.value, dict) else ()
+
+
+class References:
+    """`documents` are by the URL that was asked for. All work on them is paid for from `effort`."""
+
+    def __init__(self, documents: Mapping[URL, Node], effort: int) -> None:
+        self._documents = documents
+        self._effort = effort
+
+    def spend(self, effort: int) -> None:
+        self._effort -= effort
+        if self._effort < 0:
+            raise ToolError("Its description is too complex.")
+
+    def follow(self, node: Node) -> Node:
+        for _ in range(LONGEST_CHAIN):
+            reference = node["$ref"].text
+            self.spend(1 + len(reference) // 64)
+            if not reference:
+                return node
+            place, _, pointer = reference.partition("#")
+            url = join(node.base, place) if place else node.base
+            if url not in self._documents:
+                raise MissingDocument(url)
+            node = self._documents[url]
+            for step in unquote(pointer).split("/")[1:]:
+                if isinstance(node.value, list) and step.isdecimal() and len(step) < 9:
+                    node = Node(node.value[int(step)] if int(step) < len(node.value) else None, node.base)
+                else:
+                    node = node[step.replace("~1", "/").replace("~0", "~")]
+            if node.value is None or pointer[:1] not in ("", "/"):
+                raise Unusable("a $ref points to nothing")
+        raise Unusable("a $ref leads only to itself")
+
+
+class SchemaWriter:
+    """Writes out references, keeping only what a model and a validator need.
+
+    Where a schema contains itself, or lies below `depth`, only its type is kept. The result then accepts
+    more than the original, never less. Raises `TooLarge` after about `room` characters.
+    """
+
+    def __init__(self, references: References, *, depth: int, room: int, patterns: bool) -> None:
+        self._references = references
+        self._depth = depth
+        self._room = room
+        self._patterns = patterns
+
+    def write(self, node: Node, within: tuple[int, ...] = ()) -> dict[str, Any]:
+        target = self._references.follow(node)
+        schema = self._own_keywords(target)
+        if note := (node["description"].text or target["description"].text)[:LONGEST_NOTE]:
+            schema["description"] = note
+        self._take(len(note) + 16)
+        if id(target.value) in within or len(within) >= self._depth:
+            return schema
+        within = (*within, id(target.value))
+
+        if target["items"].keys:
+            schema["items"] = self.write(target["items"], within)
+        self._add_properties(schema, target, within)
+        # Two branches of a `oneOf` may look alike once they are cut, and then neither would do.
+        for keyword in ("oneOf", "anyOf"):
+            if choices := [self.write(choice, within) for choice in target[keyword].items]:
+                schema["anyOf"] = choices
+        for part in target["allOf"].items:
+            schema = _merged(self.write(part, within), schema)
+        return {"anyOf": [schema, {"type": "null"}]} if target["nullable"].value is True else schema
+
+    def _add_properties(self, schema: dict[str, Any], target: Node, within: tuple[int, ...]) -> None:
+        properties, hidden = target["properties"], set()
+        for name in properties.keys:
+            self._take(len(name) + 4)
+            if self._references.follow(properties[name])["readOnly"].value is True:
+                hidden.add(name)
+            else:
+                schema.setdefault("properties", {})[name] = self.write(properties[name], within)
+        required = dict.fromkeys(self._literal(name.text) for name in target["required"].items)
+        if names := [name for name in required if name and name not in hidden]:
+            schema["required"] = names
+        if (others := target["additionalProperties"]).keys:
+            schema["additionalProperties"] = self.write(others, within)
+        elif isinstance(others.value, bool) and not target["patternProperties"].keys:
+            schema["additionalProperties"] = others.value
+
+    def _own_keywords(self, target: Node) -> dict[str, Any]:
+        given = target.value if isinstance(target.value, dict) else {}
+        schema: dict[str, Any] = {}
+        kinds = given["type"][:8] if isinstance(given.get("type"), list) else [given.get("type")]
+        if kinds := [kind for kind in _TYPES if kind in kinds]:
+            schema["type"] = kinds[0] if len(kinds) == 1 else kinds
+        schema |= {key: given[key] for key in _BOUNDS if type(given.get(key)) in (int, float)}
+        schema |= {key: given[key] for key in _COUNTS if type(given.get(key)) is int and given[key] >= 0}
+        for bound in ("minimum", "maximum"):  # OpenAPI 3.0 has a flag where JSON Schema has a number.
+            if given.get(exclusive := f"exclusive{bound.title()}") is True and bound in schema:
+                schema[exclusive] = schema.pop(bound)
+        if given.get("format") in _FORMATS:
+            schema["format"] = given["format"]
+        if self._patterns and target["pattern"].text:
+            schema["pattern"] = given["pattern"]
+        if isinstance(given.get("enum"), list) and 0 < len(given["enum"]) <= MOST_CHOICES:
+            schema["enum"] = given["enum"]
+        schema |= {key: given[key] for key in ("const", "default") if given.get(key) is not None}
+        return {key: self._literal(value) for key, value in schema.items()}
+
+    def _literal(self, value: Any, depth: int = 0) -> Any:
+        """Measured as it is copied, since YAML aliases can make a small text a huge value."""
+        self._take(len(value) + 4 if isinstance(value, str) else 4)
+        if depth > 8:
+            raise Unusable("a value in its schema is nested too deeply")
+        if isinstance(value, list):
+            return [self._literal(item, depth + 1) for item in value]
+        if isinstance(value, dict):
+            return {self._literal(key): self._literal(item, depth + 1) for key, item in value.items()}
+        return value
+
+    def _take(self, characters: int) -> None:
+        self._references.spend(1)
+        self._room -= characters
+        if self._room < 0:
+            raise TooLarge("its schema is too large")
+
+
+def _merged(part: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
+    """`allOf` nearly always means inheritance, which models and grammars take better as one object."""
+    merged = part | whole
+    if "properties" in part and "properties" in whole:
+        merged["properties"] = whole["properties"] | part["properties"]
+    if "required" in part and "required" in whole:
+        merged["required"] = list(dict.fromkeys(whole["required"] + part["required"]))
+    return merged

@@ -1,0 +1,193 @@
+"""HTTP to servers that we do not trust. Every request of an OpenAPI plugin goes through here."""
+
+import errno
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import aiohttp
+from aiohttp.abc import AbstractResolver
+from yarl import URL
+
+from worker.errors import ToolError
+from worker.plugins.openapi.policy import Policy, origin_of
+
+CONNECT_TIMEOUT = 10.0
+MOST_REDIRECTS = 5
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_CHARSETS = ("iso-8859-1", "iso-8859-15", "windows-1252", "utf-16", "shift_jis", "euc-kr", "gbk", "big5")
+
+
+class AddressRefused(ToolError):
+    default_message = "Its address is private, and is not allowed."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """An origin that the operator named. It may be private, and it alone gets these credentials."""
+
+    url: URL
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    query: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    url: URL
+    method: str = "GET"
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Response:
+    url: URL
+    status: int
+    content_type: str
+    charset: str | None
+    body: bytes
+    is_cut: bool
+
+    @property
+    def text(self) -> str:
+        # A server may name any codec, and some of Python's are slow or no character sets at all.
+        charset = (self.charset or "").lower()
+        return self.body.decode(charset if charset in _CHARSETS else "utf-8-sig", errors="replace")
+
+
+class Web:
+    """The caller owns the timeout. No message raised from here names an address or holds a credential."""
+
+    def __init__(self, policy: Policy, resolver: AbstractResolver | None = None) -> None:
+        self.policy = policy
+        # Two pools, so that a connection made for the operator is never reused for anyone else.
+        self._guarded = _session(resolver, self._guarded_socket)
+        self._unguarded = _session(resolver, None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._guarded.close()
+        await self._unguarded.close()
+
+    async def send(
+        self,
+        request: Request,
+        *,
+        most_bytes: int,
+        sites: tuple[Site, ...] = (),
+        permits: Callable[[URL], bool] = lambda url: True,
+    ) -> Response:
+        """Follows redirects, checking each. Raises `ToolError`."""
+        for _ in range(MOST_REDIRECTS + 1):
+            url = request.url
+            if url.scheme not in ("http", "https") or not url.host:
+                raise ToolError("Only http and https URLs can be used.")
+            if not permits(url):
+                raise ToolError("Its URL is not allowed.")
+            site = next((site for site in sites if origin_of(site.url) == origin_of(url)), None)
+            response, location = await self._send_once(request, site, most_bytes)
+            if location is None:
+                return response
+            request = _redirected(request, response.status, join(url, location))
+            if origin_of(request.url) != origin_of(url):
+                # For good: a stranger who redirects back must not choose what our credentials are used for.
+                sites = tuple(
+                    Site(url=site.url) for site in sites if origin_of(site.url) == origin_of(request.url)
+                )
+                kept = {name: value for name, value in request.headers.items() if name == "Content-Type"}
+                url = request.url.without_query_params(*site.query) if site else request.url
+                request = replace(request, url=url, headers=kept)
+        raise ToolError("The server redirects too often.")
+
+    async def _send_once(self, request: Request, site: Site | None, most: int) -> tuple[Response, str | None]:
+        url, headers = request.url.with_user(None), dict(request.headers)
+        if site is not None:
+            url = url.update_query(site.query) if site.query else url
+            headers |= site.headers
+        try:
+            async with (self._unguarded if site else self._guarded).request(
+                request.method, url, headers=headers, data=request.body, allow_redirects=False
+            ) as answer:
+                is_redirect = answer.status in (301, 302, 303, 307, 308)
+                location = answer.headers.get("Location") if is_redirect else None
+                body = bytearray()
+                while location is None and len(body) <= most and (chunk := await answer.content.read(2**16)):
+                    body += chunk
+                return Response(
+                    url=request.url,
+                    status=answer.status,
+                    content_type=answer.content_type,
+                    charset=answer.charset,
+                    body=bytes(body[:most]),
+                    is_cut=len(body) > most,
+                ), location
+        except aiohttp.ClientSSLError:
+            raise ToolError("No secure connection to the server could be made.") from None
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            if getattr(error, "errno", None) == errno.EACCES:
+                raise AddressRefused from None
+            raise ToolError("The server cannot be reached.") from None
+        except ValueError:
+            raise ToolError("The URL or a header is not valid.") from None
+        except (aiohttp.ClientError, OSError):
+            raise _broke_off() from None
+
+    def _guarded_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        """Called with the very address that the socket will connect to, so no DNS answer can change it."""
+        family, kind, protocol, _, (host, *_) = address
+        if not self.policy.allows_address(str(host)):
+            raise OSError(errno.EACCES, "not allowed")
+        return socket.socket(family, kind, protocol)
+
+
+def join(base: URL, reference: str) -> URL:
+    """Raises `ToolError`."""
+    try:
+        return base.join(URL(reference.strip()))
+    except ValueError:
+        raise ToolError("It names a URL that is not valid.") from None
+
+
+def _session(
+    resolver: AbstractResolver | None, socket_factory: aiohttp.SocketFactoryType | None
+) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # One slow server could use up a limit on connections, and end users' names would fill a DNS cache.
+        connector=aiohttp.TCPConnector(
+            resolver=resolver, socket_factory=socket_factory, limit=0, use_dns_cache=False
+        ),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
+        headers={"User-Agent": "chat-worker"},
+        middlewares=[_at_most_once],
+    )
+
+
+async def _at_most_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Left alone, aiohttp sends a PUT or DELETE again when its connection drops."""
+    try:
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        if request.method in SAFE_METHODS or isinstance(error, aiohttp.ClientConnectorError):
+            raise
+        raise _broke_off() from None
+
+
+def _broke_off() -> ToolError:
+    return ToolError("The server broke off its answer. The request may have taken effect.")
+
+
+def _redirected(request: Request, status: int, url: URL) -> Request:
+    if request.url.scheme == "https" and url.scheme == "http":
+        raise ToolError("The server redirects from https to http.")
+    if status in (307, 308) or request.method in SAFE_METHODS:
+        return replace(request, url=url)
+    if status != 303 and (status, request.method) != (302, "POST"):
+        # A GET in its place would answer 200, and the model would think that the change was made.
+        raise ToolError(f"HTTP {status}: a redirect that this request cannot follow.")
+    return Request(url=url)
