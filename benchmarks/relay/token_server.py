@@ -5,9 +5,11 @@ is a write of its own, as from a real server, and its `logprob` is the time of w
 """
 
 import asyncio
+import itertools
 import json
 import random
 import time
+from collections.abc import Iterator
 
 import uvloop
 
@@ -20,19 +22,38 @@ _EVENT = (
     b'"generated_text":%s,"details":%s}\n\n'
 )
 _DETAILS = b'{"finish_reason":"length","generated_tokens":%d,"seed":null}'
+_PHASES: list[dict[asyncio.WriteTransport, Iterator[bytes]]] = [{} for _ in range(50)]
+
+
+def events(tokens: int) -> Iterator[bytes]:
+    for index in range(1, tokens + 1):
+        ending = (b'"%s"' % (b" word" * tokens), _DETAILS % tokens) if index == tokens else (b"null", b"null")
+        event = _EVENT % (index, 1000 + index % 30000, time.monotonic(), *ending)
+        yield b"%x\r\n%s\r\n%s" % (len(event), event, b"0\r\n\r\n" * (index == tokens))
 
 
 async def stream(writer: asyncio.StreamWriter, tokens: int, paced: bool) -> None:
     writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
-    due = time.monotonic() + random.random() / TOKENS_PER_SECOND
-    for index in range(1, tokens + 1):
-        ending = (b'"%s"' % (b" word" * tokens), _DETAILS % tokens) if index == tokens else (b"null", b"null")
-        event = _EVENT % (index, 1000 + index % 30000, time.monotonic(), *ending)
-        writer.write(b"%x\r\n%s\r\n" % (len(event), event))
+    if paced:
+        random.choice(_PHASES)[writer.transport] = events(tokens)
+        return
+    for event in events(tokens):
+        writer.write(event)
         await writer.drain()
-        due += 1 / TOKENS_PER_SECOND
-        await asyncio.sleep(due - time.monotonic() if paced else 0)
-    writer.write(b"0\r\n\r\n")
+        await asyncio.sleep(0)
+
+
+async def keep_pace() -> None:
+    """One timer for all paced streams, each of which has its own millisecond of the period."""
+    due = time.monotonic()
+    for streams in itertools.cycle(_PHASES):
+        for transport, remaining in list(streams.items()):
+            if transport.is_closing() or (event := next(remaining, None)) is None:
+                del streams[transport]
+            else:
+                transport.write(event)
+        due += 1 / TOKENS_PER_SECOND / len(_PHASES)
+        await asyncio.sleep(due - time.monotonic())
 
 
 async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -53,7 +74,7 @@ async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
 async def main() -> None:
     server = await asyncio.start_server(handle, "127.0.0.1", 0, backlog=4096)
     print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
-    await server.serve_forever()
+    await keep_pace()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The one tokenizer loader."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,9 +34,12 @@ def load_tokenizer(
                 name, revision=revision, trust_remote_code=trust_remote_code
             )
         else:
-            # Asked for a commit, the hub's cache answers for the other files without a request each.
             revision = extract_commit_hash(found, None) or revision
-            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, revision=revision)
+            load = partial(transformers.PreTrainedTokenizerFast.from_pretrained, name, revision=revision)
+            # The hub has named the commit. If its files are here, asking after each only slows the start.
+            tokenizer = load(local_files_only=True)
+            if not tokenizer.chat_template:  # That is the last file to be downloaded.
+                tokenizer = load()
         if tokenizer.eos_token is None and (config_file := find("config.json")):
             _adopt_special_tokens(tokenizer, Path(config_file))
     # The context is the backend's to state; this limit would only log warnings.
