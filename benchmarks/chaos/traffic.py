@@ -121,4 +121,7 @@ class Traffic:
         stored = [event async for event in self._fleet.client.follow(chat.reply.id)]
         stored += (await chat.reply.snapshot())[len(stored) :]
         tokens = [*self._tgi.generate(chat.prompt, {}), ""]  # the end token shows nothing
-        return judge(chat, tokens, stored, saved)
+        if (outcome := judge(chat, tokens, stored, saved)) in FAILURES:
+            print(f"{chat.prompt}\n  read {_texts(chat.events)}\n  stored {_texts(stored)}", flush=True)
+            print(f"  stored {stored[-1]}\n  saved {saved}", flush=True)
+        return outcome

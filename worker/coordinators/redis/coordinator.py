@@ -333,4 +333,4 @@ def eviction_warning(info: dict[str, str]) -> str | None:
     if policy == "noeviction" or info.get("maxmemory") == "0":
         return None
     at_risk = "jobs and replies" if policy.startswith("allkeys") else "finished replies"
-    return f"Redis has maxmemory-policy {policy}, so it may drop {at_risk} when it is full. Set it to noeviction."
+    return f"Redis has maxmemory-policy {policy}, so it may drop {at_risk} when full. Set it to noeviction."
