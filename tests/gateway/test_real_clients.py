@@ -3,8 +3,10 @@
 The right text is what the Python client gets from the same worker for the same options.
 """
 
+import asyncio
 import json
 import re
+import sys
 
 import huggingface_hub.errors
 import openai
@@ -15,7 +17,8 @@ import pytest_asyncio
 from tests.gateway.peers import both_ways, call, hub_client, openai_client, text_generation, tgi_client
 from tests.gateway.stage import gateway_process
 from tests.support.models import SMOLLM
-from tests.support.processes import worker
+from tests.support.processes import ROOT, worker
+from tests.support.waiting import soon
 from worker import Client
 
 pytestmark = [
@@ -341,3 +344,13 @@ async def test_text_generation_chats(fleet, way):
     arguments = calling.choices[0].message.tool_calls[0]["function"]["arguments"]
     assert json.loads(arguments) in CALLS
     assert call_chunks[0].choices[0].delta.tool_calls.function.arguments == arguments
+
+
+async def test_the_example_in_the_manual_prints_an_answer(fleet):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/http-api.md").read_text(), re.DOTALL)
+    example = example.replace("http://127.0.0.1:8000", fleet.url).replace("stream=", "max_tokens=5, stream=")
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", example, stdout=asyncio.subprocess.PIPE
+    )
+    printed, _ = await soon(process.communicate())
+    assert (process.returncode, bool(printed.strip())) == (0, True)

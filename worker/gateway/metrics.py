@@ -1,11 +1,10 @@
 """A gateway's Prometheus metrics: its own requests, and the fleet's gauges."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import Counter, Gauge, Histogram
 
 from worker.telemetry import metrics
 
-REGISTRY = CollectorRegistry()
-ProcessCollector(registry=REGISTRY)
+REGISTRY = metrics.process_registry()
 for _gauge in (metrics.QUEUE_WAITING, metrics.QUEUE_RUNNING, metrics.QUEUE_WORKERS, metrics.QUEUE_POISONED):
     REGISTRY.register(_gauge)
 
