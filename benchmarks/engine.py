@@ -61,8 +61,10 @@ SCENARIOS = {
     "portable": Scenario(("portable",), BATCHING, (Load(1), Load(16))),
     "generate": Scenario(("native", "portable"), GENERATE, (Load(16),)),
     "follow-up": Scenario(("native", "portable"), None, ()),
-    "360m": Scenario(("native",), LLAMA, (Load(1), Load(16)), model="HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "long": Scenario(("native",), LLAMA, (Load(1, 2048), Load(4, 2048))),
+    "360m": Scenario(
+        ("native",), LLAMA, (Load(1), Load(16)), rounds=2, model="HuggingFaceTB/SmolLM2-360M-Instruct"
+    ),
+    "long": Scenario(("native",), LLAMA, (Load(1, 2048),)),
     "staggered": Scenario(("native",), LLAMA, (Load(16, gap=0.25),)),
     "deep-queue": Scenario(("native",), None, (Load(16), Load(160)), rounds=1),
     "long-replies": Scenario(("native",), None, (Load(16), Load(16, new_tokens=640)), rounds=1),

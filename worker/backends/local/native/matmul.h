@@ -133,9 +133,10 @@ template <class Format> struct Product {
     void compute(int rows) const {
         // A block of rows stays in the second-level cache while every panel passes over it.
         long row_bytes = encoded_size<Format>(matrix.inputs) * sizeof *input;
-        int blocks = 1 + (rows - 1) / std::max<long>(8 * TILE, 256 * 1024 / row_bytes);
+        long most_rows = std::max<long>(8 * TILE, 192 * 1024 / row_bytes);
+        int blocks = (rows + most_rows - 1) / most_rows;
         for (int block = 0; block < blocks; block++) {
-#pragma omp for schedule(static) nowait
+#pragma omp for schedule(guided) nowait
             for (int output = 0; output < matrix.outputs; output += PANEL)
                 compute_panel(output, rows * block / blocks, rows * (block + 1) / blocks);
         }

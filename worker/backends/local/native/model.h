@@ -46,7 +46,7 @@ struct Row {
 struct Step {
     const Row* rows;
     const int* pages;
-    const int* output_rows;  // The rows whose logits are wanted.
+    const int* output_rows;  // The rows whose logits are wanted, in ascending order.
     float* logits;           // [output][head.outputs]
     int row_count, output_count, threads;
 };

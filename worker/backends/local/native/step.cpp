@@ -54,6 +54,7 @@ template <class Format> class Forward {
     Forward(const Model& model, const Step& step)
         : model(model),
           step(step),
+          rows(step.rows, step.rows + step.row_count),
           sharing(model.heads / model.kv_heads),
           residual(step.row_count, model.head.inputs),
           rotations(step.row_count, model.head_size),
@@ -74,18 +75,20 @@ template <class Format> class Forward {
                 const Layer& layer = model.layers[number];
                 project(residual, layer.attention_norm, layer.query_key_value, Finish::STORE, projected[0]);
                 rotate_and_cache(layer);
+                if (number == model.layer_count - 1) keep_only_outputs();
                 attend_all(layer);
                 project(attended, nullptr, layer.attention_output, Finish::ADD, residual[0]);
                 project(residual, layer.mlp_norm, layer.gate_up, Finish::SWIGLU, gated[0]);
                 project(gated, nullptr, layer.down, Finish::ADD, residual[0]);
             }
-            predict();
+            project(residual, model.final_norm, model.head, Finish::STORE, step.logits);
         }
     }
 
   private:
     const Model& model;
     const Step& step;
+    std::vector<Row> rows;
     const int sharing;
     Rows<float> residual, rotations;
     Rows<float> projected;  // The query heads, then the key heads, then the value heads.
@@ -100,9 +103,12 @@ template <class Format> class Forward {
         return longest;
     }
 
+    int row_count() const { return rows.size(); }
+
     void plan_attention() {
-        for (int first = 0, end = 0; first < step.row_count; first = end) {
-            while (end < step.row_count && step.rows[end].page_table == step.rows[first].page_table) end++;
+        tasks.clear();
+        for (int first = 0, end = 0; first < row_count(); first = end) {
+            while (end < row_count() && rows[end].page_table == rows[first].page_table) end++;
             for (int kv_head = 0; kv_head < model.kv_heads; kv_head++)
                 for (int query = first * sharing; query < end * sharing; query += TILE)
                     tasks.push_back({kv_head, query, std::min(TILE, end * sharing - query)});
@@ -111,12 +117,12 @@ template <class Format> class Forward {
 
     void embed() {
 #pragma omp for
-        for (int row = 0; row < step.row_count; row++) {
-            const uint16_t* embedding = model.embeddings + long{step.rows[row].token} * model.hidden_size;
+        for (int row = 0; row < row_count(); row++) {
+            const uint16_t* embedding = model.embeddings + long{rows[row].token} * model.hidden_size;
             std::transform(embedding, embedding + model.hidden_size, residual[row], from_bf16);
             for (int d = 0, half = model.head_size / 2; d < half; d++) {
                 // The angle is rounded to float, as in transformers. Double then hides differences between libms.
-                double angle = step.rows[row].position * model.rope_frequencies[d];
+                double angle = rows[row].position * model.rope_frequencies[d];
                 rotations[row][d] = std::cos(angle) * model.rope_scale;
                 rotations[row][d + half] = std::sin(angle) * model.rope_scale;
             }
@@ -135,15 +141,15 @@ template <class Format> class Forward {
 
     void project(Rows<float>& source, const float* norm, const Matrix& matrix, Finish finish, float* result) {
 #pragma omp for
-        for (int row = 0; row < step.row_count; row++) encode(source[row], norm, matrix.inputs, row);
-        Product<Format>{matrix, encoded.data(), finish, result}.compute(step.row_count);
+        for (int row = 0; row < row_count(); row++) encode(source[row], norm, matrix.inputs, row);
+        Product<Format>{matrix, encoded.data(), finish, result}.compute(row_count());
     }
 
     void rotate_and_cache(const Layer& layer) {
         const int size = model.head_size;
         const float query_scale = 1 / std::sqrt(static_cast<float>(size));
 #pragma omp for
-        for (int row = 0; row < step.row_count; row++) {
+        for (int row = 0; row < row_count(); row++) {
             float* head = projected[row];
             for (int number = 0; number < model.heads + model.kv_heads; number++, head += size) {
                 bool is_query = number < model.heads;
@@ -151,9 +157,25 @@ template <class Format> class Forward {
                     rms_norm(head, norm, size, model.norm_epsilon, head);
                 rotate(head, rotations[row], size, is_query ? query_scale : 1);
                 if (is_query) continue;
-                HeadCache cache(model, layer, step.pages + step.rows[row].page_table, number - model.heads);
-                cache.write(step.rows[row].position, head, head + model.kv_heads * size, size);
+                HeadCache cache(model, layer, step.pages + rows[row].page_table, number - model.heads);
+                cache.write(rows[row].position, head, head + model.kv_heads * size, size);
             }
+        }
+    }
+
+    // Once the last layer has cached a row's key and value, only its logits are left to want it for.
+    // This shrinks the vectors, and so allocates nothing.
+    void keep_only_outputs() {
+#pragma omp single
+        if (step.output_count < row_count()) {
+            for (int output = 0; output < step.output_count; output++) {
+                int row = step.output_rows[output];
+                rows[output] = rows[row];
+                memmove(residual[output], residual[row], residual.width * sizeof(float));
+                memmove(projected[output], projected[row], projected.width * sizeof(float));
+            }
+            rows.resize(step.output_count);
+            plan_attention();
         }
     }
 
@@ -163,25 +185,17 @@ template <class Format> class Forward {
             const AttentionTask& task = tasks[number];
             Query queries[TILE];
             for (int i = 0; i < task.count; i++) {
-                int row = (task.first_query + i) / sharing, end = step.rows[row].position + 1;
+                int row = (task.first_query + i) / sharing, end = rows[row].position + 1;
                 int offset = (task.kv_head * sharing + (task.first_query + i) % sharing) * model.head_size;
                 queries[i] = {projected[row] + offset, attended[row] + offset, std::max(0, end - layer.window), end};
             }
-            const int* pages = step.pages + step.rows[task.first_query / sharing].page_table;
+            const int* pages = step.pages + rows[task.first_query / sharing].page_table;
             HeadCache cache(model, layer, pages, task.kv_head);
             float* scratch = scores[omp_get_thread_num() * TILE];
             with_constant(task.count, [&](auto count) {
                 attend<decltype(count)::value>(cache, queries, model.head_size, scratch, scores.width);
             });
         }
-    }
-
-    void predict() {
-        if (step.output_count == 0) return;
-#pragma omp for
-        for (int output = 0; output < step.output_count; output++)
-            encode(residual[step.output_rows[output]], model.final_norm, model.head.inputs, output);
-        Product<Format>{model.head, encoded.data(), Finish::STORE, step.logits}.compute(step.output_count);
     }
 };
 
