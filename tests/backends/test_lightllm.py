@@ -28,6 +28,11 @@ async def test_null_ids_and_its_own_finish_reason_are_read(server, backend):
     assert items[-1].details == StreamDetails(generated_tokens=2, finish_reason="eos_token", prompt_tokens=2)
 
 
+async def test_a_reply_ends_even_on_a_server_that_was_started_without_the_tgi_api(server, backend):
+    server.generate, server.tgi_api = says("Hi"), False
+    assert (await collect(backend))[-1].details.finish_reason == "eos_token"
+
+
 async def test_what_it_would_ignore_is_not_declared(backend):
     found = await backend.ready()
     assert found.model_id == "stand-in/model"
@@ -41,6 +46,12 @@ async def test_images_go_beside_the_parameters_and_grammars_as_strings(server, b
     assert server.body["multimodal_params"] == images
     assert server.body["parameters"] == {
         "presence_penalty": 1,
+        # Left out, these would be taken from the model's generation_config.json.
+        "temperature": 1,
+        "top_k": -1,
+        "top_p": 1,
+        "repetition_penalty": 1,
+        "frequency_penalty": 0,
         "guided_json": json.dumps(schema),
         "min_new_tokens": 2,
         "max_new_tokens": 1024,

@@ -1,12 +1,12 @@
 """The OpenAI backend's requests and set-up, against the stand-ins."""
 
 import json
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
-from tests.backends.asking import chat, collect, connect, text_of, tokens_of
-from tests.support.model_server import ErrorEvent, HttpError, Raw, says, sse
+from tests.backends.asking import chat, collect, connect, request, text_of, tokens_of
+from tests.support.model_server import Endless, ErrorEvent, HttpError, Raw, says, sse
 from tests.support.openai_server import DONE, FLAVORS, OpenAiServer
 from tests.support.recordings import recording
 from worker.errors import (
@@ -24,6 +24,8 @@ HI = chat("Hi")
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
 JSON = {"type": "json", "value": SCHEMA}
 REGEX = {"type": "regex", "value": "a+"}
+CLOSED = SCHEMA | {"required": ["n"], "additionalProperties": False}
+STRICTLY = {"type": "json_schema", "json_schema": {"name": "reply", "schema": CLOSED, "strict": True}}
 TOOLS = (ToolDefinition(name="clock"), ToolDefinition(name="weather"))
 
 
@@ -55,6 +57,16 @@ async def serving(flavor="vllm", *, settings=None, model=None, **fields):
         ("tgi", "Hi", {"repetition_penalty": 1.25}, {"repetition_penalty": 1.25, "model": "tgi"}),
         ("tgi", HI, {"grammar": JSON}, {"response_format": JSON}),
         ("webui", HI, {"ignore_eos": True}, {"ban_eos_token": True}),
+        ("webui", HI, {"logit_bias": {7: -3}}, {"logit_bias": {"7": -3}}),
+        ("ollama", HI, {"top_n_tokens": 3}, {"logprobs": True, "top_logprobs": 3}),
+        ("ollama", "Hi", {"logprobs": True}, {"logprobs": 1}),
+        ("openai", HI, {"grammar": JSON | {"value": CLOSED}}, {"response_format": STRICTLY}),
+        (
+            "openai",
+            HI,
+            {"grammar": JSON | {"value": {"type": "object"}}},
+            {"response_format": {"type": "json_object"}},
+        ),
         ("openai", HI, {"extra": {"user": "u"}}, {"user": "u", "temperature": None}),
     ],
 )
@@ -112,9 +124,9 @@ async def test_what_a_route_would_ignore_is_refused(flavor, inputs, given):
 
 
 async def test_an_unknown_server_that_sends_no_log_probabilities_is_caught():
-    async with serving("ollama", settings={"dialect": "generic"}) as (_, backend):
+    async with serving("tgi", settings={"dialect": "generic"}) as (_, backend):
         with pytest.raises(UnsupportedOption, match="sent none"):
-            await collect(backend, HI, logprobs=True)
+            await collect(backend, "Hi", logprobs=True)
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)
@@ -149,6 +161,36 @@ async def test_a_continuation_repeats_neither_the_text_nor_its_last_white_space(
     assert items[-1].details.prompt_tokens is None
 
 
+@pytest.mark.parametrize("so_far", [["One"], ["ha", " ha", " ha"], ["ha", "ha"]])
+async def test_the_webuis_echo_is_neither_shown_nor_counted(so_far):
+    async with serving("webui", generate=says(" a", " b"), count_tokens=lambda _: len(so_far)) as (
+        _,
+        backend,
+    ):
+        items = await collect(backend, HI, so_far, max_new_tokens=len(so_far) + 4)
+    details = items[-1].details
+    assert (text_of(items), details.finish_reason, details.generated_tokens) == (" a b", "eos_token", 3)
+
+
+async def test_endless_tokens_without_text_are_not_held_for_an_echo():
+    blank = sse({"choices": [{"delta": {}, "token_ids": [7]}]})
+    async with (
+        serving(faults=[Endless(blank)]) as (_, backend),
+        aclosing(backend.stream(request(HI, ["One", " two"]))) as stream,
+    ):
+        assert tokens_of([await anext(stream) for _ in range(50)])
+
+
+@pytest.mark.parametrize(
+    ("version", "continues_from", "tools"),
+    [((2, 4, 1), None, False), ((3, 0, 0), "text", False), ((3, 2, 0), "text", True)],
+)
+async def test_an_older_tgi_is_not_asked_for_what_its_chat_route_lacks(version, continues_from, tools):
+    async with serving("tgi", version=version) as (_, backend):
+        found = await backend.ready()
+    assert (found.continues_from, "tools" in found.options) == (continues_from, tools)
+
+
 async def test_white_space_that_is_written_again_does_not_use_up_the_budget():
     async with serving(generate=says(" ", "2", ",", " ", "3")) as (_, backend):
         items = await collect(backend, HI, ["1", ",", " "], max_new_tokens=5)
@@ -164,11 +206,16 @@ async def test_a_continuation_that_would_start_anew_is_refused(flavor, inputs):
             await collect(backend, inputs, ["So"])
 
 
-async def test_a_continuation_that_comes_back_as_reasoning_is_refused():
-    thought = sse({"choices": [{"delta": {"reasoning": " two"}, "finish_reason": "stop"}]})
-    async with serving(faults=[Raw(thought)]) as (_, backend):
+@pytest.mark.parametrize(
+    ("so_far", "opening"),
+    [("One", {}), ("One", {"token_ids": [7]}), ("\n\n", {})],
+    ids=["at once", "after a hidden <think>", "with only white space so far"],
+)
+async def test_a_continuation_that_comes_back_as_reasoning_is_refused(so_far, opening):
+    choices = {"delta": {}} | opening, {"delta": {"reasoning": " two"}, "finish_reason": "stop"}
+    async with serving(faults=[Raw(sse(*({"choices": [choice]} for choice in choices)))]) as (_, backend):
         with pytest.raises(InvalidRequest, match="cannot continue"):
-            await collect(backend, HI, ["One"])
+            await collect(backend, HI, [so_far])
 
 
 async def test_tools_and_their_results_are_sent_in_openais_form():
@@ -210,6 +257,22 @@ async def test_too_long_a_chat_is_a_context_overflow(flavor):
     async with serving(flavor) as (_, backend):
         with pytest.raises(ContextOverflow):
             await collect(backend, chat("a " * 9000))
+
+
+@pytest.mark.parametrize(("flavor", "room"), [("vllm", 100), ("sglang", 97), ("tgi", 97), ("openai", 97)])
+async def test_a_budget_beyond_the_context_is_cut_to_the_room_that_the_server_names(flavor, room):
+    async with serving(flavor, max_total_tokens=100, generate=says("a")) as (server, backend):
+        assert text_of(await collect(backend, HI)) == "a"
+    assert [sent.parameters["max_tokens"] for sent in server.requests] == [1024, room]
+
+
+async def test_old_turns_give_way_before_the_answer_does():
+    async with serving("sglang", max_total_tokens=100) as (server, backend):
+        with pytest.raises(ContextOverflow):
+            await collect(backend, chat("a " * 85, "Yes?", "Hi"))
+        items = await collect(backend, chat("a " * 90))
+    details = items[-1].details
+    assert (len(server.requests), details.generated_tokens, details.finish_reason) == (3, 8, "length")
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_half_a_tool_call_is_never_delivered():
     [(None, True), ("abort", True), ("server_interrupted", True), ("content_filter", False)],
 )
 def test_an_abort_is_not_a_success(reason, retryable):
-    with pytest.raises(BackendError) as caught:
+    with pytest.raises(ChatWorkerError) as caught:
         read([delta(reason, content="a")])
     assert caught.value.retryable == retryable
 

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack, aclosing
 import pytest
 
 from tests.backends.asking import chat, collect, request, text_of
-from tests.support.model_server import ErrorEvent, HttpError, Stall
+from tests.support.model_server import ErrorEvent, HttpError, Raw, Stall, sse
 from tests.support.openai_server import OpenAiServer
 from tests.support.tgi_server import TgiServer
 from tests.support.waiting import soon, until
@@ -17,6 +17,7 @@ from worker.errors import (
     BackendUnavailable,
     ConfigError,
     InvalidRequest,
+    Refusal,
     StreamBroken,
 )
 
@@ -145,6 +146,14 @@ async def test_a_bad_request_rests_no_server(pool, servers):
     with pytest.raises(InvalidRequest):
         await collect(pool, chat("a " * 9000))
     assert await loads_with(pool, servers, [chat(f"Hi {n}") for n in range(3)]) == [1, 1, 1]
+
+
+async def test_a_filtered_reply_rests_no_server_and_goes_on_at_none(pool, servers):
+    home = await served_by(pool, servers, chat("Hi"))
+    home.faults.append(Raw(sse({"choices": [{"delta": {}, "finish_reason": "content_filter"}]})))
+    with pytest.raises(Refusal, match="content filter"):
+        await collect(pool, chat("Hi"))
+    assert await served_by(pool, servers, chat("Hi")) is home
 
 
 async def test_it_declares_what_all_can_do_and_is_ready_while_one_is(logs):

@@ -12,7 +12,7 @@ from tests.support.model_server import Cut, Endless, HttpError, Raw, sse
 from tests.support.openai_server import OpenAiServer
 from tests.support.tgi_server import TgiServer
 from tests.support.waiting import soon, until
-from worker.errors import BackendOverloaded, ChatWorkerError, ConfigError, InvalidRequest
+from worker.errors import BackendOverloaded, ChatWorkerError, ConfigError, ContextOverflow, InvalidRequest
 
 SERVERS = {"tgi": TgiServer, "lightllm": LightLlmServer, "openai": OpenAiServer}
 NOWHERE = "http://127.0.0.1:1"  # Never connected to.
@@ -120,6 +120,13 @@ async def test_headers_and_cookies_are_sent_and_never_shown(kind, server, logs):
     assert "s3cret" not in "".join(logs)
 
 
+@pytest.mark.parametrize("kind", ["tgi", "openai"])
+async def test_a_key_that_spells_part_of_an_error_does_not_change_its_meaning(kind, server):
+    async with connect(kind, server.url, key="t") as backend:
+        with pytest.raises(ContextOverflow):
+            await collect(backend, "a " * 9000)
+
+
 async def test_the_current_span_goes_to_the_server(kind, server, monkeypatch):
     monkeypatch.setattr("worker.net.http.trace_headers", lambda: {"traceparent": "00-a-b-01"})
     async with connect(kind, server.url) as backend:
@@ -139,6 +146,7 @@ async def test_a_jobs_extra_goes_over_the_operators(kind, server):
         ("tgi", "inputs max_new_tokens stream best_of adapter_id details"),
         ("lightllm", "inputs max_new_tokens stream n return_details"),
         ("openai", "model Model meſſages prompt stream max_tokens n_predict n lora_path chat_template"),  # noqa: RUF001
+        ("openai", "mode chat_instruct_command ec_transfer_params vllm_xargs session_id routed_dp_rank"),
     ],
 )
 async def test_a_jobs_extra_cannot_set_the_model_the_prompt_or_the_budget(server, backend, names):

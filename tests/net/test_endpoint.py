@@ -65,3 +65,8 @@ def test_a_bad_setting_is_refused_without_being_repeated(arguments):
 )
 def test_quoted_words_hold_no_secret_or_address(said, shown):
     assert endpoint("http://gpu-7.internal:8080?t=query-secret&v=0", key="k/ey-123").quote(said) == shown
+
+
+def test_a_cookies_name_is_no_secret():
+    server = endpoint(headers={"Cookie": "token=czNjcmV0==; theme=dark"})
+    assert server.quote("9 tokens for czNjcmV0") == "9 tokens for [hidden]"

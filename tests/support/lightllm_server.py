@@ -20,6 +20,8 @@ _LOWEST = {
 @dataclass(kw_only=True)
 class LightLlmServer(ModelServer):
     null_ids: bool = False
+    tgi_api: bool = True
+    """Without it, only `finished` and `finish_reason` mark the last event."""
     body: dict | None = None
     """The last generation request, whole."""
 
@@ -64,10 +66,12 @@ class LightLlmServer(ModelServer):
             details = {"generated_tokens": index, "finish_reason": reason, "prompt_tokens": prompt_tokens}
             yield {
                 "token": token,
-                "generated_text": reason and text,
+                "generated_text": text if reason and self.tgi_api else None,
                 "finished": bool(reason),
                 "finish_reason": reason,
-                "details": details if reason and received.parameters.get("details") else None,
+                "details": details
+                if reason and self.tgi_api and received.parameters.get("details")
+                else None,
             }
 
 

@@ -30,18 +30,15 @@ class OpenAiServer(ModelServer):
     prefix: str = "/v1"
     echoes: bool = False
     """Begin a continuation with the text that it was given, as some releases do."""
+    version: tuple = (3, 3, 0)
+    """TGI's."""
 
     def _routes(self):
         own = {
             "vllm": [document("/health", dict)],
             "ollama": [document("/api/version", lambda: {"version": "0.12.0"})],
             "webui": [document("/v1/internal/health", lambda: {"status": "ok"})],
-            "tgi": [
-                document("/health", dict),
-                document(
-                    "/info", lambda: {"model_id": self.model_id, "max_total_tokens": self.max_total_tokens}
-                ),
-            ],
+            "tgi": [document("/health", dict), document("/info", self._info)],
         }
         return [
             *own.get(self.flavor, ()),
@@ -49,6 +46,10 @@ class OpenAiServer(ModelServer):
             web.post(f"{self.prefix}/chat/completions", partial(self._complete, chat=True)),
             web.post(f"{self.prefix}/completions", partial(self._complete, chat=False)),
         ]
+
+    def _info(self):
+        version = ".".join(map(str, self.version))
+        return {"model_id": self.model_id, "version": version, "max_total_tokens": self.max_total_tokens}
 
     def _models(self):
         limit = {"max_model_len": self.max_total_tokens} if self.flavor in ("vllm", "sglang") else {}
@@ -76,6 +77,7 @@ class OpenAiServer(ModelServer):
             "vllm": body.get("continue_final_message"),
             "sglang": body.get("continue_final_message"),
             "webui": body.get("continue_"),
+            "tgi": self.version >= (3, 0),
             "openai": False,
         }.get(self.flavor, True)
         prefill = ""
@@ -97,10 +99,20 @@ class OpenAiServer(ModelServer):
         problem = next(self._problems(body), None)
         if flavor == "tgi":
             if length + limit > most:
-                problem = f"`inputs` tokens + `max_new_tokens` must be <= {most}"
+                problem = (
+                    f"`inputs` tokens + `max_new_tokens` must be <= {most}. "
+                    f"Given: {length} `inputs` tokens and {limit} `max_new_tokens`"
+                )
             return problem and ErrorEvent("validation", f"Input validation error: {problem}")
-        if length + {"vllm": 1, "sglang": limit, "openai": limit}.get(flavor, -length) > most:
-            problem = f"This model's maximum context length is {most} tokens."
+        context = f"This model's maximum context length is {most} tokens"
+        if flavor == "vllm" and limit > most:
+            problem = f"max_tokens={limit} cannot be greater than max_model_len={most}."
+        elif flavor == "vllm" and length >= most:
+            problem = f"{context}. However, your prompt contains {length} input tokens."
+        elif flavor == "sglang" and length + limit > most:
+            problem = f"{context} on this server. You requested a total of {length + limit} tokens."
+        elif flavor == "openai" and length + limit > most:
+            problem = f"{context}. However, you requested {length + limit} tokens."
         return problem and HttpError(400, json.dumps(self._error(problem, 400)))
 
     def _problems(self, body):
@@ -122,6 +134,18 @@ class OpenAiServer(ModelServer):
                 not isinstance(call["function"]["arguments"], str) for call in message.get("tool_calls", ())
             ):
                 yield "arguments must be a string"
+        if flavor in ("vllm", "openai") and body.get("temperature", 1) > 2:
+            yield "temperature must be in [0, 2]"
+        if flavor == "sglang" and body.get("repetition_penalty", 1) > 2:
+            yield "repetition_penalty must be in (0, 2]"
+        if flavor == "openai" and (form := body.get("response_format", {}).get("json_schema", {})).get(
+            "strict"
+        ):
+            schema = form["schema"]
+            if schema.get("additionalProperties") is not False:
+                yield "'additionalProperties' is required to be supplied and to be false"
+            if set(schema.get("required", ())) != set(schema.get("properties", ())):
+                yield "'required' must name every property"
         if flavor == "openai" and (unknown := body.keys() - _OPENAI_FIELDS):
             yield f"Unrecognized request argument supplied: {min(unknown)}"
         if (
@@ -158,32 +182,37 @@ class OpenAiServer(ModelServer):
         body, tgi = received.parameters, self.flavor == "tgi"
         opening = {"role": "assistant", "content": prefill if self.echoes else ""}
         pending = sse({"choices": [{"index": 0, "delta": opening}]}) if chat else b""
+        # The webui takes the reply so far for part of its answer: in the text, the count and the reason.
+        echo = prefill if self.flavor == "webui" else ""
+        echoed = self.count_tokens(echo)
         for index, token, reason in self._tokens(received.inputs, body, limit):
             text = "" if token["special"] and (chat or not tgi) else token["text"]
+            text, echo, count = echo + text, "", echoed + index
+            reason = "length" if reason and count >= limit else reason
             choice = {"index": 0} | ({"delta": {"content": text}} if chat else {"text": text})
             if tgi and not chat:
                 choice["finish_reason"] = reason or ""
             else:
                 choice["finish_reason"] = "stop" if reason == "eos_token" else reason
-            if body.get("logprobs") and self.flavor != "ollama" and (chat or not tgi):
-                choice["logprobs"] = _logprobs(token, body, chat)
+            if body.get("logprobs") and (chat or not tgi):
+                choice["logprobs"] = _logprobs(token, body, chat, listed=chat or self.flavor == "ollama")
             if body.get("return_token_ids") and self.flavor == "vllm":
                 choice["token_ids"] = [token["id"]]
             pending += sse({"choices": [choice]})
             if reason and body.get("stream_options", {}).get("include_usage"):
-                usage = {"prompt_tokens": self.count_tokens(received.inputs), "completion_tokens": index}
+                usage = {"prompt_tokens": self.count_tokens(received.inputs), "completion_tokens": count}
                 pending += sse({"choices": [], "usage": usage})
             yield pending + (DONE if reason else b"")
             pending = b""
 
 
-def _logprobs(token, body, chat):
+def _logprobs(token, body, chat, *, listed):
     text, logprob = token["text"], token["logprob"]
     top = {
         text + "?" * rank: logprob - rank
         for rank in range(body.get("top_logprobs" if chat else "logprobs", 0))
     }
-    if not chat:
+    if not listed:
         return {"tokens": [text], "token_logprobs": [logprob], "top_logprobs": [top]}
-    listed = [{"token": other, "logprob": value} for other, value in top.items()]
-    return {"content": [{"token": text, "logprob": logprob, "top_logprobs": listed}]}
+    others = [{"token": other, "logprob": value} for other, value in top.items()]
+    return {"content": [{"token": text, "logprob": logprob, "top_logprobs": others}]}

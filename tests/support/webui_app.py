@@ -51,7 +51,8 @@ def textgen(argument):
                 raise RuntimeError("out of memory")
             time.sleep(parameters.get("delay", 0))
             reply += token
-            text = reply.decode(errors="replace")
+            # It decodes the new tokens alone, and LLaMA's tokenizer drops a space at their start.
+            text = reply.decode(errors="replace").removeprefix(" ")
             # The token that completes a stop, or reaches the limit, is never shown.
             if count == parameters["max_new_tokens"] or text.endswith(tuple(parameters["stopping_strings"])):
                 return

@@ -6,15 +6,23 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from worker.backends.base import BackendOptions
-from worker.backends.remote import count, prompt_so_far, read_document
+from worker.backends.remote import count, given_among, prompt_so_far, read_document
 from worker.backends.tgi import TgiProtocol
 from worker.errors import BackendError, ContextOverflow, StreamBroken
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse
 from worker.net.http import read_json
 
-_SAME_NAMES = ("frequency_penalty", "presence_penalty", "repetition_penalty", "temperature", "top_k", "top_p")
+# Each is always sent, since the server would take a missing one from the model's generation config.
+_UNSET = {
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "temperature": 1.0,
+    "top_k": -1,
+    "top_p": 1.0,
+}
 # It also takes seed, typical_p, truncate and watermark, and ignores them.
-OPTIONS = frozenset({*_SAME_NAMES, "extra", "grammar", "ignore_eos", "logprobs"})
+OPTIONS = frozenset({*_UNSET, "extra", "grammar", "ignore_eos", "logprobs"})
 OPT_IN = frozenset({"grammar"})
 _SMALLEST_CONTEXT = 2048
 
@@ -61,7 +69,7 @@ class LightLlmBackend(TgiProtocol):
 
     def _body(self, request: GenerateStreamRequest) -> dict[str, Any]:
         given = request.parameters.normalized()
-        parameters = {name: value for name in _SAME_NAMES if (value := getattr(given, name)) is not None}
+        parameters: dict[str, Any] = _UNSET | given_among(_UNSET, given)
         if given.ignore_eos:
             parameters["ignore_eos"] = True
         if given.grammar and given.grammar.type == "json":

@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 from abc import abstractmethod
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from worker.backends.address import locate
@@ -18,7 +19,7 @@ from worker.errors import (
     InvalidRequest,
     StreamBroken,
 )
-from worker.interface import Capabilities, GenerateStreamRequest
+from worker.interface import Capabilities, GenerateStreamParameters, GenerateStreamRequest
 from worker.net.http import HttpClient, Response, parse_json, read_json
 from worker.net.sse import ServerSentEvent
 
@@ -29,8 +30,11 @@ DONE: dict[str, Any] = {}
 """Stands for the event `[DONE]`. Compare by identity."""
 
 _TRY_LATER = (429, 502, 503, 504)
+_LONGEST_REPORT = 2000
 _OVERFLOW = re.compile(
-    r"context[ _](length|size|window)|maximum model length|prompt is too long|`inputs`.*tokens", re.I
+    r"context[ _](length|size|window)|maximum model length|prompt is too long|`inputs`.*tokens"
+    r"|max_tokens=\d+ cannot be greater",
+    re.I,
 )
 _ERROR_TYPE_STATUSES = {"validation": 400, "invalid_request_error": 400, "rate_limit_error": 429}
 
@@ -190,19 +194,21 @@ class RemoteBackend(Backend):
 
     def _reported_error(self, report: object, *, refused: bool = False) -> ChatWorkerError:
         """What the server's own account of a failure means. `refused`: its status blames the request."""
-        message = self._endpoint.quote(_message_in(report) or "it gave no reason")
+        said = _message_in(report) or "it gave no reason"
+        # Judged by its own words, since hiding a key such as "x" garbles them.
+        message, said = self._endpoint.quote(said), said[:_LONGEST_REPORT]
         fields = _fields_of(report)
         kind = str(fields.get("error_type") or fields.get("type"))
         status = count(fields.get("code")) or _ERROR_TYPE_STATUSES.get(kind)
         # TGI's OpenAI routes put 422 on every failure, so there only the words tell them apart.
-        if "http_status_code" in fields and re.match("Input validation|Template|Missing|Tool", message):
+        if "http_status_code" in fields and re.match("Input validation|Template|Missing|Tool", said):
             status = 400
         if status in (401, 403):
             return BackendError("The model server refused this worker's credentials.")
-        if status in (429, 503) or kind.startswith("overloaded") or "is overloaded" in message:
+        if status in (429, 503) or kind.startswith("overloaded") or "is overloaded" in said:
             return BackendOverloaded(f"The model server is overloaded: {message}")
         if refused or status in (400, 413, 422):
-            too_long = _OVERFLOW.search(f"{kind} {fields.get('code')} {message}")
+            too_long = _OVERFLOW.search(f"{kind} {fields.get('code')} {said}")
             return ContextOverflow(message) if too_long else InvalidRequest(message)
         return StreamBroken(f"The model server failed: {message}")
 
@@ -222,8 +228,17 @@ def prompt_so_far(request: GenerateStreamRequest) -> str:
     return request.inputs + request.generated_text
 
 
+def given_among(names: Iterable[str], parameters: GenerateStreamParameters) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(parameters, name)) is not None}
+
+
 def malformed() -> BackendError:
     return BackendError("The model server sent an event that is not in the format of its API.")
+
+
+def version_in(document: dict[str, Any]) -> tuple[int, ...]:
+    """Empty if it names none."""
+    return tuple(map(int, re.findall(r"\d{1,9}", str(document.get("version")))[:3]))
 
 
 def count(value: object) -> int | None:

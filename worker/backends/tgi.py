@@ -1,6 +1,5 @@
 """Text Generation Inference, on its native streaming route."""
 
-import re
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -14,9 +13,11 @@ from worker.backends.remote import (
     RemoteBackend,
     count,
     finite,
+    given_among,
     malformed,
     prompt_so_far,
     read_document,
+    version_in,
 )
 from worker.errors import StreamBroken, UnsupportedOption
 from worker.interface import (
@@ -76,6 +77,9 @@ class TgiProtocol(RemoteBackend):
                     token = _token(payload.get("token"))
                     if top := payload.get("top_tokens"):
                         token.top = _scored_tokens(top)
+                    if payload.get("finished") is True and payload.get("details") is None:
+                        # LightLLM, started without --use_tgi_api. A retry would go on past the end.
+                        payload["details"] = {"finish_reason": payload.get("finish_reason")}
                     if payload.get("generated_text") is None and payload.get("details") is None:
                         yield GenerateStreamResponse(token=token)
                     else:
@@ -118,7 +122,7 @@ class TgiBackend(TgiProtocol):
         await self._check_route(self._route, api="TGI's")
         _, info = await read_document(self._http, "/info")
         model_id = info["model_id"] if isinstance(info.get("model_id"), str) else self._options.model
-        version = tuple(map(int, re.findall(r"\d{1,9}", str(info.get("version")))[:3]))
+        version = version_in(info)
         # The first name replaced the second in TGI 2.1.
         self._max_input_tokens = count(info.get("max_input_tokens")) or count(info.get("max_input_length"))
         return Capabilities(
@@ -135,7 +139,7 @@ class TgiBackend(TgiProtocol):
     def _body(self, request: GenerateStreamRequest) -> dict[str, Any]:
         given = request.parameters.normalized()
         # No stops: TGI takes only four, and misses one that ends inside a token. The caller matches them.
-        parameters = {name: value for name in _SAME_NAMES if (value := getattr(given, name)) is not None}
+        parameters = given_among(_SAME_NAMES, given)
         for name in parameters.keys() & {"top_p", "typical_p"}:
             # TGI reads these as 32-bit floats, and refuses one that rounds to 0 or 1.
             parameters[name] = min(max(parameters[name], 1e-30), 0.9999999)

@@ -12,6 +12,8 @@ from worker.errors import ConfigError
 _LONGEST_QUOTE = 400
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OUR_HEADERS = ("connection", "content-length", "content-type", "transfer-encoding", "upgrade")
+# A word that is not the name in a `name=value`.
+_VALUE = re.compile(r'[^\s;,="]++(?!=[^\s;,=])')
 _ADDRESS = re.compile(
     r"\b[a-z][a-z0-9+]{1,15}://\S+"
     r"|\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+)?"
@@ -88,7 +90,7 @@ class Endpoint:
         secrets = [value for value in parsed.query.values() if len(value) >= 8]
         for value in self.headers.values():
             # A server may echo one cookie of several, or a token without its scheme.
-            secrets += [part for part in (value, *re.split(r'[\s;,="]+', value)) if len(part) >= 4]
+            secrets += [part for part in (value, *_VALUE.findall(value)) if len(part) >= 4]
         if key:
             self.headers["Authorization"] = f"Bearer {key}"
             secrets.append(key)

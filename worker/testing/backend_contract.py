@@ -20,6 +20,12 @@ from worker.errors import InvalidRequest
 from worker.interface import GenerateStreamParameters, GenerateStreamRequest, StreamDetails, Token
 from worker.protocol import Message, ScoredToken
 
+_SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"type": "integer"}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
 _EXAMPLES: dict[str, Any] = {
     "temperature": 0.7,
     "top_k": 20,
@@ -34,7 +40,7 @@ _EXAMPLES: dict[str, Any] = {
     "logprobs": True,
     "top_n_tokens": 2,
     "prompt_logprobs": True,
-    "grammar": {"type": "json", "value": {"type": "object", "properties": {"n": {"type": "integer"}}}},
+    "grammar": {"type": "json", "value": _SCHEMA},
     "watermark": True,
     "ignore_eos": True,
     "truncate": 64,

@@ -15,6 +15,7 @@ from worker.backends.remote import (
     UNFINISHED,
     RemoteBackend,
     count,
+    given_among,
     malformed,
     prompt_so_far,
     read_document,
@@ -80,15 +81,15 @@ class GradioBackend(RemoteBackend):
         elif rest := snapshots.rest_of_stop(request.parameters.stop):
             token, details.finish_reason = Token(text=rest), "stop_sequence"
             details.generated_tokens += 1
-        elif not steps and not request.generated:
+        elif not steps:
             raise StreamBroken("The webui wrote nothing, as it does when it fails or has no model loaded.")
         yield GenerateStreamResponse(token=token, details=details)
 
     def _parameters(self, request: GenerateStreamRequest) -> dict[str, Any]:
         given = request.parameters.normalized()
-        parameters = _UNSET | {name: value for name in _UNSET if (value := getattr(given, name)) is not None}
         return {
-            **parameters,
+            **_UNSET,
+            **given_among(_UNSET, given),
             "do_sample": given.do_sample,
             "ban_eos_token": given.ignore_eos,
             "stopping_strings": given.stop,
@@ -164,7 +165,8 @@ class GradioBackend(RemoteBackend):
         return Capabilities(
             input="text",
             options=OPTIONS,
-            continues_from="text",
+            # It decodes new tokens alone, so with LLaMA's tokenizer a continuation loses its first space.
+            continues_from=None,
             adds_special_tokens=self._options.extra.get("add_bos_token") is not False,
             fingerprint=f"gradio:{self._options.model or ''}",
             model_id=self._options.model,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 from loguru import logger
@@ -10,9 +11,10 @@ from worker.backends.base import BackendOptions
 from worker.backends.openai.dialects import DIALECTS, OPERATOR_ONLY, RESERVED, Dialect, declared_options
 from worker.backends.openai.reader import ChunkReader
 from worker.backends.openai.request import input_fields, option_fields, tool_fields
+from worker.backends.openai.room import smaller_budget
 from worker.backends.openai.seam import Seam
-from worker.backends.remote import DONE, RemoteBackend, count, read_document
-from worker.errors import BackendUnavailable, ConfigError, StreamBroken
+from worker.backends.remote import DONE, RemoteBackend, count, read_document, version_in
+from worker.errors import BackendUnavailable, ConfigError, ContextOverflow, StreamBroken
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse
 from worker.net.sse import SseParser
 
@@ -48,12 +50,20 @@ class OpenAiBackend(RemoteBackend):
         self._dialect = DIALECTS["generic"]
         self._model = options.model
 
-    async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
+    def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
+        return self._stream(request)
+
+    async def _stream(
+        self, request: GenerateStreamRequest, room: int | None = None
+    ) -> AsyncGenerator[GenerateStreamResponse, None]:
+        """`room` replaces a budget that the server has refused."""
         if not self._has_been_ready:
             await self.ready()
         is_chat = not isinstance(request.inputs, str)
-        seam = Seam(request.generated if is_chat else ())
-        path, body = self._chat_path if is_chat else self._completions_path, self._body(request, seam)
+        echoes = is_chat and self._dialect.chat.echoes
+        seam = Seam(request.generated if is_chat else (), echoes=echoes)
+        budget = room or request.remaining_tokens + seam.rewound
+        path, body = self._chat_path if is_chat else self._completions_path, self._body(request, seam, budget)
         reader = ChunkReader(logprobs=request.parameters.logprobs, top_n=request.parameters.top_n_tokens or 0)
         parser, done, joining = SseParser(), False, seam.open
         try:
@@ -78,6 +88,13 @@ class OpenAiBackend(RemoteBackend):
         except BackendUnavailable:
             self._next_health_check = 0
             raise
+        except ContextOverflow as refusal:
+            if room or reader.tokens or not (room := smaller_budget(str(refusal), request, budget)):
+                raise
+            async with aclosing(self._stream(request, room)) as items:
+                async for item in items:
+                    yield item
+            return
         except StreamBroken:
             # After the finish reason, only the usage can be lost.
             if reader.finish_reason is None:
@@ -85,12 +102,16 @@ class OpenAiBackend(RemoteBackend):
         details = reader.details(done=done)
         for token in seam.flush():
             yield GenerateStreamResponse(token=token)
+        if echoes and seam.prefill:
+            details.generated_tokens -= len(request.generated) - seam.rewound
+            if details.finish_reason == "length" and details.generated_tokens < budget:
+                details.finish_reason = "eos_token"
         details.generated_tokens = max(details.generated_tokens - seam.dropped, 0)
         if request.generated:
             details.prompt_tokens = None  # The server's count includes the reply so far.
         yield GenerateStreamResponse(details=details)
 
-    def _body(self, request: GenerateStreamRequest, seam: Seam) -> dict[str, Any]:
+    def _body(self, request: GenerateStreamRequest, seam: Seam, budget: int) -> dict[str, Any]:
         dialect = self._dialect
         if isinstance(request.inputs, str):
             route = dialect.completions
@@ -101,7 +122,6 @@ class OpenAiBackend(RemoteBackend):
         body |= option_fields(route, request.parameters) | self._extra(request)
         # So a null in `extra` takes out a field that a strict server refuses.
         body = {name: value for name, value in body.items() if value is not None}
-        budget = request.remaining_tokens + seam.rewound
         return body | {"model": dialect.model_field or self._model, "stream": True, route.budget: budget}
 
     async def _check_health(self) -> None:
@@ -120,7 +140,11 @@ class OpenAiBackend(RemoteBackend):
         model = self._choose_model(dialect, models)
         route = dialect.chat if self._chats else dialect.completions
         options = declared_options(route)
-        if self._chats and self._native_tools and await self._has_tools(dialect):
+        version = version_in(landmark) if self._chats else ()
+        too_old_for = {name for name, first in dialect.since.items() if version and version < first}
+        continues = self._continues and route.continuation is not None and "continuation" not in too_old_for
+        may_have_tools = self._chats and self._native_tools and "tools" not in too_old_for
+        if may_have_tools and await self._has_tools(dialect):
             options |= {"tools"}
 
         if not self._has_been_ready:
@@ -135,7 +159,7 @@ class OpenAiBackend(RemoteBackend):
         return Capabilities(
             input="messages" if self._chats else "text",
             options=options,
-            continues_from="text" if self._continues and route.continuation is not None else None,
+            continues_from="text" if continues else None,
             adds_special_tokens=True,
             fingerprint=f"openai:{model['id']}",
             model_id=self._options.model or model["id"],

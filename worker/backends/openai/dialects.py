@@ -21,6 +21,8 @@ class Route:
     budget: str = "max_tokens"
     continuation: Fields | None = None
     """Sent with a reply that is to go on. `None` if the server would start anew."""
+    echoes: bool = False
+    """It sends and counts the reply so far as part of a continuation."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,8 @@ class Dialect:
     owner: str | None = None
     hosts: tuple[str, ...] = ()
     landmark: tuple[str, str] | None = None
+    since: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """From which `version` in its landmark its chat route has `continuation` and `tools`."""
 
     health_route: str | None = None
     """Cheap enough to ask every second."""
@@ -59,6 +63,18 @@ def _seed_below(limit: int) -> dict[str, Spelling]:
     return {"seed": lambda seed: {"seed": seed % limit}}
 
 
+def _json_format(schema: Fields, **more: bool) -> Fields:
+    described = {"name": "reply", "schema": schema, **more}
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
+
+
+def _strict_json_format(schema: Fields) -> Fields:
+    """Without `strict`, OpenAI takes a schema for a hint. With it, it refuses an object left open."""
+    if schema == {"type": "object"}:
+        return {"response_format": {"type": "json_object"}}
+    return _json_format(schema, strict=True)
+
+
 _USAGE = {"stream_options": {"include_usage": True}}
 _BASIC = _same("temperature", "top_p", "frequency_penalty", "presence_penalty")
 _STANDARD = _BASIC | _same("logit_bias")
@@ -67,17 +83,15 @@ _CHAT_LOGPROBS: dict[str, Spelling] = {
 }
 # To some servers 0 means no log-probabilities at all.
 _TEXT_LOGPROBS: dict[str, Spelling] = {"logprobs": lambda top: {"logprobs": top or 1}}
-_JSON: dict[str, Spelling] = {
-    "json": lambda schema: {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-    }
-}
+_JSON: dict[str, Spelling] = {"json": _json_format}
 _UNSHAPED = {"temperature": 1, "top_p": 1, "min_p": 0}
 _PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
 
 _GENERIC = Dialect(
     title="Other OpenAI APIs",
-    chat=Route(options=_STANDARD | _seed_below(2**63) | _CHAT_LOGPROBS | _JSON, always=_USAGE),
+    chat=Route(
+        options=_STANDARD | _seed_below(2**63) | _CHAT_LOGPROBS | {"json": _strict_json_format}, always=_USAGE
+    ),
     completions=Route(
         options=_STANDARD | _seed_below(2**63) | _TEXT_LOGPROBS, always=_USAGE, continuation={}
     ),
@@ -156,9 +170,9 @@ _LLAMA_CPP = Dialect(
 _OLLAMA_OPTIONS = _BASIC | _seed_below(2**31)
 _OLLAMA = Dialect(
     title="Ollama",
-    chat=Route(options=_OLLAMA_OPTIONS | _JSON, always=_USAGE, continuation={}),
+    chat=Route(options=_OLLAMA_OPTIONS | _CHAT_LOGPROBS | _JSON, always=_USAGE, continuation={}),
     # It puts a raw prompt into the chat template, so text appended to one is not a reply so far.
-    completions=Route(options=_OLLAMA_OPTIONS, always=_USAGE),
+    completions=Route(options=_OLLAMA_OPTIONS | _TEXT_LOGPROBS, always=_USAGE),
     tool_choices=frozenset({"auto"}),
     landmark=("/api/version", "version"),
     health_route="/api/version",
@@ -184,13 +198,15 @@ _TGI = Dialect(
     ),
     completions=Route(options=_TGI_OPTIONS | _same("repetition_penalty"), continuation={}),
     landmark=("/info", "max_total_tokens"),
+    since={"continuation": (3, 0), "tools": (3, 2)},
     health_route="/health",
     one_model=True,
     model_field="tgi",  # Any other name is taken for an adapter's.
 )
 
+# No log-probabilities: with a transformers model they are the likeliest token's, not the drawn one's.
 _WEBUI_OPTIONS = (
-    _BASIC
+    _STANDARD
     | _same("top_k", "min_p", "typical_p", "repetition_penalty")
     | _seed_below(2**31)
     | {"ignore_eos": _called("ban_eos_token")}
@@ -198,7 +214,7 @@ _WEBUI_OPTIONS = (
 _WEBUI_ALWAYS = _USAGE | _UNSHAPED | {"top_k": 0}
 _WEBUI = Dialect(
     title="webui's /v1",
-    chat=Route(options=_WEBUI_OPTIONS, always=_WEBUI_ALWAYS, continuation={"continue_": True}),
+    chat=Route(options=_WEBUI_OPTIONS, always=_WEBUI_ALWAYS, continuation={"continue_": True}, echoes=True),
     completions=Route(options=_WEBUI_OPTIONS, always=_WEBUI_ALWAYS, continuation={}),
     tool_choices=frozenset({"auto"}),
     landmark=("/v1/internal/health", "status"),
@@ -233,7 +249,9 @@ OPERATOR_ONLY = frozenset(
     models provider route fallbacks api_base base_url api_key extra_body options lora lora_path adapter_id
     chat_template chat_template_str instruction_template instruction_template_str character preset context
     documents generation_prompt tool_prompt user_input
+    mode chat_instruct_command greeting user_bio user_name bot_name name1 name2
     logits_processors custom_logit_processor kv_transfer_params bootstrap_host bootstrap_port bootstrap_room
+    ec_transfer_params vllm_xargs mm_payload custom_params routed_dp_rank disagg_prefill_dp_rank session_id
     id_slot rid request_id session_params priority service_tier keep_alive stream_options
     """.split()  # noqa: SIM905
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from worker.backends.remote import UNFINISHED, count, finite, malformed
-from worker.errors import BackendError, StreamBroken, UnsupportedOption
+from worker.errors import BackendError, Refusal, StreamBroken, UnsupportedOption
 from worker.interface import StreamDetails, Token
 from worker.protocol import ScoredToken, UncheckedCall
 
@@ -26,13 +26,13 @@ class _Call:
 
 
 class ChunkReader:
-    """Feed it one stream's chunks, then take its `details`. Raises `BackendError`."""
+    """Feed it one stream's chunks, then take its `details`. Raises `BackendError` or `Refusal`."""
 
     def __init__(self, *, logprobs: bool = False, top_n: int = 0) -> None:
         self.finish_reason: object = None
         self._owes_logprobs = logprobs or top_n > 0
         self._top_n = top_n
-        self._tokens = 0
+        self.tokens = 0
         self._unbudgeted_size = 0
         self._usage: dict[str, Any] = {}
         self._calls: list[_Call] = []
@@ -59,12 +59,12 @@ class ChunkReader:
         if reason is None:
             raise StreamBroken(UNFINISHED)
         if reason == "content_filter":
-            raise BackendError("The model server's content filter ended the reply.")
+            raise Refusal("The model server's content filter ended the reply.")
         if reason not in _ENDED and reason not in _CUT_SHORT:
             raise StreamBroken("The model server gave up the reply, or ended it for an unknown reason.")
         details = StreamDetails(
             finish_reason="eos_token" if reason in _ENDED else "length",
-            generated_tokens=self._usage.get("completion_tokens") or self._tokens,
+            generated_tokens=self._usage.get("completion_tokens") or self.tokens,
             prompt_tokens=self._usage.get("prompt_tokens"),
         )
         if self._calls and reason in _ENDED:
@@ -104,7 +104,7 @@ class ChunkReader:
                 self._owes_logprobs = False
             if text and delta is None and reason == "eos_token":
                 tokens[-1].special = True  # TGI's completions spell out the end token.
-        self._tokens += len(tokens) or bool(calls)
+        self.tokens += len(tokens) or bool(calls)
         return tokens if tokens or calls else None
 
     def _split(self, text: str, logprobs: dict[str, Any] | None, ids: list[int] | tuple[()]) -> list[Token]:

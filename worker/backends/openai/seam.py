@@ -13,7 +13,8 @@ class Seam:
     when the model writes it again. Some servers begin by echoing the prefill, which is dropped too.
     """
 
-    def __init__(self, generated: Sequence[Token]) -> None:
+    def __init__(self, generated: Sequence[Token], *, echoes: bool = False) -> None:
+        """`echoes`: this server always does, so there is no need to guess."""
         text = "".join(token.text for token in generated)
         self.prefill = text.rstrip()
         self._space = text[len(self.prefill) :]
@@ -26,9 +27,11 @@ class Seam:
 
         # One token, or a pattern such as "hahaha", is more likely to go on than to be an echo.
         repetitive = self.prefill in (self.prefill * 2)[1:-1]
-        self._echo = "" if repetitive or len(generated) - self.rewound < 2 else self.prefill
+        could_go_on = repetitive or len(generated) - self.rewound < 2
+        self._echo = "" if could_go_on and not echoes else self.prefill
+        self._most_held = len(self.prefill.encode(errors="replace"))
         self._held: list[Token] = []
-        self._expects_answer = bool(self.prefill)
+        self._expects_answer = bool(text)
 
     @property
     def open(self) -> bool:
@@ -41,9 +44,10 @@ class Seam:
                 # Either the model began anew, or the server takes the rest of the answer for thoughts.
                 raise InvalidRequest("The model server cannot continue a reply that had reasoning.")
             return [token]
-        self._expects_answer = False
+        if token.text:  # One without may be the hidden mark that opens reasoning.
+            self._expects_answer = False
         self._held.append(token)
-        if self._echo.startswith(token.text) and self._echo:
+        if self._echo and self._echo.startswith(token.text) and len(self._held) <= self._most_held:
             self._echo = self._echo[len(token.text) :]
             if not self._echo:
                 self._held.clear()
