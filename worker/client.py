@@ -20,7 +20,7 @@ from worker.coordinators.redis.layout import (
 )
 from worker.coordinators.redis.log import Cursor, LogState, shown_events
 from worker.coordinators.redis.node import Command
-from worker.coordinators.redis.reader import LogReader, check_replies, read_log
+from worker.coordinators.redis.reader import LogReader, check_replies, end_overdue, read_log
 from worker.coordinators.redis.servers import Servers, persistently
 from worker.coordinators.redis.status import QueueStatus, read_status
 from worker.errors import (
@@ -160,6 +160,10 @@ class Client:
             "any" if place.max_open is None else place.max_open,
         )
         outcome = await self._change(scripts.SUBMIT, request.id, arguments)
+        if outcome in (b"full", b"tenant full") and await persistently(
+            lambda: end_overdue(self._servers, queue), self._timeout
+        ):
+            outcome = await self._change(scripts.SUBMIT, request.id, arguments)
         if outcome == b"full":
             raise QueueFull(f"The queue for {model} is full: {self._max_waiting} jobs are waiting.")
         if outcome == b"tenant full":

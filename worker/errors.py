@@ -3,6 +3,8 @@
 Every error has a stable `code`, a message that is safe to show, and says whether a retry can help.
 """
 
+import shlex
+import sys
 from typing import Self
 
 from pydantic import ValidationError
@@ -24,7 +26,9 @@ class ConfigError(ChatWorkerError):
 
     @classmethod
     def missing_extra(cls, what: str, extra: str) -> Self:
-        return cls(f'{what} needs the {extra} extra. Run: pip install "chat-worker[{extra}]"')
+        # Only this environment's pip knows the name from the installed package.
+        install = f'{shlex.quote(sys.executable)} -m pip install "chat-worker[{extra}]"'
+        return cls(f"{what} needs the {extra} extra. Run: {install}")
 
 
 class FatalError(ChatWorkerError):
@@ -96,6 +100,12 @@ class ReplyDiverged(ChatWorkerError):
     code = "reply_diverged"
     retryable = True
     default_message = "The backend broke off, and could not write the same reply again."
+
+
+class NoAnswer(ChatWorkerError):
+    code = "no_answer"
+    retryable = True
+    default_message = "The model used up its tool calls, and then gave no answer."
 
 
 class HookFailed(ChatWorkerError):

@@ -15,6 +15,9 @@ from worker.protocol import (
     WorkParameters,
 )
 
+ANSWER_SHARE = 4
+"""Old turns of a chat give way until the context divided by this is left for the answer."""
+
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "top_k": (0, -1),
     "top_p": (1,),
@@ -97,6 +100,10 @@ class GenerateStreamRequest:
     def remaining_tokens(self) -> int:
         """`max_new_tokens` covers the whole reply; this is what is left of it."""
         return self.parameters.max_new_tokens - len(self.generated)
+
+    def prompt_tokens_in(self, server_count: int | None) -> int | None:
+        """What a server counts as its input includes the reply so far."""
+        return None if server_count is None else max(server_count - len(self.generated), 0)
 
     @property
     def generated_text(self) -> str:

@@ -246,6 +246,8 @@ class TokenResponse(_Event):
     """The backend gave `raw_text` as reasoning."""
     finish_reason: FinishReason | None = None
     """Set on the event that ended a pass of the model."""
+    unseen_tokens: int = 0
+    """How many more tokens that pass had than events, as when a server sends several at once."""
     calls: tuple[UncheckedCall, ...] = ()
     """What that pass asked for. With none, the reason `tool_calls` means that it has to ask again."""
 

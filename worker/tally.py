@@ -53,7 +53,7 @@ class Tally:
         match event:
             case TokenResponse():
                 self._shown.append(event.text)
-                self.tokens += event.generated
+                self.tokens += event.generated + event.unseen_tokens
                 if event.finish_reason:
                     self._settled_tokens, self._passes = self.tokens, self._passes + 1
             case ReasoningResponse():
@@ -87,11 +87,6 @@ class Tally:
                 content = self.results[call.id].content if call.id in self.results else UNKNOWN_OUTCOME
                 messages.append(Message(role="tool", content=content, tool_call_id=call.id))
         return messages
-
-    def count_unseen(self, tokens: int) -> None:
-        """Tokens of the pass that just ended which had no event, as when a server sends several at once."""
-        self.tokens += tokens
-        self._settled_tokens += tokens
 
     def success(self, reason: FinishReason, tool_calls: Sequence[ToolCall] = ()) -> GeneratedTextResponse:
         return GeneratedTextResponse(

@@ -49,8 +49,7 @@ async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
         return iter(lambda: " more", None) if inputs.startswith("Poison") else words(inputs, parameters)
 
     with RedisSentinel(aof=True, down_after=60) as redis:
-        # Later versions report the prompt's length, which a worker without a tokenizer loses in a takeover.
-        async with TgiServer(generate=generate, token_delay=TOKEN_DELAY, version=(2, 2)) as tgi:
+        async with TgiServer(generate=generate, token_delay=TOKEN_DELAY) as tgi:
             # Replies here last a second, so they would all finish within the usual grace period.
             settings = {"lease": LEASE, "concurrency": 64, "drain_timeout": 0.2, **on_tgi(tgi)}
             async with Fleet(redis.url, **settings) as fleet:

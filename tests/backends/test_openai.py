@@ -158,7 +158,14 @@ async def test_a_continuation_repeats_neither_the_text_nor_its_last_white_space(
     async with serving(**fields) as (_, backend):
         items = await collect(backend, HI, so_far)
     assert text_of(items) == rest
-    assert items[-1].details.prompt_tokens is None
+
+
+async def test_a_continuation_does_not_count_the_reply_so_far_as_prompt():
+    async with serving(generate=says(" three")) as (_, backend):
+        counts = [
+            (await collect(backend, "One", so_far))[-1].details.prompt_tokens for so_far in ([], [" two"])
+        ]
+    assert counts == [1, 1]
 
 
 @pytest.mark.parametrize("so_far", [["One"], ["ha", " ha", " ha"], ["ha", "ha"]])

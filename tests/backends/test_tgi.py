@@ -78,7 +78,7 @@ async def test_a_continuation_gives_the_rest_of_the_same_reply(backend):
     for cut in (cut for cut in range(1, 20) if whole[cut - 1].text):
         rest = await collect(backend, generated=whole[:cut], max_new_tokens=20)
         assert [item.token for item in rest] == whole[cut:]
-        assert (rest[-1].details.finish_reason, rest[-1].details.prompt_tokens) == ("length", None)
+        assert (rest[-1].details.finish_reason, rest[-1].details.prompt_tokens) == ("length", 2)
 
 
 SAMPLING = {"top_k": 5, "top_p": 0.5, "typical_p": 0.25, "temperature": 2, "seed": 0}

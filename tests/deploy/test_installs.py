@@ -271,7 +271,7 @@ async def test_a_missing_extra_gives_the_command_that_installs_it(
     # With no index, pip shows that it takes the installed project, and what it would fetch for the extra.
     advice = shlex.split(chat.log.partition("Run: ")[2])
     pip = await install.run(
-        ["python", "-m", *advice, "--dry-run", "--no-index", "--isolated"],
+        [*advice, "--dry-run", "--no-index", "--isolated"],
         tmp_path,
         PIP_CONFIG_FILE=os.devnull,
     )

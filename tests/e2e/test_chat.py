@@ -12,6 +12,7 @@ from tests.support.tgi_server import ErrorEvent, TgiServer, says
 from tests.support.waiting import soon, until
 
 LOREM = {"backend": "lorem", "backend_option": ["delay=0", "words=5"]}
+SUM = '{"name": "calculator", "arguments": {"expression": "6*7"}}'
 
 
 async def test_the_real_model_answers_through_the_embedded_queue():
@@ -83,3 +84,19 @@ async def test_on_a_terminal_it_keeps_the_chat_and_ctrl_c_stops_only_the_answer(
                 process.kill()
     assert "First<|endoftext|><|assistant|>Alpha<|endoftext|><|prompter|>Second" in tgi.requests[1].inputs
     assert b"Traceback" not in screen
+
+
+async def test_tool_steps_are_shown_apart_from_the_answer():
+    def model(inputs, parameters):
+        return ["It is 42."] if "<tool_response>\n" in inputs else [SUM]
+
+    async with TgiServer(generate=model) as tgi:
+        options = {
+            "backend_url": tgi.url,
+            "tokenizer": "none",
+            "tools": "calculator",
+            "tool_choice": "required",
+        }
+        outcome = await run_to_end("chat", "6 times 7?", **options)
+    assert outcome.stdout == "It is 42.\n"
+    assert outcome.stderr.endswith('[tool] calculator {"expression": "6*7"}\n[result] 42\n')

@@ -117,3 +117,24 @@ async def test_a_prompt_that_passed_its_hooks_is_not_judged_again_after_a_takeov
     runs = []
     await taken_over(request(), Script(["a", "b"]), after=2, hooks=only("before_prompt", runs.append))
     assert len(runs) == 1
+
+
+async def test_an_edit_in_place_is_logged_like_a_rewrite():
+    retrieve = only(
+        "before_prompt", lambda context: context.input.insert(0, Message(role="system", content="Fact"))
+    )
+    backend = Script(["a", "b"])
+    job = await taken_over(request(), backend, after=3, hooks=retrieve)
+    assert (len(job.request.input), backend.requests[-1].inputs.count("Fact")) == (1, 1)
+
+
+@pytest.mark.parametrize("answer_tokens", [[], ["Yes. ", "Sure"]])
+async def test_the_last_sentence_of_reasoning_comes_before_the_answer_and_survives_any_cut(answer_tokens):
+    model, hooks = (
+        [Token(text="I think so", reasoning=True), *answer_tokens],
+        only("on_text", lambda *_: None),
+    )
+    whole = await answer(request(), Script(model), hooks=hooks)
+    assert [event.text for event in whole.events[1:-1] if event.text] == ["I think so", *answer_tokens]
+    for after in range(1, len(whole.events)):
+        assert (await taken_over(request(), Script(model), after=after, hooks=hooks)).final == whole.final

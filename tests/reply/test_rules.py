@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.models import SMOLLM
 from tests.support.replies import HANG, QUICK, MemoryJob, Script, answer, request, start
+from tests.support.tokenizers import plain
 from tests.support.waiting import SECOND, soon, until
 from worker.coordinators.base import Interruption
 from worker.errors import (
@@ -18,6 +20,7 @@ from worker.errors import (
     StreamBroken,
 )
 from worker.interface import GenerateStreamResponse, StreamDetails, Token
+from worker.prompting.template import ChatTemplate
 from worker.protocol import Final, PromptTokensResponse, ReasoningResponse, ScoredToken, TokenResponse, Usage
 from worker.reply import generation
 
@@ -257,3 +260,23 @@ async def test_the_turns_of_a_chat_share_a_conversation_key():
     chat += (await answer(request(chat), backend)).final.messages
     await answer(request([*chat, {"role": "user", "content": "Second"}]), backend)
     assert [sent.conversation for sent in backend.requests] == ["First", "First"]
+
+
+async def test_a_servers_message_is_not_logged_since_it_may_quote_the_chat(logs):
+    faults = [(1, StreamBroken("my secret")), (0, InvalidRequest("my secret"))]
+    assert (await answer(request(), Script(WORDS, faults=faults))).shown == WORDS
+    assert ("stream_broken" in "".join(logs), "my secret" in "".join(logs)) == (True, False)
+
+
+async def test_a_panic_fails_its_job_alone():
+    class Panic(BaseException):
+        pass
+
+    assert (await answer(request(), Script(WORDS, faults=[(0, Panic())]))).final.code == "internal_error"
+
+
+async def test_truncate_is_named_as_dropped_where_the_server_writes_the_prompt():
+    job = await answer(
+        request(truncate=3), Script(WORDS, input="messages"), template=ChatTemplate(plain(SMOLLM))
+    )
+    assert job.final.dropped_options == ("truncate",)

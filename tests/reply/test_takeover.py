@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.support.replies import MemoryJob, Script, answer, request, taken_over
 from worker.errors import ContextOverflow, StreamBroken
-from worker.interface import Token
-from worker.protocol import ReasoningResponse, ResetResponse
+from worker.interface import StreamDetails, Token
+from worker.protocol import ReasoningResponse, ResetResponse, Usage
 
 WAYS = ["ids", "text", None]
 THOUGHTS = [Token(text="Hm", reasoning=True), Token(text=".", reasoning=True)]
@@ -108,3 +108,10 @@ async def test_a_grammar_is_continued_only_by_a_backend_that_can(continues_gramm
     backend = Script(["a", "b", "c"], options=("grammar",), limits={"continues_grammar": continues_grammar})
     job = await taken_over(request(grammar={"type": "regex", "value": "abc"}), backend, after=3)
     assert (job.final.text, len(backend.requests[1].generated)) == ("abc", generated)
+
+
+@pytest.mark.parametrize("after", [3, 4])
+async def test_what_only_the_server_counted_is_in_the_log(after):
+    details = StreamDetails(generated_tokens=7, prompt_tokens=11, finish_reason="eos_token")
+    job = await taken_over(request(), Script(["several tokens", details], None), after=after)
+    assert job.final.usage == Usage(11, 7)

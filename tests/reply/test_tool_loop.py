@@ -8,9 +8,10 @@ from tests.support.tool_scripts import call, pieces, turns
 from tests.support.waiting import soon, until
 from worker.coordinators.base import Interruption
 from worker.errors import InvalidRequest, ToolError
-from worker.interface import StreamDetails
+from worker.interface import StreamDetails, Token
 from worker.protocol import (
     ResetResponse,
+    TokenResponse,
     ToolCallResponse,
     ToolResultResponse,
     UncheckedCall,
@@ -87,7 +88,30 @@ async def test_at_the_depth_limit_the_model_is_told_to_answer_and_no_call_runs(w
     job = await answer(asking(plugin_max_depth=2), backend, toolbox=weather)
     assert (len(weather.runs), job.final.text, job.final.finish_reason) == (2, "Enough. ", "eos_token")
     assert "Answer now" in backend.requests[-1].inputs
-    assert "You can use these tools" not in backend.requests[-1].inputs
+    assert "<tool_call>" not in backend.requests[-1].inputs
+
+
+async def test_a_model_that_still_only_calls_gets_an_error_not_an_empty_success(weather):
+    job = await answer(asking(plugin_max_depth=1), Script(turns(OSLO)), toolbox=weather)
+    assert (job.final.code, len(weather.runs)) == ("no_answer", 1)
+
+
+async def test_a_call_that_imitates_the_history_stays_hidden_when_no_tool_is_on_offer():
+    chat = [{"role": "user", "content": "Hi"}, {"role": "tool", "content": "7", "tool_call_id": "c"}]
+    job = await answer(request(chat, tools=[LOOKUP], tool_choice="none"), Script(pieces(f"So. {OSLO}")))
+    assert job.final.text == "So. "
+
+
+async def test_a_required_call_that_cannot_be_forced_is_named_as_dropped():
+    job = await answer(request(tools=[LOOKUP], tool_choice="required"), Script(["No"], input="messages"))
+    assert job.final.dropped_options == ("tool_choice",)
+
+
+async def test_a_reader_that_cannot_reset_is_unharmed_by_divergence_after_a_call(weather):
+    passes = iter([pieces(f"So. {OSLO}"), [Token(text="Hm", reasoning=True), "x"], ["Fine."]])
+    backend = Script(lambda _: next(passes), None, faults=[(None, None), (1, None)])
+    job = await answer(MemoryJob(asking(), can_reset=False), backend, toolbox=weather)
+    assert "".join(event.text for event in job.of(TokenResponse)) == job.events[-1].text == "So. Fine."
 
 
 async def test_the_budget_covers_every_turn_and_half_a_call_stays_hidden(weather):
@@ -230,6 +254,7 @@ async def test_a_server_with_its_own_tool_calls_gets_the_tools_and_their_results
     [
         ({"plugins": ["weather"]}, "plugins"),
         ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"name": "a", "parameters": {"$ref": "#/nowhere"}}]}, "tools"),
         ({"tools": [LOOKUP], "tool_choice": {"name": "other"}}, "tool_choice"),
         ({"tools": [LOOKUP, LOOKUP]}, "tools"),
         ({"tools": [{"name": "a", "parameters": {"type": "nonsense"}}]}, "tools"),

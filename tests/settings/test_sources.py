@@ -89,6 +89,7 @@ def test_a_misspelt_key_gets_the_nearest_right_one(tmp_path):
     [
         ("concurrency", "0"),
         ("lease", "nan"),
+        ("host", "a..b"),
         ("kv_memory", "lots"),
         ("backend_header", "s3cret"),
         ("backend_extra", "{s3cret"),

@@ -112,7 +112,7 @@ class ModelServer:
 
     generate: object = field(default_factory=babble)
     """`(inputs, parameters)` to an iterable of `str` or `Special`. `EOS` follows the last."""
-    count_tokens: object = lambda text: len(text.split())
+    count_tokens: object = lambda text: len(text.replace(SPLIT_CHARACTER, " 1 2 3").split())
     token_delay: float = 0
     hold_after: int | None = None
     """Streams wait after this many tokens, until `release()`."""

@@ -14,7 +14,5 @@ def pieces(text):
 
 
 def turns(*texts):
-    """A model that writes its next text for each round of results in the prompt."""
-    return lambda request: pieces(
-        texts[min(request.inputs.count("</tool_response><|im_end|>"), len(texts) - 1)]
-    )
+    """A model that writes its next text for each result in the prompt."""
+    return lambda request: pieces(texts[min(request.inputs.count("\n</tool_response>"), len(texts) - 1)])

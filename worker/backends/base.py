@@ -54,8 +54,8 @@ class Backend(Protocol):
         """Make one attempt, ending in a response with `details`.
 
         The caller owns retries, stop sequences and timeouts between tokens. Closing the generator,
-        or cancelling its reader, must stop the work. Raises `BackendError`, `InvalidRequest` or
-        `FatalError`. If it refuses to continue a reply, it is asked for the whole reply again.
+        or cancelling its reader, must stop the work. Raises `BackendError`, `InvalidRequest`, `Refusal`
+        or `FatalError`. If it refuses to continue a reply, it is asked for the whole reply again.
         """
         ...
 

@@ -83,7 +83,7 @@ class TgiProtocol(RemoteBackend):
                     if payload.get("generated_text") is None and payload.get("details") is None:
                         yield GenerateStreamResponse(token=token)
                     else:
-                        yield _last_response(token, payload, continued=bool(request.generated))
+                        yield _last_response(token, payload, request)
                         return
         raise StreamBroken(UNFINISHED)
 
@@ -202,7 +202,9 @@ def _scored_tokens(entries: object) -> tuple[ScoredToken, ...]:
     )
 
 
-def _last_response(token: Token, payload: dict[str, Any], *, continued: bool) -> GenerateStreamResponse:
+def _last_response(
+    token: Token, payload: dict[str, Any], request: GenerateStreamRequest
+) -> GenerateStreamResponse:
     whole_text, details = payload.get("generated_text"), payload.get("details")
     if not isinstance(details, dict) or not isinstance(whole_text, str | None):
         raise malformed()
@@ -222,7 +224,6 @@ def _last_response(token: Token, payload: dict[str, Any], *, continued: bool) ->
             finish_reason=reason,
             generated_tokens=count(details.get("generated_tokens")) or 0,
             seed=count(details.get("seed")),
-            # On a continuation the server's count includes the reply so far.
-            prompt_tokens=None if continued else prompt_tokens,
+            prompt_tokens=request.prompt_tokens_in(prompt_tokens),
         ),
     )

@@ -28,7 +28,7 @@ def chat(
 
     on_terminal = sys.stdin.isatty()
     if text is None and not on_terminal:
-        text = sys.stdin.read()
+        text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     defaults = {name: value for name, value in _DEFAULTS.items() if name not in settings.model_fields_set}
     settings = settings.model_copy(update=defaults)
     run_async(converse(settings, text, interactive=on_terminal and (stay or text is None)), settings)

@@ -74,6 +74,7 @@ class _Conversation:
             temperature=self._settings.temperature,
             max_new_tokens=self._settings.max_tokens,
             plugins=list(self._fleet.tools),
+            tool_choice=self._settings.tool_choice,
         )
         stops: list[Awaitable[None]] = []
         try:

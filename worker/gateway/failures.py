@@ -53,7 +53,7 @@ _STATUSES = {
         409: "idempotency_conflict",
         413: "body_too_large",
         429: "queue_full too_many_open_replies backend_overloaded",
-        502: "backend_error stream_broken reply_diverged reply_lost",
+        502: "backend_error stream_broken reply_diverged reply_lost no_answer",
         503: "queue_unavailable backend_unavailable",
         504: "backend_timeout deadline_exceeded",
     }.items()

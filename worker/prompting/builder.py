@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, cast
+
+from pydantic_core import to_json
 
 from worker.errors import InvalidRequest
 from worker.interface import Capabilities
@@ -27,12 +29,20 @@ class Question:
     parameters: WorkParameters
     tools: Sequence[ToolDefinition] = ()
     must_call: bool = False
-    expects_calls: bool = False
-    """Look for calls in the response even though no tool is on offer, to keep them out of sight."""
 
     @property
     def size(self) -> int:
-        return len(self.input) if isinstance(self.input, str) else sum(len(m.content) for m in self.input)
+        """Roughly its characters."""
+        return len(self.input) if isinstance(self.input, str) else _size_of(self.input) + self.tools_size
+
+    @cached_property
+    def tools_size(self) -> int:
+        return len(to_json([self.tools, self.parameters.tool_prompt])) if self.tools else 0
+
+    @property
+    def involves_tools(self) -> bool:
+        """A model that has seen calls may write more, even when no tool is on offer."""
+        return bool(self.tools) or (not isinstance(self.input, str) and tool_format.has_calls(self.input))
 
     def halved(self) -> "Question | None":
         """A shorter one, for a server that refused this one as too long. `None` if there is none."""
@@ -60,7 +70,26 @@ class Prompt:
     """Tools that the backend's server presents to the model itself."""
     grammar: Grammar | None = None
     """Makes the response one tool call."""
-    new_reader: Callable[[], ResponseReader | None] = field(default=lambda: None)
+    new_reader: Callable[[], ResponseReader] | None = None
+
+
+def can_force_call(template: ChatTemplate, capabilities: Capabilities) -> bool:
+    return bool(capabilities.options & {"tools", "grammar"}) or _can_lead(template, capabilities)
+
+
+def _can_lead(template: ChatTemplate, capabilities: Capabilities) -> bool:
+    """Where we write the prompt in our tool format, the start of a call makes the model go on with one."""
+    return capabilities.input != "messages" and not template.knows_tools
+
+
+def _size_of(chat: Sequence[Message]) -> int:
+    """Even an empty message costs a token."""
+    return sum(
+        _LONGEST_TOKEN
+        + len(message.content)
+        + (len(to_json(message.tool_calls)) if message.tool_calls else 0)
+        for message in chat
+    )
 
 
 class PromptBuilder:
@@ -77,14 +106,15 @@ class PromptBuilder:
         self._truncate = question.parameters.truncate
         self._server_knows_tools = "tools" in capabilities.options and self._form == "messages"
         self._template_knows_tools = template.knows_tools and self._form != "messages"
-        self._tools = [template.defuser.tool(tool) for tool in question.tools]
         self._counted: tuple[Sequence[Message], list[int]] = (), []
 
         self._forced = forced = question.must_call and not self._server_knows_tools
         self._constrained = forced and "grammar" in capabilities.options
-        # Where we write the prompt, the start of a call makes the model go on with one.
-        can_lead = not self._template_knows_tools and self._form != "messages"
-        self._lead = f"{tool_format.CALL_START}\n" if forced and can_lead else ""
+        self._lead = f"{tool_format.CALL_START}\n" if forced and _can_lead(template, capabilities) else ""
+
+    @cached_property
+    def _tools(self) -> list[ToolDefinition]:
+        return [self._template.defuser.tool(tool) for tool in self._question.tools]
 
     def build(self) -> Prompt:
         input = self._question.input
@@ -132,7 +162,7 @@ class PromptBuilder:
             )
         prefix: Any
         own_markup = self._template.response_template if self._form != "messages" else None
-        if (question.tools or question.expects_calls) and not self._template_knows_tools:
+        if question.involves_tools and question.parameters.grammar is None and not self._template_knows_tools:
             markup, prefix = tool_format.RESPONSE_TEMPLATE, self._lead
         elif own_markup and question.parameters.grammar is None:
             markup, prefix = own_markup, prompt.inputs
@@ -168,7 +198,7 @@ class PromptBuilder:
         return self._template.text(self._prepared(chat), self._template_tools) + self._lead
 
     def _count(self, chat: Sequence[Message]) -> float:
-        if sum(len(message.content) for message in chat) > self._room.prompt * _LONGEST_TOKEN:
+        if _size_of(chat) + self._question.tools_size > self._room.prompt * _LONGEST_TOKEN:
             return math.inf
         self._counted = chat, self._ids(chat)
         return len(self._counted[1])

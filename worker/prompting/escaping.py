@@ -1,8 +1,9 @@
 """Keeps text in a chat from passing for a turn marker."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
+
+import regex
 
 from worker.protocol import Message, ToolDefinition
 
@@ -13,21 +14,23 @@ MARKER_SHAPES = (
 """What the markers of the well-known chat formats look like."""
 _ZERO_WIDTH_SPACE = "\u200b"
 # transformers drops these two from a chat, which would join the text on either side of them.
-_RESERVED = re.compile("[\U000f0000\U000f0001]")
+_RESERVED = regex.compile("[\U000f0000\U000f0001]")
 
 
 class Defuser:
     """Breaks each marker with an invisible character. Removing a marker could form another."""
 
-    def __init__(self, markers: Iterable[str] = (), *, shapes: str = "") -> None:
-        choices = [re.escape(marker) for marker in sorted(markers) if len(marker) > 1]
-        # A lookahead also finds the markers that overlap one another.
-        self._first_character = re.compile(
-            f"(?={'|'.join(filter(None, [*choices, shapes])) or '(?!)'}).", re.S
-        )
+    def __init__(self, markers: Iterable[str] = (), *, by_shape: bool = False) -> None:
+        markers = sorted(marker for marker in markers if len(marker) > 1)
+        choices = [*map(regex.escape, markers), *[MARKER_SHAPES] * by_shape] or ["(?!)"]
+        starts = "".join({regex.escape(marker[0]) for marker in [*markers, "<", "["]})
+        # Only a marker's first character is consumed, so markers that overlap are found too.
+        self._marker_start = regex.compile(f"[{starts}](?<=(?={'|'.join(choices)}).)", regex.DOTALL)
 
     def text(self, text: str) -> str:
-        return self._first_character.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", _RESERVED.sub("\ufffd", text))
+        # `concurrent` lets go of the interpreter's lock, which other replies are waiting for.
+        text = _RESERVED.sub("\ufffd", text, concurrent=True)
+        return self._marker_start.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", text, concurrent=True)
 
     def data(self, value: Any) -> Any:
         """Every string in a JSON value, keys included."""

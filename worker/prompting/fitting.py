@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from worker.errors import ContextOverflow
-from worker.interface import Capabilities
+from worker.interface import ANSWER_SHARE, Capabilities
 from worker.protocol import Message
 
-# Old turns give way to the answer only up to this share of the context.
-_ANSWER_SHARE = 4
 _CUT_MARK = "\n[The rest was cut.]"
 _SHORTEST_RESULT = 100
 
@@ -38,7 +36,7 @@ class Room:
 
 def fit(chat: Sequence[Message], count: Count, room: Room, *, answer: int, cut: bool) -> list[Message]:
     """Drop the oldest whole turns. If the last alone is too long, `cut` it or raise `ContextOverflow`."""
-    wanted = min(room.prompt, room.total - min(answer, room.total / _ANSWER_SHARE))
+    wanted = min(room.prompt, room.total - min(answer, room.total / ANSWER_SHARE))
     if count(chat) <= wanted:
         return list(chat)
     turns = count_turns(chat)
@@ -58,7 +56,7 @@ def fit(chat: Sequence[Message], count: Count, room: Room, *, answer: int, cut: 
         for limit in (wanted, room.prompt):
             if size := _most_that_fit(longest, lambda size: count(keep_ends(last, size)) <= limit):  # noqa: B023
                 return keep_ends(last, size)
-    raise room.overflow("the last message, with the system prompt,")
+    raise room.overflow("the last message, with the system prompt and any tools,")
 
 
 def count_turns(chat: Sequence[Message]) -> int:

@@ -9,11 +9,11 @@ from worker.errors import ConfigError
 
 
 @contextmanager
-def explain_loading(name: str) -> Iterator[None]:
+def explain_loading(name: str, *also: type[Exception]) -> Iterator[None]:
     """Raise `ConfigError` for whatever keeps the hub id or folder `name` from loading."""
     try:
         yield
-    except (OSError, ValueError, ImportError, errors.HfHubHTTPError) as error:
+    except (OSError, ValueError, ImportError, errors.HfHubHTTPError, *also) as error:
         raise ConfigError(f"Cannot load {name!r}: {_reason(name, error)}") from error
 
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _PROBE = "\ue000"
+_LONGEST_HEADING = 32
 _PROBE_CHAT = (
+    Message(role="system", content=_PROBE),
     Message(role="user", content=_PROBE),
     Message(role="assistant", content=_PROBE),
     Message(role="user", content=_PROBE),
@@ -48,7 +50,7 @@ class ChatTemplate:
         source = self._source or str(getattr(tokenizer, "chat_template", ""))
         control_tokens = self._control_tokens(source)
         markers = control_tokens | _markers_in(source, probe, control_tokens)
-        self.defuser = Defuser(markers, shapes="" if tokenizer else MARKER_SHAPES)
+        self.defuser = Defuser(markers, by_shape=tokenizer is None)
         self.defuser_for_ids = Defuser(markers - control_tokens)
         """Leaves alone what `ids` encodes as plain text."""
 
@@ -86,7 +88,7 @@ class ChatTemplate:
     def _apply(self, chat: Sequence[Message], tools: Sequence[ToolDefinition], *, tokenize: bool) -> Any:
         try:
             return self._render(chat, tools, tokenize)
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and can raise anything.
             if len(chat) > 1 and (chat[0].role, chat[1].role) == ("system", "user"):
                 # Some templates have no system role.
                 joined = Message(role="user", content=f"{chat[0].content}\n\n{chat[1].content}")
@@ -144,11 +146,13 @@ def _as_dict(message: Message) -> dict[str, Any]:
 
 
 def _markers_in(source: str, probe: str, control_tokens: set[str]) -> set[str]:
-    """Those of a known shape, and whatever else parts the turns of the probe chat, such as `### User:`."""
+    """Those of a known shape, and the headings between the turns of the probe chat, such as `### User:`."""
     markers = set(re.findall(MARKER_SHAPES, source + probe))
-    for separator in probe.split(_PROBE)[1:]:
-        if not any(marker in separator for marker in markers | control_tokens):
-            markers.add(separator.strip())
+    known = "".join(f"{re.escape(marker)}|" for marker in markers | control_tokens)
+    for piece in map(str.strip, re.split(f"{known}{_PROBE}|\n", probe)):
+        # A bare word, such as the role after `<|im_start|>`, is too common to be defused.
+        if len(piece) <= _LONGEST_HEADING and re.search(r"\w.*[:>\]]$|^#+ ?\w", piece):
+            markers.add(piece)
     return markers
 
 

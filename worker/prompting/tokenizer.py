@@ -28,7 +28,8 @@ def load_tokenizer(
         return cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
 
     tokenizer: PreTrainedTokenizerBase
-    with explain_loading(name):
+    # A damaged file makes the tokenizers library raise anything.
+    with explain_loading(name, Exception):
         if (found := find("tokenizer.json")) is None:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=trust_remote_code

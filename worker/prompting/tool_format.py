@@ -30,6 +30,7 @@ To use one, write
 {{{{"name": "the tool's name", "arguments": {{{{...}}}}}}}}
 {CALL_END}
 and stop. Its result will follow in {RESULT_START} tags. Once you know enough, answer in plain words."""
+_AFTER_RESULTS = "Now answer my question in plain words, if this is enough."
 
 
 def with_instructions(chat: Sequence[Message], text: str) -> list[Message]:
@@ -39,27 +40,34 @@ def with_instructions(chat: Sequence[Message], text: str) -> list[Message]:
     return [Message(role="system", content=text), *chat]
 
 
+def has_calls(chat: Sequence[Message]) -> bool:
+    return any(message.tool_calls or message.role == "tool" for message in chat)
+
+
 def without_tool_roles(chat: Sequence[Message], tools: Sequence[ToolDefinition]) -> list[Message]:
-    """The chat with tools, calls and results written out in system, assistant and user turns."""
-    if not tools and not any(message.tool_calls or message.role == "tool" for message in chat):
+    """The chat with tools, calls and results written out in system, assistant and user turns.
+
+    With no tool on offer the calls are left out, since a small model would only repeat them.
+    """
+    if not tools and not has_calls(chat):
         return list(chat)
     plain: list[Message] = []
-    after_result = False
     for message in map(_TAGS.message, chat):
         if message.role == "tool":
-            earlier = f"{plain.pop().content}\n" if after_result else ""
+            earlier = f"{plain.pop().content}\n" if plain and plain[-1].role == "user" else ""
             plain.append(
                 Message(role="user", content=f"{earlier}{RESULT_START}\n{message.content}\n{RESULT_END}")
             )
-        else:
+        elif tools or message.content or not message.tool_calls:
             calls = [
                 f"{CALL_START}\n{_json({'name': call.name, 'arguments': call.arguments})}\n{CALL_END}"
-                for call in message.tool_calls
+                for call in (message.tool_calls if tools else ())
             ]
             plain.append(Message(role=message.role, content=message.content + "\n".join(calls)))
-        after_result = message.role == "tool"
     if not tools:
         return plain
+    if chat[-1].role == "tool":
+        plain[-1] = Message(role="user", content=f"{plain[-1].content}\n{_AFTER_RESULTS}")
     listing = "\n".join(_json(dict(_TAGS.tool(tool))) for tool in tools)
     return with_instructions(plain, _INSTRUCTIONS.format(tools=listing))
 

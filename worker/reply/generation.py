@@ -13,7 +13,7 @@ from loguru import logger
 
 from worker.backends.base import Backend
 from worker.backoff import jittered_delays
-from worker.errors import BackendError, BackendOverloaded, InvalidRequest, ReplyDiverged, StreamBroken
+from worker.errors import BackendError, BackendOverloaded, InvalidRequest, StreamBroken
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.plugins.base import Hooks
 from worker.prompting.builder import Prompt
@@ -76,7 +76,7 @@ class Generation:
         constrained = request.parameters.grammar is not None and not capabilities.continues_grammar
         self._continues_from = None if constrained else capabilities.continues_from
         self._shaper = self._new_shaper()
-        self._characters = 0
+        self._characters = self._reasoning_ahead = 0
         self._ended = False
 
     async def run(self) -> None:
@@ -89,7 +89,8 @@ class Generation:
                 await self._emit(None, "length")
                 return
             try:
-                await self._attempt()
+                # In a task of its own, each token resumes fewer frames.
+                await asyncio.create_task(self._attempt())
             except BackendError as error:
                 if not error.retryable:
                     raise
@@ -102,18 +103,22 @@ class Generation:
                 delay = max(next(delays), asked or 0)
                 if monotonic() + delay - failing_since > self._patience.retry:
                     raise
-                logger.warning("{} Trying again in {:.2f} s.", error, delay)
+                # A server's message may quote the chat.
+                logger.warning("The backend failed with {}. Trying again in {:.2f} s.", error.code, delay)
+                logger.trace("{}", error)
                 metrics.RETRIES.labels(error.code).inc()
                 await asyncio.sleep(delay)
 
     def _new_shaper(self) -> Shaper:
-        return Shaper(self._stops, self._prompt.new_reader(), by_sentence=bool(self._hooks.on_text))
+        new_reader = self._prompt.new_reader
+        return Shaper(self._stops, new_reader and new_reader(), by_sentence=bool(self._hooks.on_text))
 
     async def _catch_up(self) -> None:
         journal = self._journal
         await journal.restore_settled_text()
         thoughts = [reasoning for _, reasoning in map(self._shaper.feed, journal.raw_tokens()) if reasoning]
-        # A token is logged before its reasoning, and a worker can die between the two.
+        # A worker can die between a token and its reasoning, which come in either order.
+        self._reasoning_ahead = max(journal.reasoning_events - len(thoughts), 0)
         for reasoning in thoughts[journal.reasoning_events :]:
             await self._show_reasoning(reasoning)
 
@@ -124,7 +129,7 @@ class Generation:
                 await self._stream(*continuation)
                 return
             except InvalidRequest as error:
-                logger.info("The backend cannot continue this reply, so it is made again: {}", error)
+                logger.info("The backend refused to continue ({}), so the reply is made again", error.code)
                 self._continues_from = None
         await self._stream(self._request, self._journal.raw_tokens())
 
@@ -181,13 +186,10 @@ class Generation:
                 raise Diverged
             return new, replay if new is None else None
         except Diverged:
-            journal = self._journal
-            if not journal.job.can_reset and journal.tally.text:
-                raise ReplyDiverged from None
+            await self._journal.restart_pass()
         logger.warning("The backend wrote something else this time, so the reader is told to start over")
         metrics.RESETS.inc()
-        await journal.restart_pass()
-        self._shaper, self._characters = self._new_shaper(), 0
+        self._shaper, self._characters, self._reasoning_ahead = self._new_shaper(), 0, 0
         for earlier in replay.seen if token is None else replay.seen[:-1]:
             if not self._ended:
                 await self._emit(earlier)
@@ -196,16 +198,17 @@ class Generation:
     async def _end(self, token: Token | None, response: GenerateStreamResponse, already_counted: int) -> None:
         details = response.details or StreamDetails(generated_tokens=0, finish_reason="eos_token")
         journal = self._journal
-        settled = journal.tally.tokens - len(journal.open_pass)
-        await self._emit(token, details.finish_reason, details.tool_calls)
-        if not self._shaper.ended:
-            reported = min(already_counted + details.generated_tokens, self._budget)
-            journal.tally.count_unseen(max(settled + reported - journal.tally.tokens, 0))
-        if not already_counted:
-            journal.tally.prompt_tokens = journal.tally.prompt_tokens or details.prompt_tokens
+        if details.prompt_tokens and (attempt := journal.tally.attempt) and not journal.tally.prompt_tokens:
+            await journal.send(replace(attempt, prompt_tokens=details.prompt_tokens))
+        reported = min(already_counted + details.generated_tokens, self._budget)
+        await self._emit(token, details.finish_reason, details.tool_calls, reported)
 
     async def _emit(
-        self, token: Token | None, reason: FinishReason | None = None, calls: Sequence[UncheckedCall] = ()
+        self,
+        token: Token | None,
+        reason: FinishReason | None = None,
+        calls: Sequence[UncheckedCall] = (),
+        reported_tokens: int = 0,
     ) -> None:
         journal, shaper = self._journal, self._shaper
         if token is not None and len(journal.open_pass) >= self._budget:
@@ -219,12 +222,17 @@ class Generation:
             event = token.to_token_response(journal.id)
             event.text, reasoning = shaper.feed(token)
         if reason is not None or shaper.ended:
+            if not shaper.ended:
+                event.unseen_tokens = max(reported_tokens - len(journal.open_pass) - event.generated, 0)
             reasoning += self._close(event, reason, calls)
+        if reasoning and (self._ended or event.text):
+            await self._show_reasoning(reasoning)
+            reasoning = ""
         if self._hooks.on_text:
             event.text = await hooks.on_text(self._hooks, event.text, journal.job.request)
         if token is not None and event.text != token.text:
             event.raw_text, event.reasoning = token.text, token.reasoning
-        if event.generated or event.text or event.finish_reason == "tool_calls":
+        if event.generated or event.text or event.unseen_tokens or event.finish_reason == "tool_calls":
             await journal.send(event)
         else:
             journal.note(event)  # The final event follows at once, and says the same.
@@ -251,5 +259,8 @@ class Generation:
         return reasoning
 
     async def _show_reasoning(self, text: str) -> None:
+        if self._reasoning_ahead:
+            self._reasoning_ahead -= 1
+            return
         text = await hooks.on_text(self._hooks, text, self._journal.job.request)
         await self._journal.send(ReasoningResponse(request_id=self._journal.id, text=text))

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pydantic import TypeAdapter
 
 from worker.errors import HookFailed, InvalidRequest, Refusal
-from worker.plugins.base import CallContext, Hooks, PromptContext
+from worker.plugins.base import CallContext, Hooks, PromptContext, Rewrite
 from worker.protocol import (
     Input,
     JsonObject,
@@ -38,8 +38,12 @@ async def before_prompt(
     input = request.input if journal.rewrite is None else journal.rewrite.input
     for hook in pending:
         async with _guarded(hook.name, InvalidRequest):  # as from `render`
-            if (rewrite := await hook.before_prompt(PromptContext(request, input, render))) is None:
-                continue
+            # A hook gets a copy, and an edit in place is logged like any other rewrite.
+            context = PromptContext(request, input[:], render)
+            if (rewrite := await hook.before_prompt(context)) is None:
+                if context.input == input:
+                    continue
+                rewrite = Rewrite(context.input)
             input, details = _INPUT.validate_python(rewrite.input), _OBJECT.validate_python(rewrite.details)
         await journal.commit(
             RewrittenPromptResponse(request_id=request.id, hook=hook.name, input=input, details=details)

@@ -7,6 +7,7 @@ over is in the same state as one that ran here from the start.
 from collections.abc import Awaitable
 
 from worker.coordinators.base import Job
+from worker.errors import ReplyDiverged
 from worker.interface import Token
 from worker.protocol import (
     AttemptStarted,
@@ -31,6 +32,7 @@ class Journal:
         self.has_prompt_tokens = False
         self.ending: TokenResponse | None = None
         """The event that ended the last whole pass."""
+        self.last_turn_spoke = False
         self.rounds = 0
         """How many passes ended in calls."""
         self.open_pass: list[tuple[str, int, bool, bool]] = []
@@ -62,13 +64,14 @@ class Journal:
                     text = event.text if event.raw_text is None else event.raw_text
                     self.open_pass.append((text, event.token_id, event.special, event.reasoning))
             case TokenResponse():
+                self.last_turn_spoke = bool(self.tally.text[len(self._settled_text) :].strip())
                 self.ending, self._settled_text = event, self.tally.text
                 self.rounds += bool(event.calls)
                 self._open_new_pass()
             case ResetResponse():
                 self._open_new_pass()
             case ReasoningResponse():
-                self.reasoning_events += bool(self.open_pass)
+                self.reasoning_events += 1
             case AttemptStarted() if earlier_attempt and self.open_pass:
                 self._ids_are_foreign |= event.fingerprint != earlier_attempt.fingerprint
             case RewrittenPromptResponse():
@@ -86,13 +89,20 @@ class Journal:
         ]
 
     async def restart_pass(self) -> None:
+        """Raises `ReplyDiverged` if its reader has text of this pass, and cannot be told to discard it."""
+        if not self.job.can_reset and self.tally.text != self._settled_text:
+            raise ReplyDiverged
         await self.send(ResetResponse(request_id=self.id))
         await self.restore_settled_text()
 
     async def restore_settled_text(self) -> None:
         """A reset makes readers discard all text, but what came before a tool call stands."""
         if self._settled_text and not self.tally.text:
-            await self.send(TokenResponse(request_id=self.id, text=self._settled_text, generated=False))
+            event = TokenResponse(request_id=self.id, text=self._settled_text, generated=False)
+            if self.job.can_reset:
+                await self.send(event)
+            else:
+                self.note(event)  # Its reader has discarded nothing.
 
     def _open_new_pass(self) -> None:
         self.open_pass, self.reasoning_events, self._ids_are_foreign = [], 0, False

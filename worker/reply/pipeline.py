@@ -14,12 +14,13 @@ from worker.errors import (
     FatalError,
     InvalidRequest,
     JobLost,
+    NoAnswer,
     UnknownTool,
     UnsupportedOption,
 )
 from worker.interface import Capabilities, GenerateStreamParameters, GenerateStreamRequest
 from worker.plugins.base import Hooks, Selection, Toolbox
-from worker.prompting.builder import Prompt, Question
+from worker.prompting.builder import Prompt, Question, can_force_call
 from worker.prompting.prompter import Prompter
 from worker.protocol import AttemptStarted, Final, GeneratedTextResponse, Message, ToolCall
 from worker.reply import hooks
@@ -101,7 +102,7 @@ class Reply:
             raise  # No final event, so that another worker can finish the reply.
         except ChatWorkerError as error:
             return tally.failure(error)
-        except (Exception, asyncio.CancelledError) as error:
+        except BaseException as error:  # A panic in a Rust extension is no `Exception`.
             log_exception("The reply failed", error)
             return tally.failure(ChatWorkerError())
 
@@ -114,7 +115,9 @@ class Reply:
 
     async def _answer(self) -> GeneratedTextResponse:
         pipeline, journal, request = self._pipeline, self._journal, self._job.request
-        supported = {*self._capabilities.options, *(["truncate"] if pipeline.prompter.can_count else [])}
+        writes_prompt = isinstance(request.input, str) or self._capabilities.input != "messages"
+        truncates = writes_prompt and pipeline.prompter.can_count
+        supported = {*self._capabilities.options, *(["truncate"] if truncates else [])}
         parameters, dropped = negotiate(request, supported)
         toolset, dropped_tools = await self._toolset()
         input = await hooks.before_prompt(pipeline.hooks, journal, pipeline.prompter.render)
@@ -124,12 +127,19 @@ class Reply:
             seed=parameters.seed,
             dropped_options=(*dropped, *dropped_tools),
         )
-        if pipeline.prompter.can_count:
+        if truncates:
             parameters = parameters.model_copy(update={"truncate": None})
 
         while True:
             if (ending := journal.ending) is not None:
                 if ending.finish_reason != "tool_calls":
+                    was_told_to_answer = journal.rounds and not toolset.offered(journal.rounds)
+                    if (
+                        was_told_to_answer
+                        and ending.finish_reason == "eos_token"
+                        and not journal.last_turn_spoke
+                    ):
+                        raise NoAnswer
                     return journal.tally.success(ending.finish_reason or "eos_token")
                 if for_caller := await self._call_tools(toolset):
                     return journal.tally.success("tool_calls", for_caller)
@@ -148,10 +158,18 @@ class Reply:
                 selection = await toolbox.select(request)
             elif any(isinstance(plugin, str) for plugin in wanted):
                 raise UnknownTool("plugins: this worker has no tools")
-        toolset = Toolset(request, selection.tools)
+        if selection.tools or request.parameters.tools:
+            toolset = await asyncio.to_thread(Toolset, request, selection.tools)
+        else:
+            toolset = Toolset(request, {})
         if request.parameters.grammar and toolset.offered(0) and "tools" not in self._capabilities.options:
             raise UnsupportedOption("grammar: this model's backend cannot combine one with tools.")
-        in_vain = {"plugins": selection.incomplete, "tools": is_raw and request.parameters.tools}
+        in_vain = {
+            "plugins": selection.incomplete,
+            "tools": is_raw and request.parameters.tools,
+            "tool_choice": toolset.demands_call(0)
+            and not can_force_call(self._pipeline.prompter.template, self._capabilities),
+        }
         return toolset, [name for name, dropped in in_vain.items() if dropped]
 
     async def _call_tools(self, toolset: Toolset) -> list[ToolCall]:
@@ -172,7 +190,6 @@ class Reply:
             parameters=self._job.request.parameters,
             tools=tools,
             must_call=owes_call or toolset.demands_call(journal.rounds),
-            expects_calls=bool(steps),
         )
 
     async def _make_pass(
@@ -224,8 +241,8 @@ class Reply:
         changes: dict[str, object] = {
             "max_new_tokens": int(min(parameters.max_new_tokens - spent, prompt.room))
         }
-        if question.tools:
-            changes["stop"] = []  # A server would match them inside a call.
+        if question.tools or prompt.new_reader is not None:
+            changes["stop"] = []  # A server would match them inside a call, or inside reasoning.
         if prompt.grammar is not None:
             changes |= {"grammar": prompt.grammar, "ignore_eos": False}
         return GenerateStreamRequest(

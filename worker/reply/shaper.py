@@ -48,7 +48,7 @@ class Shaper:
             if self._stops.stopped:
                 self.stopped = self.ended = True
         if self._sentences is not None:
-            return self._sentences[0].feed(answer), self._sentences[1].feed(reasoning)
+            return self._sentences[0].feed(answer), self._sentences[1].feed(reasoning, last=bool(answer))
         return answer, reasoning
 
     def finish(self) -> tuple[str, str]:
@@ -58,19 +58,19 @@ class Shaper:
             answer = self._stops.feed(answer) + self._stops.flush()
             self.stopped = self._stops.stopped
         if self._sentences is not None:
-            return self._sentences[0].held + answer, self._sentences[1].held + reasoning
+            return self._sentences[0].feed(answer, last=True), self._sentences[1].feed(reasoning, last=True)
         return answer, reasoning
 
 
 class _Sentences:
     def __init__(self) -> None:
-        self.held = ""
+        self._held = ""
 
-    def feed(self, text: str) -> str:
-        text = self.held + text
+    def feed(self, text: str, *, last: bool = False) -> str:
+        text = self._held + text
         whole = _UP_TO_LAST_SENTENCE_END.match(text)
         if whole is None and len(text) > LONGEST_SENTENCE:
             whole = _UP_TO_LAST_SPACE.match(text)
-        end = whole.end() if whole else 0
-        self.held = text[end:]
+        end = len(text) if last else whole.end() if whole else 0
+        self._held = text[end:]
         return text[:end]

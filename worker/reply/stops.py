@@ -1,5 +1,6 @@
 """Finds stop sequences in text that arrives in pieces. No I/O."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
@@ -8,7 +9,9 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
-        self._stops = stops
+        self._stops = sorted(stops)
+        self._first_characters = {stop[0] for stop in stops}
+        self._longest = max(map(len, stops), default=0)
         self._held = ""
 
     def feed(self, text: str) -> str:
@@ -20,13 +23,18 @@ class StopMatcher:
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        safe = min((_start_of_prefix(text, stop) for stop in self._stops), default=len(text))
+        # A place that fails here is let go for good, so the work stays in proportion to the text.
+        safe = 0
+        while safe < len(text) and not (
+            text[safe] in self._first_characters and self._begins_stop(text, safe)
+        ):
+            safe += 1
         self._held = text[safe:]
         return text[:safe]
 
     def feed_special(self, spelling: str) -> None:
         """A special token is never shown, so a stop that begins with one has to match at once."""
-        if spelling and any(stop.startswith(spelling) for stop in self._stops):
+        if spelling and self._begins_stop(spelling, 0):
             self.stopped = True
 
     def flush(self) -> str:
@@ -34,12 +42,9 @@ class StopMatcher:
         held, self._held = self._held, ""
         return held
 
-
-def _start_of_prefix(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0:
-        if stop.startswith(text[start:]):
-            return start
-        start = text.find(stop[0], start + 1)
-    return len(text)
+    def _begins_stop(self, text: str, start: int) -> bool:
+        if len(text) - start > self._longest:
+            return False
+        end = text[start:]
+        index = bisect_left(self._stops, end)
+        return index < len(self._stops) and self._stops[index].startswith(end)

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn
 
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -10,16 +9,17 @@ from pydantic_core import from_json
 from worker.errors import InvalidRequest
 from worker.plugins.base import Tool
 from worker.protocol import NamedTool, ToolCall, ToolDefinition, UncheckedCall, WorkRequest, storable
-
-if TYPE_CHECKING:
-    from jsonschema_rs import Validator
+from worker.reply.schemas import ArgumentCheck
 
 MOST_CALLS_AT_ONCE = 16
 _LONGEST_PROBLEM = 400
 
 
 class Toolset:
-    """The worker's tools that the job may use, and the caller's own. Raises `InvalidRequest`."""
+    """The worker's tools that the job may use, and the caller's own.
+
+    Making one takes a while if there are many. Raises `InvalidRequest`.
+    """
 
     def __init__(self, request: WorkRequest, ours: Mapping[str, Tool]) -> None:
         self.ours = ours
@@ -27,14 +27,14 @@ class Toolset:
         self._parameters = parameters = request.parameters
         self._theirs = [] if isinstance(request.input, str) else parameters.tools
         self._all: list[ToolDefinition] = [*(tool.spec for tool in ours.values()), *self._theirs]
-        self._validators = {tool.name: _compile(tool) for tool in self._all}
-        if len(self._validators) < len(self._all):
+        self._checks = {tool.name: _compile(tool) for tool in self._all}
+        if len(self._checks) < len(self._all):
             raise InvalidRequest("tools: two tools have the same name")
         choice = parameters.tool_choice
-        if isinstance(choice, NamedTool) and choice.name not in self._validators:
+        if isinstance(choice, NamedTool) and choice.name not in self._checks:
             raise InvalidRequest("tool_choice: it names no tool of this request")
-        if choice == "required" and not self._all:
-            raise InvalidRequest("tool_choice: `required` needs a chat with tools or plugins")
+        if choice not in ("auto", "none") and not self.offered(0):
+            raise InvalidRequest("tool_choice: it needs a chat with tools, or plugins and a plugin_max_depth")
 
     def offered(self, rounds: int) -> list[ToolDefinition]:
         """For the pass that follows so many rounds of calls."""
@@ -48,7 +48,7 @@ class Toolset:
 
     def demands_call(self, rounds: int) -> bool:
         """Only the first pass must call, or the model could never answer."""
-        return rounds == 0 and self._parameters.tool_choice != "auto" and bool(self.offered(0))
+        return rounds == 0 and self._parameters.tool_choice not in ("auto", "none")
 
     def vet(
         self, written: Sequence[UncheckedCall], rounds: int, *, sound_only: bool
@@ -56,10 +56,13 @@ class Toolset:
         """The calls to act on, or `None` where no tool is on offer."""
         if not self.offered(rounds):
             return None
-        calls = [UncheckedCall(name=storable(c.name), arguments=storable(c.arguments)) for c in written]
+        calls = [
+            UncheckedCall(name=storable(c.name), arguments=storable(c.arguments))
+            for c in written[:MOST_CALLS_AT_ONCE]
+        ]
         if sound_only:
             calls = [call for call in calls if self.check(call, rounds, 0)[1] is None]
-        return tuple(calls[: MOST_CALLS_AT_ONCE if self._parameters.parallel_tool_calls else 1])
+        return tuple(calls if self._parameters.parallel_tool_calls else calls[:1])
 
     def check(self, written: UncheckedCall, rounds: int, index: int) -> tuple[ToolCall, str | None]:
         """The call, and what to tell the model if it cannot be made."""
@@ -73,26 +76,18 @@ class Toolset:
             call = ToolCall(id=call.id, name=written.name, arguments=from_json(written.arguments or "{}"))
         except (ValueError, ValidationError):
             return call, "The arguments are not a JSON object."
-        for error in self._validators[call.name].iter_errors(call.arguments):
-            place = ".".join(map(str, error.instance_path)) or "arguments"
-            return call, f"Invalid {place}: {error.message}"[:_LONGEST_PROBLEM]
-        return call, None
+        problem = self._checks[call.name].problem(call.arguments)
+        return call, problem and problem[:_LONGEST_PROBLEM]
 
     def _call_id(self, rounds: int, index: int) -> str:
         return "call_" + hashlib.sha256(f"{self._request_id} {rounds} {index}".encode()).hexdigest()[:24]
 
 
-def _compile(tool: ToolDefinition) -> "Validator":
-    import jsonschema_rs
-
+def _compile(tool: ToolDefinition) -> ArgumentCheck:
     try:
-        return jsonschema_rs.validator_for(tool.parameters, retriever=_never_fetch)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        return ArgumentCheck(tool.parameters)
+    except ValueError as error:
         reason = str(error).partition("\n")[0][:_LONGEST_PROBLEM]
         raise InvalidRequest(
             f"tools: the parameters of {tool.name} are not a JSON schema: {reason}"
         ) from None
-
-
-def _never_fetch(uri: str) -> NoReturn:
-    raise LookupError("a schema may refer only to itself")

@@ -2,12 +2,19 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from worker.protocol import JsonObject
 from worker.settings.base import AnyCase, Bytes, Count, FromJson, Group, Items, Pairs, Seconds
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _host_name(host: str) -> str:
+    try:
+        return host.encode("idna").decode()
+    except UnicodeError:
+        raise ValueError("write an IP address or a host name") from None
 
 
 class Queue(Group):
@@ -127,7 +134,7 @@ class OpenAssistant(Group):
 class Listening(Group):
     """HTTP"""
 
-    host: str = "127.0.0.1"
+    host: Annotated[str, AfterValidator(_host_name)] = "127.0.0.1"
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] | None = None
     """The port to listen on; 0 picks a free one. A worker serves /health, /ready and /metrics only if it
@@ -143,6 +150,8 @@ class Chat(Group):
     """0 always takes the likeliest token."""
     max_tokens: Count = 512
     """The most tokens in an answer."""
+    tool_choice: Annotated[Literal["auto", "required"], AnyCase] = "auto"
+    """With required, each answer starts with a call to one of --tools. A small model needs that."""
 
 
 class Telemetry(Group):

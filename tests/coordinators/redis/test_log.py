@@ -13,7 +13,7 @@ def extended(log, attempt, events):
     lease.resume_after(log)
     for event in events:
         lease.add(event)
-    return lease.entries
+    return [Entry(number, *entry) for number, entry in enumerate(lease.entries, 1)]
 
 
 def tokens(texts):

@@ -107,8 +107,7 @@ class OpenAiBackend(RemoteBackend):
             if details.finish_reason == "length" and details.generated_tokens < budget:
                 details.finish_reason = "eos_token"
         details.generated_tokens = max(details.generated_tokens - seam.dropped, 0)
-        if request.generated:
-            details.prompt_tokens = None  # The server's count includes the reply so far.
+        details.prompt_tokens = request.prompt_tokens_in(details.prompt_tokens)
         yield GenerateStreamResponse(details=details)
 
     def _body(self, request: GenerateStreamRequest, seam: Seam, budget: int) -> dict[str, Any]:

@@ -2,11 +2,8 @@
 
 import re
 
-from worker.interface import GenerateStreamRequest
+from worker.interface import ANSWER_SHARE, GenerateStreamRequest
 from worker.protocol import Message
-
-# As when the worker does the counting, old turns give way to the answer up to this share of the context.
-_ANSWER_SHARE = 4
 
 _CONTEXT = re.compile(r"(?:context length is |must be <= |max_model_len=)(\d{1,9})")
 _PROMPT = re.compile(r"Given: (\d{1,9}) `inputs`")
@@ -27,6 +24,6 @@ def smaller_budget(refusal: str, request: GenerateStreamRequest, budget: int) ->
     else:
         return None
     turns = sum(isinstance(item, Message) and item.role == "user" for item in request.inputs)
-    if turns > 1 and room + len(request.generated) < context / _ANSWER_SHARE:
+    if turns > 1 and room + len(request.generated) < context / ANSWER_SHARE:
         return None
     return room if 0 < room < budget else None

@@ -21,9 +21,10 @@ from worker.coordinators.redis.job import RedisJob
 from worker.coordinators.redis.layout import ATTEMPT_ID_LENGTH, DIRECTORY, Queue, milliseconds
 from worker.coordinators.redis.log import Entry, events_of
 from worker.coordinators.redis.node import Command
+from worker.coordinators.redis.reader import end_overdue
 from worker.coordinators.redis.servers import Servers, persistently
 from worker.coordinators.redis.writer import Lease, LogWriter
-from worker.errors import ConfigError, FatalError, InvalidRequest, QueueUnavailable, ReplyDamaged
+from worker.errors import ConfigError, InvalidRequest, QueueUnavailable, ReplyDamaged
 from worker.protocol import WorkRequest
 from worker.tally import Tally
 
@@ -107,12 +108,12 @@ class RedisCoordinator(Coordinator):
             raise
         self._background.start(self._writer.run())
         self._background.start(self._keep_tending())
-        self._background.start(self._keep_listed())
+        self._background.start(self._keep_house())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         # The job that broke the device would break the next one too, so a failure must count.
-        failed = isinstance(exc_info[1], FatalError)
+        failed = not isinstance(exc_info[1], asyncio.CancelledError | KeyboardInterrupt | ConfigError | None)
         self.drain()
         try:
             with suppress(TimeoutError):
@@ -197,9 +198,9 @@ class RedisCoordinator(Coordinator):
         if payload is None or time_left <= 0:
             await self._end(lease, "lost" if payload is None else "expired")
             return None
-        lease.resume_after([Entry.from_stream(item) for item in items])
+        lease.resume_after(log := [Entry.from_stream(item) for item in items])
         try:
-            history = events_of(lease.entries, lease.reply_id)
+            history = events_of(log, lease.reply_id)
             request = WorkRequest.model_validate_json(payload)
         except ReplyDamaged:
             await self._end(lease, "lost")
@@ -274,10 +275,12 @@ class RedisCoordinator(Coordinator):
                 logger.warning("{} Replies go on, and are stored once it is back.", error)
             self._connected, self._last_fault = False, time.monotonic()
 
-    async def _keep_listed(self) -> NoReturn:
+    async def _keep_house(self) -> NoReturn:
         while True:
             await asyncio.sleep(LISTING_INTERVAL)
             await self._list_model()
+            with suppress(QueueUnavailable):
+                await end_overdue(self._servers, self._queue)
 
     async def _list_model(self) -> None:
         with suppress(QueueUnavailable):
@@ -314,7 +317,7 @@ class RedisCoordinator(Coordinator):
         for lease in [lease for lease in self._leases.values() if lease.is_open]:
             if lease.attempt not in held:
                 self._close(lease, Interruption.LOST)
-            elif peer_is_ready and self._paused:
+            elif peer_is_ready and self._paused and not lease.running_calls:
                 self._writer.release(lease)
         if jobs_wait:
             self._changed.set()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from worker.coordinators.base import Interruption, Job
 from worker.coordinators.redis.writer import Lease, LogWriter
 from worker.errors import JobLost
-from worker.protocol import Event, Final, TokenResponse, WorkRequest
+from worker.protocol import Event, Final, TokenResponse, ToolCallResponse, ToolResultResponse, WorkRequest
 
 MOST_UNSTORED_EVENTS = 1024
 
@@ -41,6 +41,10 @@ class RedisJob(Job):
         lease = self._lease
         if lease.is_open:
             lease.add(event)
+            if isinstance(event, ToolCallResponse):
+                lease.running_calls.add(event.call.id)
+            elif isinstance(event, ToolResultResponse):
+                lease.running_calls.discard(event.call_id)
             number = lease.committed = len(lease.entries)
             self._writer.schedule(lease, urgent=True)
             await lease.wait_until(lambda: lease.stored >= number)

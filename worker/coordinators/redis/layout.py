@@ -22,6 +22,7 @@ DEFAULT_RETENTION = 3600.0
 _QUEUE_KEYS = (
     *("jobs", "waiting", "suspects", "held", "turns"),
     *("workers", "roster", "missing", "state", "finished", "poisoned", "lines", "tenants", "idle"),
+    "deadlines",
 )
 _TAG_LENGTH = 12
 _REPLY_ID = re.compile(rf"([0-9a-f]{{{_TAG_LENGTH}}})-[0-9a-f]{{32}}")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from hiredis import pack_command
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool
 from redis.asyncio.connection import AbstractConnection
@@ -124,7 +125,8 @@ class Node:
             async with asyncio.timeout(timeout):
                 connection = await self._pool.get_connection()
                 try:
-                    await connection.send_packed_command(connection.pack_commands(commands))
+                    # redis-py would first convert each argument in Python, at a tenth of a relay's CPU time.
+                    await connection.send_packed_command([pack_command(tuple(c)) for c in commands])
                     return [await _read_reply(connection) for _ in commands]
                 except BaseException:
                     # An unread reply would be handed to the next caller.

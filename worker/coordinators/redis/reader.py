@@ -1,6 +1,7 @@
 """Follows any number of one queue's replies over one subscription."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,14 @@ async def check_replies(servers: Servers, queue: Queue, reply_ids: Sequence[str]
     arguments: Command = (milliseconds(DEFAULT_RETENTION), *reply_ids)
     results = await servers.run(scripts.CHECK, queue, arguments, replies=reply_ids)
     return [LogState.from_script(result) for result in results]
+
+
+async def end_overdue(servers: Servers, queue: Queue) -> bool:
+    """End jobs past their deadline that nobody is looking at. False if there were none."""
+    # Our clock only picks the candidates. The check goes by Redis's.
+    command = ("ZRANGEBYSCORE", queue.prefix + "deadlines", "-inf", milliseconds(time.time()))
+    [overdue] = await servers.execute(queue, (*command, "LIMIT", 0, REPLIES_PER_CALL))
+    return bool(overdue and await check_replies(servers, queue, [reply_id.decode() for reply_id in overdue]))
 
 
 class LogReader:

@@ -28,7 +28,10 @@ class Lease:
         self.deaths = deaths
         self.waited = waited
         """Seconds in the queue, since the submit or the last handover."""
-        self.entries: list[Entry] = []
+        self.entries: list[tuple[str, str, bytes]] = []
+        """Author, kind and payload. Plain tuples are small, and the garbage collector passes over them."""
+        self.running_calls: set[str] = set()
+        self._next_author = f"{attempt}<"
         self.stored = 0
         self.committed = 0
         """Entries up to this one count as stored only once a replica has them."""
@@ -43,12 +46,12 @@ class Lease:
         return self.afterwards == "keep" and not self.closed
 
     def resume_after(self, log: Sequence[Entry]) -> None:
-        self.entries, self.stored = list(log), len(log)
+        self.entries, self.stored = [entry[1:] for entry in log], len(log)
+        self._next_author = f"{self.attempt}<{log[-1].attempt if log else ''}"
 
     def add(self, event: Event) -> None:
-        previous = self.entries[-1].attempt if self.entries else ""
-        author = self.attempt if previous == self.attempt else f"{self.attempt}<{previous}"
-        self.entries.append(Entry(len(self.entries) + 1, author, event.type, encode_event(event)))
+        self.entries.append((self._next_author, event.type, encode_event(event)))
+        self._next_author = self.attempt
         if isinstance(event, Final):
             self.afterwards = "finish"
 
@@ -124,7 +127,7 @@ class LogWriter:
             durable = durable or afterwards == "finish" or lease.committed > lease.stored
             arguments += (lease.reply_id, lease.attempt, afterwards, lease.stored, len(entries))
             for entry in entries:
-                arguments += entry[1:]
+                arguments += entry
         replies = [lease.reply_id for lease in leases]
         results = await self._servers.run(
             scripts.APPEND, self._queue, arguments, replies=replies, durable=durable

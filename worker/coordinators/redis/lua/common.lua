@@ -3,6 +3,7 @@
 local jobs, waiting, suspects, held, turns = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local workers, roster, missing, state = KEYS[6], KEYS[7], KEYS[8], KEYS[9]
 local finished, poisoned, lines, tenants, idle = KEYS[10], KEYS[11], KEYS[12], KEYS[13], KEYS[14]
+local deadlines = KEYS[15]
 local prefix = string.sub(jobs, 1, -#'jobs' - 1)
 
 local NOBODY = '-'
@@ -15,7 +16,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local microseconds = clock[1] .. string.format('%06d', tonumber(clock[2]))
 
 local function reply_keys(index)
-  return KEYS[13 + 2 * index], KEYS[14 + 2 * index]
+  return KEYS[14 + 2 * index], KEYS[15 + 2 * index]
 end
 
 local function announce(channel, message)
@@ -159,6 +160,7 @@ end
 
 -- Takes a job off the queue. With a reason, its worker is told to stop.
 local function retire(id, reason)
+  redis.call('ZREM', deadlines, id)
   local job = load_job(id)
   if not job then return end
   if reason and job.attempt ~= NOBODY then

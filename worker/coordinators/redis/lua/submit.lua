@@ -29,6 +29,7 @@ if lifetime > 0 then redis.call('HSET', reply, 'deadline', now + lifetime) end
 -- An earlier reply with this idempotency key may have lost its hash, and left the rest.
 retire(id, 'lost')
 redis.call('DEL', log)
+if lifetime > 0 then redis.call('ZADD', deadlines, now + lifetime, id) end
 
 local job = {
   id = id, ticket = microseconds, band = band, tenant = tenant, needs = needs, attempt = NOBODY,
