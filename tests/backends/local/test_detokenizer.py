@@ -51,6 +51,12 @@ def test_end_token_does_not_swallow_the_text_before_it():
     assert ("".join(token.text for token in text), end.text, end.special) == ("a€", "</s>", True)
 
 
+def test_resuming_after_settled_bytes_repeats_no_text():
+    resumed = Detokenizer(BYTE_FALLBACK)
+    resumed.resume(BYTE_FALLBACK.encode("a€"), "a€")
+    assert [token.text for token in stream(resumed, BYTE_FALLBACK.encode("b"))] == [" b"]
+
+
 @pytest.mark.parametrize(("mid_text", "text"), [(True, " b"), (False, "b")])
 def test_first_word_keeps_its_space_only_after_other_text(mid_text, text):
     (token,) = stream(Detokenizer(BYTE_FALLBACK, mid_text=mid_text), BYTE_FALLBACK.encode("b"))

@@ -12,9 +12,18 @@ STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
 
 
 async def test_seeded_bfloat16_reply_is_identical_after_kill_9(installed):
-    async def tokens(*, kill_after=None):
+    """One reply is free text, and the other is JSON under a grammar."""
+
+    async def both(**options):
+        free, constrained = (
+            {"max_new_tokens": 64, "ignore_eos": True},
+            {"grammar": {"type": "json", "value": LIST}},
+        )
+        return await asyncio.gather(tokens(free, **options), tokens(constrained, **options))
+
+    async def tokens(parameters, *, kill_after=None):
         seen = []
-        async for event in await fleet.submit(STORY, seed=7, top_p=0.95, max_new_tokens=64, ignore_eos=True):
+        async for event in await fleet.submit(STORY, seed=7, top_p=0.95, **parameters):
             if isinstance(event, TokenResponse):
                 seen.append(event)
                 if len(seen) == kill_after:
