@@ -124,7 +124,7 @@ async def command(*arguments, env=None, cwd=None, stdin=None, **settings):
         process = Process(started, folder)
         try:
             yield process
-        except BaseException:
+        except Exception:
             print(f"--- log of {arguments[0]}, pid {process.pid}\n{process.log[-6000:]}", file=sys.stderr)
             raise
         finally:

@@ -126,7 +126,8 @@ class Node:
                 connection = await self._pool.get_connection()
                 try:
                     # redis-py would first convert each argument in Python, at a tenth of a relay's CPU time.
-                    await connection.send_packed_command([pack_command(tuple(c)) for c in commands])
+                    packed = [pack_command(tuple(command)) for command in commands]  # type: ignore[arg-type]
+                    await connection.send_packed_command(packed)
                     return [await _read_reply(connection) for _ in commands]
                 except BaseException:
                     # An unread reply would be handed to the next caller.
