@@ -248,6 +248,8 @@ class TokenResponse(_Event):
     """Set on the event that ended a pass of the model."""
     unseen_tokens: int = 0
     """How many more tokens that pass had than events, as when a server sends several at once."""
+    prompt_tokens: int | None = None
+    """The server's count, where the worker had none."""
     calls: tuple[UncheckedCall, ...] = ()
     """What that pass asked for. With none, the reason `tool_calls` means that it has to ask again."""
 

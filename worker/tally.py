@@ -55,6 +55,7 @@ class Tally:
                 self._shown.append(event.text)
                 self.tokens += event.generated + event.unseen_tokens
                 if event.finish_reason:
+                    self.prompt_tokens = self.prompt_tokens or event.prompt_tokens
                     self._settled_tokens, self._passes = self.tokens, self._passes + 1
             case ReasoningResponse():
                 self._reasoning.append(event.text)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.replies import MemoryJob, Script, answer, request, taken_over
 from worker.errors import ContextOverflow, StreamBroken
-from worker.interface import StreamDetails, Token
+from worker.interface import GenerateStreamResponse, StreamDetails, Token
 from worker.protocol import ReasoningResponse, ResetResponse, Usage
 
 WAYS = ["ids", "text", None]
@@ -110,8 +110,11 @@ async def test_a_grammar_is_continued_only_by_a_backend_that_can(continues_gramm
     assert (job.final.text, len(backend.requests[1].generated)) == ("abc", generated)
 
 
-@pytest.mark.parametrize("after", [3, 4])
-async def test_what_only_the_server_counted_is_in_the_log(after):
-    details = StreamDetails(generated_tokens=7, prompt_tokens=11, finish_reason="eos_token")
-    job = await taken_over(request(), Script(["several tokens", details], None), after=after)
+async def test_what_only_the_server_counted_is_in_the_log():
+    class Counting(Script):
+        def _responses(self, written, request):
+            details = StreamDetails(generated_tokens=7, prompt_tokens=11, finish_reason="eos_token")
+            return [GenerateStreamResponse(token=Token(text="several tokens"), details=details)]
+
+    job = await taken_over(request(), Counting([]), after=2, successor=Script([]))
     assert job.final.usage == Usage(11, 7)

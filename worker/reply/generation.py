@@ -23,6 +23,7 @@ from worker.protocol import (
     ReasoningResponse,
     TokenResponse,
     UncheckedCall,
+    Usage,
     storable,
 )
 from worker.reply import hooks
@@ -197,18 +198,15 @@ class Generation:
 
     async def _end(self, token: Token | None, response: GenerateStreamResponse, already_counted: int) -> None:
         details = response.details or StreamDetails(generated_tokens=0, finish_reason="eos_token")
-        journal = self._journal
-        if details.prompt_tokens and (attempt := journal.tally.attempt) and not journal.tally.prompt_tokens:
-            await journal.send(replace(attempt, prompt_tokens=details.prompt_tokens))
-        reported = min(already_counted + details.generated_tokens, self._budget)
-        await self._emit(token, details.finish_reason, details.tool_calls, reported)
+        counted = Usage(details.prompt_tokens, min(already_counted + details.generated_tokens, self._budget))
+        await self._emit(token, details.finish_reason, details.tool_calls, counted)
 
     async def _emit(
         self,
         token: Token | None,
         reason: FinishReason | None = None,
         calls: Sequence[UncheckedCall] = (),
-        reported_tokens: int = 0,
+        counted: Usage | None = None,
     ) -> None:
         journal, shaper = self._journal, self._shaper
         if token is not None and len(journal.open_pass) >= self._budget:
@@ -222,8 +220,10 @@ class Generation:
             event = token.to_token_response(journal.id)
             event.text, reasoning = shaper.feed(token)
         if reason is not None or shaper.ended:
-            if not shaper.ended:
-                event.unseen_tokens = max(reported_tokens - len(journal.open_pass) - event.generated, 0)
+            if counted is not None:
+                unseen = counted.completion_tokens - len(journal.open_pass) - event.generated
+                event.unseen_tokens = 0 if shaper.ended else max(unseen, 0)
+                event.prompt_tokens = None if journal.tally.prompt_tokens else counted.prompt_tokens
             reasoning += self._close(event, reason, calls)
         if reasoning and (self._ended or event.text):
             await self._show_reasoning(reasoning)
@@ -232,7 +232,7 @@ class Generation:
             event.text = await hooks.on_text(self._hooks, event.text, journal.job.request)
         if token is not None and event.text != token.text:
             event.raw_text, event.reasoning = token.text, token.reasoning
-        if event.generated or event.text or event.unseen_tokens or event.finish_reason == "tool_calls":
+        if event.generated or event.text or event.finish_reason == "tool_calls":
             await journal.send(event)
         else:
             journal.note(event)  # The final event follows at once, and says the same.
