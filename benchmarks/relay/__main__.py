@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import compileall
 import gc
+import itertools
 import statistics
 from contextlib import AsyncExitStack
+from functools import partial
 from time import monotonic
 
 import uvloop
@@ -45,33 +47,36 @@ async def cpu(backend: str, rounds: int) -> None:
                 print(f"{STREAMS} streams {prompt}, {name}: {cost:.1f} µs a token, {ratio:.2f}x")
 
 
-async def delays_of(client: Client, tokens: int, *, after: float, follow: bool) -> list[float]:
-    """How long each token took from the server's write to the reader."""
+async def arrivals(client: Client, tokens: int, *, after: float, follow: bool) -> list[tuple[float, float]]:
+    """When each token was written by the server, and when it reached the reader."""
     await asyncio.sleep(after)
     reply = await client.submit([{"role": "user", "content": "paced"}], model=MODEL, max_new_tokens=tokens)
     if not follow:
         return []
-    return [monotonic() + event.log_prob async for event in reply if isinstance(event, TokenResponse)]
+    return [(-event.log_prob, monotonic()) async for event in reply if isinstance(event, TokenResponse)]
 
 
 async def thousand(
-    backend: str, rounds: int, *, streams: int = 1000, tokens: int = 500, ramp: float = 5
+    backend: str, rounds: int, *, streams: int = 1000, tokens: int = 500, hold: float = 15
 ) -> None:
-    """Streams arrive over `ramp` seconds. Readers share the machine, so only every fourth has one."""
-    async with contenders.on_redis(backend, streams) as (relay, client):
+    """Replies arrive as fast as they end. Readers share the machine, so only every fourth reply has one."""
+    life = tokens / TOKENS_PER_SECOND
+    gap = life / streams
+    async with contenders.on_redis(backend, 2 * streams) as (relay, client):
         await relay.run("warm up", 16, 8)
         gc.disable()  # A reader's own pauses are not the worker's.
         readers = asyncio.gather(
-            *(delays_of(client, tokens, after=ramp * n / streams, follow=n % 4 == 0) for n in range(streams))
+            *(
+                arrivals(client, tokens, after=n * gap, follow=n % 4 == 0)
+                for n in range(int((life + hold) / gap))
+            )
         )
-        await asyncio.sleep(ramp)
+        await asyncio.sleep(life)
         began, before = monotonic(), relay.cpu_seconds()
-        await asyncio.sleep(tokens / TOKENS_PER_SECOND - ramp)
-        cores, memory = (
-            (relay.cpu_seconds() - before) / (monotonic() - began),
-            relay.process.memory_info().rss,
-        )
-        cuts = statistics.quantiles([delay for delays in await readers for delay in delays], n=100)
+        await asyncio.sleep(hold)
+        cores, memory = (relay.cpu_seconds() - before) / hold, relay.process.memory_info().rss
+        times = itertools.chain(*await readers)
+        cuts = statistics.quantiles([read - sent for sent, read in times if 0 < sent - began < hold], n=100)
         gc.enable()
     print(
         f"{streams} streams of {tokens} tokens at {TOKENS_PER_SECOND} a second: {cores:.2f} cores, "
@@ -126,7 +131,10 @@ async def tenfold(backend: str, rounds: int) -> None:
             )
 
 
-MEASURES = {measure.__name__: measure for measure in (cpu, thousand, burst, start, tenfold)}
+MEASURES = {
+    **{measure.__name__: measure for measure in (cpu, thousand, burst, start, tenfold)},
+    "five-hundred": partial(thousand, streams=500),
+}
 
 
 async def main() -> None:

@@ -9,8 +9,8 @@ from worker.errors import ChatWorkerError, ConfigError
 
 def main() -> None:
     """Turns our errors into one line and an exit status."""
-    # At the default of 700, a tenth of start-up goes into looking for garbage among new modules.
-    gc.set_threshold(20_000)
+    # We make few cycles. At the default of 700, looking for them slows start-up and pauses every stream.
+    gc.set_threshold(50_000)
     # Otherwise transformers greets every relay worker with a warning that torch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from worker.cli.app import app

@@ -86,7 +86,7 @@ class Generation:
         journal = self._journal
         failing_since, progress = None, -1
         while not self._ended:
-            if len(journal.open_pass) >= self._budget:
+            if journal.open_tokens >= self._budget:
                 await self._emit(None, "length")
                 return
             try:
@@ -97,8 +97,8 @@ class Generation:
                     raise
                 self._on_trouble()
                 # Only getting further than ever counts, or a reply that breaks after each reset never ends.
-                if failing_since is None or len(journal.open_pass) > progress:
-                    failing_since, progress = monotonic(), len(journal.open_pass)
+                if failing_since is None or journal.open_tokens > progress:
+                    failing_since, progress = monotonic(), journal.open_tokens
                     delays = jittered_delays(self._patience.first_retry, 2.0)
                 asked = error.retry_after if isinstance(error, BackendOverloaded) else None
                 delay = max(next(delays), asked or 0)
@@ -147,7 +147,7 @@ class Generation:
 
     async def _stream(self, request: GenerateStreamRequest, repeated: Sequence[Token]) -> None:
         replay = Replay(repeated) if repeated else None
-        already_counted = len(self._journal.open_pass) - len(repeated)
+        already_counted = self._journal.open_tokens - len(repeated)
         watchdog = Watchdog(self._patience.first_token, self._patience.stall)
         async with watchdog.watching(), aclosing(self._backend.stream(request)) as stream:
             async for response in stream:
@@ -209,7 +209,7 @@ class Generation:
         counted: Usage | None = None,
     ) -> None:
         journal, shaper = self._journal, self._shaper
-        if token is not None and len(journal.open_pass) >= self._budget:
+        if token is not None and journal.open_tokens >= self._budget:
             token, reason = None, "length"
         if token is None:
             event, reasoning = TokenResponse(request_id=journal.id, text="", generated=False), ""
@@ -221,7 +221,7 @@ class Generation:
             event.text, reasoning = shaper.feed(token)
         if reason is not None or shaper.ended:
             if counted is not None:
-                unseen = counted.completion_tokens - len(journal.open_pass) - event.generated
+                unseen = counted.completion_tokens - journal.open_tokens - event.generated
                 event.unseen_tokens = 0 if shaper.ended else max(unseen, 0)
                 event.prompt_tokens = None if journal.tally.prompt_tokens else counted.prompt_tokens
             reasoning += self._close(event, reason, calls)

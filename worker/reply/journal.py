@@ -5,6 +5,7 @@ over is in the same state as one that ran here from the start.
 """
 
 from collections.abc import Awaitable
+from typing import Any
 
 from worker.coordinators.base import Job
 from worker.errors import ReplyDiverged
@@ -35,8 +36,10 @@ class Journal:
         self.last_turn_spoke = False
         self.rounds = 0
         """How many passes ended in calls."""
-        self.open_pass: list[tuple[str, int, bool, bool]] = []
-        """Its raw tokens. Plain tuples are small, and the garbage collector passes over them."""
+        self.open_tokens = 0
+        """How many the pass under way has."""
+        # Their texts, ids and kinds. An object for each token would bring long garbage collections.
+        self._raw: list[Any] = []
         self.reasoning_events = 0
         """Since the last whole pass."""
         self.first_token_at: float | None = None
@@ -62,7 +65,8 @@ class Journal:
             case TokenResponse(finish_reason=None):
                 if event.generated:
                     text = event.text if event.raw_text is None else event.raw_text
-                    self.open_pass.append((text, event.token_id, event.special, event.reasoning))
+                    self._raw += (text, event.token_id, event.special, event.reasoning)
+                    self.open_tokens += 1
             case TokenResponse():
                 self.last_turn_spoke = bool(self.tally.text[len(self._settled_text) :].strip())
                 self.ending, self._settled_text = event, self.tally.text
@@ -72,7 +76,7 @@ class Journal:
                 self._open_new_pass()
             case ReasoningResponse():
                 self.reasoning_events += 1
-            case AttemptStarted() if earlier_attempt and self.open_pass:
+            case AttemptStarted() if earlier_attempt and self.open_tokens:
                 self._ids_are_foreign |= event.fingerprint != earlier_attempt.fingerprint
             case RewrittenPromptResponse():
                 self.rewrite = event
@@ -85,7 +89,9 @@ class Journal:
             Token(
                 text=text, id=-1 if self._ids_are_foreign else token_id, special=special, reasoning=reasoning
             )
-            for text, token_id, special, reasoning in self.open_pass
+            for text, token_id, special, reasoning in zip(
+                *(self._raw[field::4] for field in range(4)), strict=True
+            )
         ]
 
     async def restart_pass(self) -> None:
@@ -105,4 +111,5 @@ class Journal:
                 self.note(event)  # Its reader has discarded nothing.
 
     def _open_new_pass(self) -> None:
-        self.open_pass, self.reasoning_events, self._ids_are_foreign = [], 0, False
+        self._raw, self._ids_are_foreign = [], False
+        self.open_tokens = self.reasoning_events = 0

@@ -143,7 +143,7 @@ class Reply:
                     return journal.tally.success(ending.finish_reason or "eos_token")
                 if for_caller := await self._call_tools(toolset):
                     return journal.tally.success("tool_calls", for_caller)
-                if journal.tally.tokens - len(journal.open_pass) >= parameters.max_new_tokens:
+                if journal.tally.tokens - journal.open_tokens >= parameters.max_new_tokens:
                     return journal.tally.success("length")
             await self._make_pass(self._question(input, toolset), parameters, toolset, attempt)
 
@@ -237,7 +237,7 @@ class Reply:
     def _request(
         self, question: Question, prompt: Prompt, parameters: GenerateStreamParameters
     ) -> GenerateStreamRequest:
-        spent = self._journal.tally.tokens - len(self._journal.open_pass)
+        spent = self._journal.tally.tokens - self._journal.open_tokens
         changes: dict[str, object] = {
             "max_new_tokens": int(min(parameters.max_new_tokens - spent, prompt.room))
         }

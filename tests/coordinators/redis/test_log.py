@@ -13,7 +13,7 @@ def extended(log, attempt, events):
     lease.resume_after(log)
     for event in events:
         lease.add(event)
-    return [Entry(number, *entry) for number, entry in enumerate(lease.entries, 1)]
+    return [Entry(index + 1, *lease.fields_of(index, 1)) for index in range(lease.length)]
 
 
 def tokens(texts):

@@ -327,7 +327,7 @@ class RedisCoordinator(Coordinator):
             if release:
                 self._writer.release(lease)
         for lease in list(self._leases.values()):
-            await lease.wait_until(lambda: lease.is_open and lease.stored == len(lease.entries))  # noqa: B023
+            await lease.wait_until(lambda: lease.is_open and lease.stored == lease.length)  # noqa: B023
 
 
 def eviction_warning(info: dict[str, str]) -> str | None:

@@ -34,8 +34,8 @@ class RedisJob(Job):
             first_text = not self._has_shown_text and bool(event.text)
             self._has_shown_text |= first_text
         self._writer.schedule(lease, urgent=first_text or isinstance(event, Final))
-        if len(lease.entries) - lease.stored > MOST_UNSTORED_EVENTS:
-            await lease.wait_until(lambda: len(lease.entries) - lease.stored <= MOST_UNSTORED_EVENTS)
+        if lease.length - lease.stored > MOST_UNSTORED_EVENTS:
+            await lease.wait_until(lambda: lease.length - lease.stored <= MOST_UNSTORED_EVENTS)
 
     async def commit(self, event: Event) -> None:
         lease = self._lease
@@ -45,7 +45,7 @@ class RedisJob(Job):
                 lease.running_calls.add(event.call.id)
             elif isinstance(event, ToolResultResponse):
                 lease.running_calls.discard(event.call_id)
-            number = lease.committed = len(lease.entries)
+            number = lease.committed = lease.length
             self._writer.schedule(lease, urgent=True)
             await lease.wait_until(lambda: lease.stored >= number)
             if lease.stored >= number:

@@ -28,8 +28,9 @@ class Lease:
         self.deaths = deaths
         self.waited = waited
         """Seconds in the queue, since the submit or the last handover."""
-        self.entries: list[tuple[str, str, bytes]] = []
-        """Author, kind and payload. Plain tuples are small, and the garbage collector passes over them."""
+        self.length = 0
+        # Author, kind and payload in turn. An object for each entry would bring long garbage collections.
+        self._fields: list[str | bytes] = []
         self.running_calls: set[str] = set()
         self._next_author = f"{attempt}<"
         self.stored = 0
@@ -46,14 +47,20 @@ class Lease:
         return self.afterwards == "keep" and not self.closed
 
     def resume_after(self, log: Sequence[Entry]) -> None:
-        self.entries, self.stored = [entry[1:] for entry in log], len(log)
+        self._fields = [field for entry in log for field in entry[1:]]
+        self.length = self.stored = len(log)
         self._next_author = f"{self.attempt}<{log[-1].attempt if log else ''}"
 
     def add(self, event: Event) -> None:
-        self.entries.append((self._next_author, event.type, encode_event(event)))
+        self._fields += (self._next_author, event.type, encode_event(event))
+        self.length += 1
         self._next_author = self.attempt
         if isinstance(event, Final):
             self.afterwards = "finish"
+
+    def fields_of(self, start: int, count: int) -> list[str | bytes]:
+        """Three for each of so many entries."""
+        return self._fields[3 * start : 3 * (start + count)]
 
     def interrupt(self, why: Interruption) -> None:
         self.interruption = self.interruption or why
@@ -122,12 +129,11 @@ class LogWriter:
         share = max(ENTRIES_PER_WRITE // len(leases), 4)
         durable = False
         for lease in leases:
-            entries = lease.entries[lease.stored : lease.stored + share]
-            afterwards = lease.afterwards if lease.stored + share >= len(lease.entries) else "keep"
+            count = min(lease.length - lease.stored, share)
+            afterwards = lease.afterwards if lease.stored + share >= lease.length else "keep"
             durable = durable or afterwards == "finish" or lease.committed > lease.stored
-            arguments += (lease.reply_id, lease.attempt, afterwards, lease.stored, len(entries))
-            for entry in entries:
-                arguments += entry
+            arguments += (lease.reply_id, lease.attempt, afterwards, lease.stored, count)
+            arguments += lease.fields_of(lease.stored, count)
         replies = [lease.reply_id for lease in leases]
         results = await self._servers.run(
             scripts.APPEND, self._queue, arguments, replies=replies, durable=durable
@@ -136,10 +142,10 @@ class LogWriter:
             if result in (_FENCED, _CLOSED):
                 finished = result == _CLOSED and lease.afterwards == "finish"
                 if finished:
-                    lease.stored = len(lease.entries)
+                    lease.stored = lease.length
                 self._on_closed(lease, None if finished else Interruption.LOST)
                 continue
             lease.stored = result
             lease.progress.set()
-            if result < len(lease.entries) or lease.afterwards != "keep":
+            if result < lease.length or lease.afterwards != "keep":
                 self.schedule(lease)
