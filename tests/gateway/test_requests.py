@@ -12,9 +12,15 @@ from hypothesis import strategies as st
 from tests.gateway.stage import CHAT, HI, MODEL
 from tests.support.waiting import soon
 from worker.errors import InvalidRequest
-from worker.gateway.bodies import OPTIONS, parse_json
+from worker.gateway.bodies import OPTIONS, count_values, parse_json
 from worker.gateway.openai_bodies import ChatBody, CompletionBody
-from worker.gateway.options import DEEPEST_NESTING, MOST_COPIES, MOST_MESSAGES
+from worker.gateway.options import (
+    DEEPEST_NESTING,
+    MOST_COPIES,
+    MOST_JSON_FIELDS,
+    MOST_JSON_VALUES,
+    MOST_MESSAGES,
+)
 
 CHATS, COMPLETIONS, REPLIES = "/v1/chat/completions", "/v1/completions", "/v1/replies"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -127,7 +133,17 @@ def user(content):
     return {"messages": [{"role": "user", "content": content}]}
 
 
+def called(*functions):
+    calls = [{"id": "c", "function": function} for function in functions]
+    return {"messages": [*HI, {"role": "assistant", "tool_calls": calls}]}
+
+
+HALF_OF_THE_VALUES = {"name": "f", "arguments": json.dumps({"a": [0] * (MOST_JSON_VALUES // 2)})}
 BAD_CHATS = [
+    (called({"name": ""}), "messages.1.tool_calls.0.function.name"),
+    (called(HALF_OF_THE_VALUES, HALF_OF_THE_VALUES), "messages.1.tool_calls.1.function.arguments"),
+    ({"tools": [{"function": {"name": "f"}}] * 256 + [{}] * 1000}, "tools"),
+    ({"logit_bias": ["a"] * (MOST_JSON_FIELDS + 1)}, "logit_bias"),
     ({"messages": None}, "messages"),
     ({"messages": []}, "messages"),
     ({"messages": HI * (MOST_MESSAGES + 1)}, "messages"),
@@ -218,8 +234,10 @@ async def test_an_image_and_a_misspelt_field_are_refused_by_name(stage):
         (b'{"a":' * (DEEPEST_NESTING + 1) + b"1" + b"}" * (DEEPEST_NESTING + 1), "nested"),
         (b"[" * 100_000, "nested"),
         (b'{"a":[' + b"0," * 300_000 + b"0]}", "values"),
+        (b'{"a":[' + b"[]," * 300_000 + b"and never parsed", "values"),
+        (json.dumps({"a": dict.fromkeys(range(MOST_JSON_FIELDS + 1))}).encode(), "fields"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_body_that_is_not_plain_json_is_refused(data, words):
     with pytest.raises(InvalidRequest, match=words):
@@ -229,6 +247,12 @@ def test_a_body_that_is_not_plain_json_is_refused(data, words):
 def test_a_body_may_have_a_byte_order_mark_and_reach_the_nesting_limit():
     nested = b'{"a":' * DEEPEST_NESTING + b"1" + b"}" * DEEPEST_NESTING
     assert parse_json(b"\xef\xbb\xbf" + nested) == json.loads(nested)
+
+
+def test_punctuation_in_a_string_is_not_counted_as_values():
+    body = {"a": "\\", "b": '"' + ",[{" * MOST_JSON_VALUES, "c": [[], {}, [1, 2]]}
+    assert count_values(json.dumps(body).encode()) == 8
+    assert parse_json(json.dumps(body).encode()) == body
 
 
 ANY_JSON = st.recursive(

@@ -269,6 +269,17 @@ async def test_released_text_is_not_counted_as_a_token(stage, stream):
         assert [(t["text"], t["id"], t["logprob"]) for t in tokens] == [("One", 7, 0.0), (" EN", -1, -0.5)]
 
 
+async def test_an_event_that_only_counts_tokens_is_not_shown_as_one(stage):
+    asking, script = await stage.begin("/", WHOLE["/"] | {"stream": True})
+    await script.say("One two")
+    await script.send(TokenResponse, text="", generated=False, unseen_tokens=1, finish_reason="eos_token")
+    await script.end()
+
+    first, last = (await asking).events
+    assert (first["token"]["text"], last["token"]["special"]) == ("One two", True)
+    assert last["details"]["generated_tokens"] == 2
+
+
 async def test_info_has_what_generated_clients_require(stage):
     await stage.new_gateway(max_context=2048)
     info = (await stage.ask("GET", "/info")).json

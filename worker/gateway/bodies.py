@@ -3,6 +3,7 @@
 import difflib
 import re
 from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import from_json
 
 from worker.errors import InvalidRequest
-from worker.gateway.options import DEEPEST_NESTING, MOST_COPIES, MOST_JSON_VALUES
+from worker.gateway.options import DEEPEST_NESTING, MOST_COPIES, MOST_JSON_FIELDS, MOST_JSON_VALUES
 from worker.protocol import Name, SamplingParameters, WorkParameters
 
 Json = dict[str, Any]
@@ -24,7 +25,21 @@ OPTIONS = frozenset({*SamplingParameters.model_fields, *WorkParameters.model_fie
 _OUR_FIELD = re.compile(r"(^|; )(?:parameters\.)?(?:sampling_parameters\.)?(\w+)(?=[.:])")
 
 
+def most_items(option: str) -> int:
+    """The workers' limit on a list."""
+    return int(WorkParameters.model_fields[option].metadata[0].max_length)
+
+
+def count_values(data: bytes) -> int:
+    """Those inside a JSON document's arrays and objects, without the cost of building them."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = b"s".join(unescaped.split(b'"')[::2]).translate(None, b" \t\r\n")
+    return sum(map(marks.count, (b",", b"[", b"{"))) - sum(map(marks.count, (b"[]", b"{}")))
+
+
 def parse_json(data: bytes) -> Json:
+    if count_values(data) > MOST_JSON_VALUES:
+        raise InvalidRequest(f"The body has more than {MOST_JSON_VALUES} values.")
     try:
         body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -34,10 +49,9 @@ def parse_json(data: bytes) -> Json:
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.")
     level: list[Any] = [body]
-    values = 0
     for _ in range(DEEPEST_NESTING):
-        if (values := values + sum(map(len, level))) > MOST_JSON_VALUES:
-            raise InvalidRequest(f"The body has more than {MOST_JSON_VALUES} values.")
+        if any(isinstance(outer, dict) and len(outer) > MOST_JSON_FIELDS for outer in level):
+            raise InvalidRequest(f"An object in the body has more than {MOST_JSON_FIELDS} fields.")
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return body
@@ -88,7 +102,7 @@ class Part(BaseModel):
     @classmethod
     def read(cls, body: Json) -> Self:
         try:
-            return cls.model_validate(body)
+            return cls.model_validate(body, context=Counter())
         except ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
 
@@ -151,6 +165,8 @@ class Options(Part):
                 raise InvalidRequest(f"{name[:64]}: there is no such field{advice}")
         if isinstance(biases := options.get("logit_bias"), list):  # TGI's form: a bias for each token id
             options["logit_bias"] = {token: bias for token, bias in enumerate(biases) if bias}
+            if len(options["logit_bias"]) > MOST_JSON_FIELDS:
+                raise InvalidRequest("logit_bias: too many of its values are not 0")
         return options
 
 

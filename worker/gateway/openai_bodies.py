@@ -4,31 +4,48 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from worker.errors import InvalidRequest
-from worker.gateway.bodies import Copies, GrammarFormat, Json, Options, Order, Part, parse_json
-from worker.gateway.options import MOST_COPIES, MOST_MESSAGES
+from worker.gateway.bodies import (
+    Copies,
+    GrammarFormat,
+    Json,
+    Options,
+    Order,
+    Part,
+    count_values,
+    most_items,
+    parse_json,
+)
+from worker.gateway.options import MOST_COPIES, MOST_JSON_VALUES, MOST_MESSAGES
 from worker.protocol import Name
 
 COMPLETION_TOKENS = 16
 
 
 class _Call(Part):
-    name: str
+    name: Name
     arguments: Json = Field({})
 
     @field_validator("arguments", mode="before")
     @classmethod
-    def _parsed(cls, arguments: Any) -> Any:
+    def _parsed(cls, arguments: Any, info: ValidationInfo) -> Any:
+        if not isinstance(arguments, str):
+            return arguments
+        data, totals = arguments.encode() or b"{}", info.context
+        if totals is not None:  # The body's own limit does not see into strings.
+            totals["values"] += count_values(data)
+            if totals["values"] > MOST_JSON_VALUES:
+                raise ValueError(f"those of all calls may have {MOST_JSON_VALUES} values together")
         try:
-            return parse_json(arguments.encode() or b"{}") if isinstance(arguments, str) else arguments
+            return parse_json(data)
         except InvalidRequest:
             raise ValueError("it must be a JSON object") from None
 
 
 class _ToolCall(Part):
-    id: str = Field(coerce_numbers_to_str=True)
+    id: Name = Field(coerce_numbers_to_str=True)
     type: Literal["function"] = "function"
     function: _Call
 
@@ -118,7 +135,7 @@ class ChatBody(OpenAiBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
-    tools: list[_Tool] = Field([], fail_fast=True)
+    tools: list[_Tool] = Field([], max_length=most_items("tools"), fail_fast=True)
     tool_choice: Any = "auto"
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
     safety_identifier: Name | None = None

@@ -10,6 +10,8 @@ MOST_COPIES = 32
 """Replies for one request, from `n`, `best_of` and a list of prompts."""
 DEEPEST_NESTING = 64
 MOST_JSON_VALUES = 200_000
+MOST_JSON_FIELDS = 8192
+"""In one object. Validation reports every bad field, which takes long for many."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,18 +8,17 @@ from aiohttp import web
 from pydantic import ConfigDict
 
 from worker.errors import InvalidRequest
-from worker.gateway.bodies import Copies, GrammarFormat, Json, Options, Order, Part
+from worker.gateway.bodies import Copies, GrammarFormat, Json, Options, Order, Part, most_items
 from worker.gateway.exchange import Exchange
 from worker.gateway.openai_shapes import dropped
 from worker.gateway.options import MOST_COPIES
 from worker.gateway.relay import Piece, collect, relay
 from worker.gateway.tokens import Outcome, ShownToken, as_number, best_first
-from worker.protocol import GeneratedTextResponse, Name, ResetResponse, ScoredToken, WorkParameters
+from worker.protocol import GeneratedTextResponse, Name, ResetResponse, ScoredToken
 
 NEW_TOKENS = 100
 UNLIMITED = 2**31 - 1
 _NEUTRAL_WARPERS = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1, "min_p": 0}
-_MOST_STOPS = WorkParameters.model_fields["stop"].metadata[0].max_length
 
 
 class _Parameters(Options):
@@ -93,7 +92,7 @@ async def info(exchange: Exchange) -> web.Response:
             "max_concurrent_requests": UNLIMITED if caller.max_open is None else caller.max_open,
             "max_best_of": MOST_COPIES,
             "max_client_batch_size": MOST_COPIES,
-            "max_stop_sequences": _MOST_STOPS,
+            "max_stop_sequences": most_items("stop"),
             "max_input_length": context - 1,
             "max_input_tokens": context - 1,
             "max_total_tokens": context,
