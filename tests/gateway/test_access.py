@@ -1,3 +1,4 @@
+import asyncio
 import re
 import tomllib
 
@@ -5,6 +6,7 @@ import pytest
 
 from tests.gateway.stage import CHAT, bearer, gateway_process, key
 from tests.support.processes import run_to_end
+from tests.support.waiting import soon
 from worker.errors import ConfigError
 from worker.gateway.keys import parse_keys
 from worker.gateway.server import ROUTES
@@ -61,6 +63,30 @@ async def test_the_token_in_an_events_url_only_reads_that_one_reply(locked):
         assert (await locked.ask(method, route)).status == 401, route
     await locked.new_gateway(keys=[RIVAL])
     assert (await locked.ask("GET", first["events_url"])).status == 401
+
+
+async def test_a_token_does_not_read_a_later_reply_that_has_the_same_id(locked):
+    headers = bearer(ACME) | {"Idempotency-Key": "turn-1"}
+    first, repeated = [(await locked.ask("POST", REPLIES, CHAT, headers=headers)).json for _ in range(2)]
+    await locked.client.delete(first["id"])
+    later = (await locked.ask("POST", REPLIES, CHAT | {"seed": 1}, headers=headers)).json
+    await locked.client.cancel(later["id"])
+
+    assert (repeated, later["id"]) == (first, first["id"])
+    redated = first["events_url"].rpartition(".")[0] + "." + later["events_url"].rpartition(".")[2]
+    for route, status in [(first["events_url"], 404), (later["events_url"], 200), (redated, 401)]:
+        assert (await locked.ask("GET", route)).status == status
+
+
+async def test_malformed_http_is_logged_without_its_content_or_a_traceback(locked, caplog, logs):
+    start = f"POST {REPLIES} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {ACME.key}"
+    for rest in ("\x01\r\n\r\n", "\r\nContent-Encoding: gzip\r\nContent-Length: 5\r\n\r\nplain"):
+        reader, writer = await asyncio.open_connection(*locked.url.removeprefix("http://").split(":"))
+        writer.write((start + rest).encode())
+        assert (await soon(reader.read())).split()[1] == b"400"
+        writer.close()
+    assert caplog.text == ""
+    assert [line for line in logs if "HTTP" in line] == ["DEBUG A request was not valid HTTP\n"] * 2
 
 
 @pytest.mark.parametrize("route", ["/v1/fleet", "/metrics"])

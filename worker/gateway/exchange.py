@@ -52,16 +52,12 @@ class Exchange:
     headers: dict[str, str] = field(default_factory=dict)
     events: EventStream | None = None
 
-    def caller(self, *, reading: str | None = None) -> Caller:
-        """Raises `Unauthorized`. With `reading`, that reply's token will do in place of a key."""
+    def caller(self) -> Caller:
+        """Raises `Unauthorized`."""
         if not self.gateway.options.keys:
             return ANYONE
-        keyring, token = self.gateway.keyring, self.request.query.get("token")
         scheme, _, secret = self.request.headers.get("Authorization", "").partition(" ")
-        key = keyring.holder_of(secret.strip()) if scheme.lower() == "bearer" else None
-        if reading is not None and token is not None:
-            key = keyring.issuer_of(token, reading) or key
-        if key is None:
+        if scheme.lower() != "bearer" or (key := self.gateway.keyring.holder_of(secret.strip())) is None:
             raise Unauthorized
         return key
 

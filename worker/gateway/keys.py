@@ -47,9 +47,12 @@ class ApiKey(Caller):
             )
         return key
 
-    def read_token(self, reply_id: str) -> str:
-        """Lets its bearer read that one reply, at any gateway that has this key."""
-        return self.key_id + self._sign(f"read {reply_id}")
+    def read_token(self, reply_id: str, birth: str) -> str:
+        """Lets its bearer read that one reply, at any gateway that has this key.
+
+        `birth` tells it from a later reply that gets the same id from the same idempotency key.
+        """
+        return f"{self.key_id}{self._sign(f'read {birth}.{reply_id}')}.{birth}"
 
     @property
     def key_id(self) -> str:
@@ -70,8 +73,8 @@ class Keyring:
 
     def issuer_of(self, token: str, reply_id: str) -> ApiKey | None:
         key = self._by_id.get(token[:_KEY_ID_LENGTH])
-        is_genuine = key and hmac.compare_digest(key.read_token(reply_id).encode(), _as_bytes(token))
-        return key if is_genuine else None
+        genuine = key and key.read_token(reply_id, token.rpartition(".")[2])
+        return key if genuine and hmac.compare_digest(_as_bytes(genuine), _as_bytes(token)) else None
 
 
 def parse_keys(document: Mapping[str, Any], source: str) -> list[ApiKey]:

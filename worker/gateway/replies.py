@@ -40,7 +40,8 @@ async def create(exchange: Exchange) -> web.Response:
     key = exchange.request.headers.get("Idempotency-Key")
     reply = await gateway.desk.submit(order, caller, model, exchange.trace, idempotency_key=key)
     exchange.headers |= {"X-Reply-Id": reply.id, "Location": f"/v1/replies/{reply.id}"}
-    return exchange.respond(_summary(reply.id, model, caller), 201)
+    token = _token(caller, await gateway.turnstile.through(reply.info())) if gateway.options.keys else None
+    return exchange.respond(_summary(reply.id, model, token), 201)
 
 
 async def fetch(exchange: Exchange) -> web.Response:
@@ -143,23 +144,32 @@ def _messages(final: GeneratedTextResponse) -> list[Json]:
 
 
 async def _own_reply(exchange: Exchange, *, reading: bool = False) -> tuple[Caller, ReplyInfo]:
-    reply_id = exchange.request.match_info["id"]
-    caller = exchange.caller(reading=reply_id if reading else None)
+    """With `reading`, the reply's token will do in place of a key."""
+    reply_id, token = exchange.request.match_info["id"], exchange.request.query.get("token", "")
+    issuer = exchange.gateway.keyring.issuer_of(token, reply_id) if reading else None
+    caller = issuer or exchange.caller()
     info = await exchange.gateway.turnstile.through(exchange.gateway.client.follow(reply_id).info())
     if caller is not ANYONE and info.tenant != caller.tenant:
         raise ReplyNotFound  # Not even its existence is another tenant's business.
+    if issuer and token != _token(issuer, info):
+        raise ReplyNotFound  # It was for an earlier reply of this id.
     return caller, info
 
 
-def _summary(reply_id: str, model: str, caller: Caller) -> Json:
-    query = f"?token={caller.read_token(reply_id)}" if isinstance(caller, ApiKey) else ""
+def _token(caller: Caller, info: ReplyInfo) -> str | None:
+    birth = f"{round(info.submitted_at * 1000):x}"
+    return caller.read_token(info.id, birth) if isinstance(caller, ApiKey) else None
+
+
+def _summary(reply_id: str, model: str, token: str | None) -> Json:
+    query = f"?token={token}" if token else ""
     events_url = f"/v1/replies/{reply_id}/events{query}"
     return {"id": reply_id, "object": "reply", "model": model, "events_url": events_url}
 
 
 async def _whole(exchange: Exchange, caller: Caller, info: ReplyInfo) -> web.Response:
     events = await exchange.gateway.turnstile.through(exchange.gateway.client.follow(info.id).snapshot())
-    about = _summary(info.id, info.model, caller) | {
+    about = _summary(info.id, info.model, _token(caller, info)) | {
         "created": int(info.submitted_at),
         "last_event_id": events[-1].cursor if events else None,
     }

@@ -1,13 +1,16 @@
 """The routes, what happens around every request, and the listening socket."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
+from loguru import logger
 
 from worker.client import Client
 from worker.errors import ChatWorkerError, ConfigError
@@ -59,6 +62,7 @@ async def listen(client: Client, options: GatewayOptions) -> AsyncIterator[Liste
     runner = web.AppRunner(
         _application(gateway),
         access_log=None,  # It would hold the tokens in events URLs.
+        logger=_server_log(),
         handler_cancellation=True,
         shutdown_timeout=options.shutdown_timeout / 2,  # aiohttp waits for this long twice.
     )
@@ -77,6 +81,20 @@ async def listen(client: Client, options: GatewayOptions) -> AsyncIterator[Liste
     finally:
         await runner.cleanup()
         await gateway.desk.close(_CANCEL_TIMEOUT)
+
+
+def _server_log() -> logging.Logger:
+    """aiohttp logs a malformed request with a traceback that quotes it, and so perhaps its key."""
+
+    def is_our_fault(record: logging.LogRecord) -> bool:
+        if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
+            logger.debug("A request was not valid HTTP")
+            return False
+        return True
+
+    log = logging.getLogger(__name__)
+    log.filters = [is_our_fault]
+    return log
 
 
 def _application(gateway: Gateway) -> web.Application:
