@@ -1,5 +1,6 @@
 """The page, in headless Chromium."""
 
+import json
 import re
 import shutil
 from contextlib import AsyncExitStack
@@ -155,6 +156,39 @@ async def test_tools_can_be_enabled_and_everything_is_shown_as_text(stage, visit
         [MARKUP] * 5
     )
     assert await page.locator("#turns img").count() == 0
+
+
+async def test_tool_steps_keep_their_place_through_a_failover_a_reset_and_a_stop(stage, visit):
+    first, second = (ToolCall(id=name, name=name) for name in ("first", "second"))
+    lost = json.dumps({"type": "tool_call", "call": first.model_dump(), "worker": "gone"})
+    page = await visit()
+    # Redis no longer has this event, so the gateway sends a reset, and then the whole log.
+    await page.route(
+        "**/events",
+        lambda route: route.fulfill(content_type="text/event-stream", body=f"id: 1-a\ndata: {lost}\n\n"),
+        times=1,
+    )
+    script = await ask(page, stage)
+    await script.say("Let me", " see.")
+    await script.send(ToolCallResponse, call=first)
+    await script.send(ToolResultResponse, call_id="first", content="42")
+    await script.say(" Wrong")
+    await script.send(ResetResponse)
+    await script.send(TokenResponse, text="Let me see.", generated=False)
+    for thought in "abc":
+        await script.say("", raw_text=thought, reasoning=True)
+        await script.send(ReasoningResponse, text=thought)
+    await script.say(" Right")
+    await script.send(ToolCallResponse, call=second)
+
+    parts = page.locator(".parts > *")
+    earlier = ["Let me see.", "first {}42", "Reasoningabc", "Right"]
+    await expect(parts).to_have_text([*earlier, "second {}Running…"])
+    await page.get_by_role("button", name="Stop").click()
+    await expect(parts.last).not_to_contain_text("Running…")
+    await page.reload()
+    await expect(parts).to_have_text([*earlier, "second {}The reply ended before the result came."])
+    assert await page.evaluate("JSON.parse(sessionStorage.chat)[0].events.length") == 6
 
 
 async def test_the_fleet_shows_queues_workers_and_their_speed(stage, visit):

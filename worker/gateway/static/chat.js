@@ -65,11 +65,7 @@ async function show(turn) {
 
 /** After a reload this runs again: the key finds the same reply, and its events are read from the start. */
 async function finish(turn, answer, signal) {
-  const events = [];
-  const onEvent = (event) => {
-    keepingTheEnd(() => answer.add(event));
-    record(events, event);
-  };
+  const onEvent = (event) => keepingTheEnd(() => answer.add(event));
   try {
     turn.reply ??= await persistently(() => create(turn), signal);
     save();
@@ -78,7 +74,7 @@ async function finish(turn, answer, signal) {
   } catch (error) {
     turn.final = { error: { message: error.message } };
   }
-  turn.events = events;
+  turn.events = answer.events;
   save();
   refresh();
 }
@@ -90,13 +86,6 @@ function create(turn) {
     body: { ...turn.options, messages: [...history, { role: "user", content: turn.text }] },
     headers: { "Idempotency-Key": turn.key },
   });
-}
-
-/** One worker's run of text is kept as one event, since storage is small. */
-function record(events, event) {
-  const last = events.at(-1);
-  if ("text" in event && last?.type === event.type && last.worker === event.worker) last.text += event.text;
-  else events.push(event);
 }
 
 /** Follows the growing text, unless the reader has scrolled up. */
