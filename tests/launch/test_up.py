@@ -106,9 +106,12 @@ async def test_a_port_in_use_is_reported():
     assert (outcome.returncode, "--port" in outcome.stderr) == (2, True)
 
 
-async def test_a_worker_that_keeps_failing_is_given_up(monkeypatch, logs):
+@pytest.mark.parametrize("ending", ["os._exit(1)", "os.abort()"])
+async def test_a_worker_that_keeps_failing_is_given_up(monkeypatch, logs, tmp_path, ending):
     monkeypatch.setattr(children, "FIRST_RESTART_DELAY", 0.001)
-    broken = {"PYTHONHASHSEED": "not a number"}
+    no_core_file = "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+    (tmp_path / "sitecustomize.py").write_text(f"import os, resource; {no_core_file}; {ending}")
+    broken = {"PYTHONPATH": str(tmp_path)}
     with pytest.raises(FatalError, match="5 times in a row"):
         await soon(children.Children(Settings(), [broken]).run())
     assert sum("being replaced" in line for line in logs) == 4

@@ -25,6 +25,7 @@ SHORT_LIFE = 60.0
 MOST_EARLY_FAILURES = 5
 FIRST_RESTART_DELAY = 0.25
 _BAD_CONFIGURATION = 2
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
 
 class Children:
@@ -76,8 +77,9 @@ class Children:
                 break
             if status == _BAD_CONFIGURATION:
                 raise ConfigError("A worker cannot run as it is set up: see its message above.")
-            # A signal is somebody's doing, and says nothing about whether a worker can start.
-            failures = failures + 1 if status > 0 and monotonic() - started < SHORT_LIFE else 0
+            # Any other signal is somebody's doing, and says nothing about whether a worker can start.
+            has_failed = status > 0 or -status in _CRASHES
+            failures = failures + 1 if has_failed and monotonic() - started < SHORT_LIFE else 0
             if failures == MOST_EARLY_FAILURES:
                 raise FatalError(f"A worker failed {failures} times in a row: see its messages above.")
             ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
