@@ -4,12 +4,15 @@ import asyncio
 import os
 import socket
 import sys
+import time
+import uuid
 from pathlib import Path
 
 import uvicorn
 from mcp import types
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.streamable_http import EventStore
 
 server = MCPServer("test", log_level="CRITICAL")
 
@@ -44,7 +47,17 @@ async def hang() -> None:
 def crash(path: str) -> None:
     with Path(path).open("a") as file:
         file.write("effect\n")
+    time.sleep(0.02)  # Lets the answer's stream begin.
     os._exit(1)
+
+
+class NumberedEvents(EventStore):
+    """With ids on its events, a client tries to resume a stream that breaks."""
+
+    async def store_event(self, stream_id, message):
+        return uuid.uuid4().hex
+
+    async def replay_events_after(self, last_event_id, send_callback): ...
 
 
 def guarded(app):
@@ -64,6 +77,5 @@ if __name__ == "__main__":
     else:
         listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
         print(listener.getsockname()[1], flush=True)
-        uvicorn.Server(uvicorn.Config(guarded(server.streamable_http_app()), log_level="critical")).run(
-            [listener]
-        )
+        app = server.streamable_http_app(event_store=NumberedEvents(), retry_interval=10)
+        uvicorn.Server(uvicorn.Config(guarded(app), log_level="critical")).run([listener])

@@ -117,7 +117,7 @@ class _Server:
             except SessionNotFoundError:
                 self._drop(client)
             except ConnectionClosedError as error:
-                if not isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+                if not _was_never_sent(error.__cause__):
                     self._in_doubt.set()
                     raise ToolError("The tool's server broke off. The call may have taken effect.") from None
                 self._drop(client)
@@ -217,6 +217,11 @@ class _McpTool:
         if result.is_error:
             raise ToolError(text)
         return text or "Done."
+
+
+def _was_never_sent(cause: BaseException | None) -> bool:
+    """A GET that cannot connect was an attempt to resume the answer to a call that the server has taken."""
+    return isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) and cause.request.method == "POST"
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:
