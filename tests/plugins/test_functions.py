@@ -174,7 +174,7 @@ async def test_a_decorated_function_is_still_a_tool_and_a_function():
     assert (await run_reply(double, call("double", number=2), "4")).results == ["4"]
 
 
-@pytest.mark.parametrize("kind", ["sync tool", "async tool", "hook"])
+@pytest.mark.parametrize("kind", ["sync tool", "async tool", "hook", "validator", "lazy result"])
 async def test_code_that_blocks_stalls_no_other_reply(kind):
     entered, released = threading.Event(), threading.Event()
 
@@ -185,15 +185,23 @@ async def test_code_that_blocks_stalls_no_other_reply(kind):
     async def block_in_async():
         return block()
 
+    def validated(text: Annotated[str, AfterValidator(lambda _: block())]):
+        return text
+
     if kind == "hook":
         plugin = module_of(hook("after_call")(block), tool(name="go")(lambda: ""))
+    elif kind == "validator":
+        plugin = tool(name="go")(validated)
+    elif kind == "lazy result":
+        plugin = tool(name="go")(lambda: (block() for _ in range(1)))
     else:
         plugin = tool(name="go")(block if kind == "sync tool" else block_in_async)
-    blocked = asyncio.create_task(run_reply(plugin, call("go"), "Late."))
+    go = call("go", text="") if kind == "validator" else call("go")
+    blocked = asyncio.create_task(run_reply(plugin, go, "Late."))
     await until(entered.is_set)
     assert (await run_reply(echo, call("echo", text="quick"), "Done.")).results == ["quick"]
     released.set()
-    assert (await blocked).results == ["True"]
+    assert (await blocked).results == ['["True"]' if kind == "lazy result" else "True"]
 
 
 async def test_a_tool_that_hangs_uses_up_only_its_own_threads(monkeypatch):

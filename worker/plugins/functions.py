@@ -1,7 +1,7 @@
 """Marked functions, as the tools and hooks that the reply pipeline runs."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from typing import Any, get_args
 
@@ -29,7 +29,9 @@ class FunctionTool:
         parameters = named_parameters(function)
         self._context_names = [parameter.name for parameter in parameters if _is_context(parameter)]
         self._arguments = Arguments(parameter for parameter in parameters if not _is_context(parameter))
-        self._function = Offloaded(function, loop)
+        self._function = function
+        # Validators and lazy results are the plugin's code too, so they run where the function does.
+        self._offloaded = Offloaded(self._run, loop, is_async=inspect.iscoroutinefunction(function))
         docstring = docstring_parser.parse(inspect.getdoc(function) or "")
         descriptions = {item.arg_name: item.description for item in docstring.params if item.description}
         self.spec = ToolSpec(
@@ -43,16 +45,16 @@ class FunctionTool:
         )
 
     async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
+        text: str = await self._offloaded({"arguments": arguments, "context": context})
+        return text
+
+    def _run(self, arguments: JsonObject, context: CallContext) -> str | Awaitable[str]:
         try:
             values = self._arguments.read(arguments)
         except ValidationError as error:  # A validator can ask more than the schema says.
             raise ToolError(f"Invalid {describe_validation(error)}") from None
-        result = await self._function(values | {name: deepcopy(context) for name in self._context_names})
-        if result is None:
-            return "Done."
-        if isinstance(result, bytes):
-            return result.decode(errors="replace")
-        return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+        result = self._function(**values, **{name: deepcopy(context) for name in self._context_names})
+        return _as_text_later(result) if inspect.isawaitable(result) else _as_text(result)
 
 
 class FunctionHook:
@@ -61,7 +63,7 @@ class FunctionHook:
     def __init__(self, name: str, function: Callable[..., Any], mark: HookMark, loop: PluginLoop) -> None:
         self.name = name
         self.stage = mark.stage
-        self._function = Offloaded(function, loop)
+        self._function = Offloaded(function, loop, is_async=inspect.iscoroutinefunction(function))
         self._wanted = list(inspect.signature(function).parameters)
         if unknown := [name for name in self._wanted if name not in _OFFERED[mark.stage]]:
             raise TypeError(f"{mark.stage} offers {', '.join(_OFFERED[mark.stage])}, but not {unknown[0]}")
@@ -93,6 +95,18 @@ class FunctionHook:
 
     async def _run(self, **offered: object) -> Any:
         return await self._function({name: offered[name] for name in self._wanted})
+
+
+def _as_text(result: object) -> str:
+    if result is None:
+        return "Done."
+    if isinstance(result, bytes):
+        return result.decode(errors="replace")
+    return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+
+
+async def _as_text_later(result: Awaitable[object]) -> str:
+    return _as_text(await result)
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

@@ -88,13 +88,14 @@ class PluginLoop:
 class Offloaded:
     """A plugin's function, sync or async, as something that the worker can await."""
 
-    def __init__(self, function: Callable[..., Any], loop: PluginLoop) -> None:
+    def __init__(self, function: Callable[..., Any], loop: PluginLoop, *, is_async: bool) -> None:
         self._function = function
+        self._is_async = is_async
         self._loop = loop
         self._places = asyncio.Semaphore(MOST_THREADS)
 
     async def __call__(self, arguments: dict[str, Any]) -> Any:
-        if inspect.iscoroutinefunction(self._function):
+        if self._is_async:
             return await self._loop.run(lambda: self._function(**arguments))
         await self._places.acquire()
         try:
