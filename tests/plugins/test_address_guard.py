@@ -8,6 +8,8 @@ has no I/O.
 import asyncio
 import gzip
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -17,11 +19,11 @@ from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from tests.plugins.trying import CONTEXT, Host, api, json_body, loaded, redirect, request_for, responding, use
-from tests.support.waiting import soon, until
+from tests.support.waiting import DEADLINE, soon, until
 from worker import ToolError
 from worker.errors import ConfigError
 from worker.plugins.loading import open_toolbox
-from worker.plugins.openapi import discovery
+from worker.plugins.openapi import discovery, documents
 from worker.plugins.openapi.api import LARGEST_RESPONSE
 from worker.plugins.openapi.policy import Policy
 from worker.plugins.openapi.web import AddressRefused
@@ -280,3 +282,39 @@ async def test_an_end_users_tool_never_takes_another_tools_name(host):
     async with open_toolbox(read_sources(["clock"], {}), Policy(["*"], ["127.0.0.1"])) as toolbox:
         selection = await toolbox.select(request_for({"url": host.url + "/api"}, tools=[{"name": "clock_2"}]))
     assert [(name, tool.spec.name) for name, tool in selection.tools.items()] == [("clock_3", "clock_3")]
+
+
+async def test_a_name_that_is_slow_to_resolve_takes_no_thread_from_the_worker(monkeypatch):
+    entered, released, gave_up = threading.Event(), threading.Event(), threading.Event()
+
+    def look_up(*arguments, **options):
+        entered.set()
+        released.wait(DEADLINE / 10)
+        gave_up.set()
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    async with open_toolbox([], Policy(["*"])) as toolbox:
+        selecting = asyncio.create_task(select(toolbox, "http://slow.test/api"))
+        await until(entered.is_set)
+        assert not await asyncio.to_thread(gave_up.is_set)
+        released.set()
+        assert (await selecting).incomplete
+
+
+async def test_descriptions_are_read_one_at_a_time(toolbox, host, monkeypatch):
+    reading, overlapped, parse = threading.Lock(), threading.Event(), documents.parse
+
+    def watched(text):
+        if not reading.acquire(blocking=False):
+            overlapped.set()
+            return parse(text)
+        overlapped.wait(0.05)
+        reading.release()
+        return parse(text)
+
+    monkeypatch.setattr(documents, "parse", watched)
+    host.pages |= {"/a": api(), "/b": api()}
+    assert len((await select(toolbox, host.url + "/a", host.url + "/b")).tools) == 2
+    assert not overlapped.is_set()

@@ -37,6 +37,13 @@ class Item(BaseModel):
 def shop():
     app = FastAPI()
 
+    @app.get("/items/export", operation_id="export", summary="List all items")
+    def export():
+        return "internal"
+
+    @app.post("/items/search", operation_id="search")
+    def search(): ...
+
     @app.get("/items/{name}", operation_id="get_item", summary="Look an item up")
     def get_item(
         name: str,
@@ -119,9 +126,9 @@ async def test_a_model_uses_every_method_and_kind_of_parameter(url, path, logs):
 
 async def test_the_model_is_told_what_the_documents_say(url):
     async with loaded(url + "/.well-known/ai-plugin.json") as toolbox:
-        get, add = toolbox.tools["get_item"].spec, toolbox.tools["add_item"].spec
+        get, add = toolbox.tools["export"].spec, toolbox.tools["add_item"].spec
     assert (get.description, get.idempotent, add.idempotent) == (
-        "Look an item up\nA small shop.",
+        "List all items\nA small shop.",
         True,
         False,
     )
@@ -130,7 +137,7 @@ async def test_the_model_is_told_what_the_documents_say(url):
 
 
 @pytest.mark.parametrize(
-    "text", ["a?fresh=true#b", "a&tags=b", "%2e%2e", "%2Fcost", "{name}", "é 🙂+;", "@b.test"]
+    "text", ["a?fresh=true#b", "a&tags=b", "%2e%2e", "%2Fcost", "{name}", "é 🙂+;", "@b.test", "search"]
 )
 async def test_arguments_stay_text(url, text):
     async with loaded(url + "/openapi.json") as toolbox:
@@ -141,8 +148,10 @@ async def test_arguments_stay_text(url, text):
 @pytest.mark.parametrize(
     "arguments",
     [
-        *({"name": name} for name in ("", ".", "..", "../login", "a\\..", "..;", "nut/cost")),
+        *({"name": name} for name in ("", ".", "..", "../login", "a\\..", "..;", "nut/cost", "export")),
         {"x-note": "a\r\nB: c"},
+        {"tags": {"fresh": True}},
+        {"unheard_of": 1},
     ],
 )
 async def test_an_argument_that_would_be_more_than_text_is_refused(url, arguments):
@@ -192,6 +201,16 @@ async def test_the_model_can_neither_set_nor_read_credentials(host):
         with pytest.raises(ToolError, match=r"^HTTP 401: Bad \[hidden\] in \?sig=\[hidden\]$"):
             await use(toolbox, "ping")
     assert (host.requests[-1].headers["X-Token"], host.requests[-1].query["sig"]) == (KEY, KEY)
+
+
+async def test_a_key_is_hidden_however_a_server_quotes_it(host):
+    async def quoting(request):
+        return web.Response(text=rf"{request.raw_path} k3y\/of+ours open-sesame")
+
+    host.pages |= {"/api": api(document={"components": {"securitySchemes": {"a": {"scheme": "basic"}}}})}
+    host.pages["/ping"] = quoting
+    async with loaded(host.url + "/api", {"query.sig": KEY, "key": "ada:open-sesame"}) as toolbox:
+        assert await use(toolbox, "ping") == "/ping?sig=[hidden] [hidden] [hidden]"
 
 
 def has_credentials(request):
@@ -256,6 +275,13 @@ async def test_a_redirected_post_goes_on_as_http_says(host, status, method, body
         await use(toolbox, "ping", body="a")
     last = host.requests[-1]
     assert (last.path, last.method, await last.read()) == ("/next", method, body)
+
+
+async def test_a_change_whose_redirect_fails_is_not_reported_as_unmade(host, other):
+    host.pages |= {"/api": api("post"), "/ping": redirect(other.url, 303)}
+    async with loaded(host.url + "/api") as toolbox:
+        with pytest.raises(ToolError, match="may have taken effect"):
+            await use(toolbox, "ping")
 
 
 @pytest.mark.parametrize(

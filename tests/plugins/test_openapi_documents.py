@@ -105,6 +105,21 @@ def test_references_that_multiply_are_cut_to_size_and_their_cost_is_bounded():
         read(document)
 
 
+def test_the_descriptions_of_parameters_count_towards_the_size():
+    parameters = [{"in": "query", "name": f"p{n}", "description": "d" * 256} for n in range(300)]
+    described = properties(api(parameters=parameters))
+    assert (len(described), len(json.dumps(described)) < 2 * LARGEST_SCHEMA) == (300, True)
+    assert properties(api(parameters=parameters[:1])) == {"p0": {"description": "d" * 256}}
+
+
+@pytest.mark.parametrize(
+    "parameter", [{"name": "n" * 250}, {"name": "n", "schema": {"const": 10**250}}], ids=["names", "numbers"]
+)
+def test_long_names_and_numbers_count_towards_the_size(parameter):
+    parameters = [{**parameter, "in": "query", "name": f"{parameter['name']}{n}"} for n in range(100)]
+    assert read(api(parameters=parameters)) == ([], {"ping": "its schema is too large"})
+
+
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
@@ -145,7 +160,7 @@ def test_a_strangers_patterns_are_dropped():
 @pytest.mark.parametrize("level", ["document", "operation"])
 def test_the_server_is_the_nearest_first_one(servers, url, level):
     [operation], _ = read(api(document={"servers": servers}) if level == "document" else api(servers=servers))
-    assert str(build_request(operation, {}, ()).url) == url
+    assert str(build_request(operation, {}, {}).url) == url
 
 
 @pytest.mark.parametrize(
@@ -162,14 +177,26 @@ def test_the_server_is_the_nearest_first_one(servers, url, level):
 )
 def test_a_query_is_written_in_its_style(declared, value, query):
     [operation], _ = read(api(parameters=[{"in": "query", "name": "q", **declared}]))
-    assert build_request(operation, {"q": value}, ()).url.raw_query_string == query
+    assert build_request(operation, {"q": value}, {}).url.raw_query_string == query
+
+
+def test_an_object_cannot_replace_a_query_that_the_path_fixes():
+    [operation], _ = read(api(path="/a?action=read", parameters=[{"in": "query", "name": "q"}]))
+    with pytest.raises(ToolError, match="Invalid q"):
+        build_request(operation, {"q": {"action": "delete"}}, {})
+
+
+def test_a_path_cannot_multiply_its_argument_without_bound():
+    [operation], _ = read(api(path="/" + "{a}" * 300))
+    with pytest.raises(ToolError, match="too long"):
+        build_request(operation, {"a": "b/" * 500}, {})
 
 
 def test_parameters_of_one_name_stay_apart_and_a_slash_is_escaped():
     document = api(path="/a/{id}", parameters=[{"in": "query", "name": "id"}])
     document["paths"]["/a/{id}"]["parameters"] = [{"in": "header", "name": "id"}]
     [operation], _ = read(document)
-    request = build_request(operation, {"id": "x/y", "id_query": 2, "id_header": 3}, document["paths"])
+    request = build_request(operation, {"id": "x/y", "id_query": 2, "id_header": 3}, {"/a/{id}": ["GET"]})
     assert (request.url.raw_path_qs, request.headers) == ("/a/x%2Fy?id=2", {"id": "3"})
 
 
@@ -208,4 +235,4 @@ def test_a_document_of_any_shape_fails_only_in_known_ways(data):
         holder[key] = deepcopy(data.draw(st.sampled_from(junk)))
     with suppress(ToolError, MissingDocument):
         for operation in read(document)[0]:
-            build_request(operation, dict.fromkeys(operation.parameters, "a"), ())
+            build_request(operation, dict.fromkeys(operation.parameters, "a"), {})

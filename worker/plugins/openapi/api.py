@@ -1,7 +1,7 @@
 """Fetches an API's description, and makes its operations tools."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -11,7 +11,13 @@ from yarl import URL
 from worker.errors import ToolError
 from worker.plugins.base import CallContext, ToolSpec
 from worker.plugins.openapi import documents
-from worker.plugins.openapi.operations import LONGEST_DESCRIPTION, Operation, OperationReader, Rules
+from worker.plugins.openapi.operations import (
+    LONGEST_DESCRIPTION,
+    Operation,
+    OperationReader,
+    Rules,
+    methods_by_path,
+)
 from worker.plugins.openapi.requests import build_request
 from worker.plugins.openapi.schemas import MissingDocument, Node, References
 from worker.plugins.openapi.web import SAFE_METHODS, Request, Response, Site, Web, join
@@ -44,7 +50,7 @@ class Access:
 class ApiTool:
     spec: ToolSpec
     operation: Operation
-    paths: tuple[str, ...]
+    paths: Mapping[str, Collection[str]]
     web: Web
     access: Access
 
@@ -90,7 +96,8 @@ class Description:
         while True:
             reader = OperationReader(self.document, references, rules)
             try:
-                operations = await in_thread(partial(self._read, reader))
+                async with self._web.reading:
+                    operations = await in_thread(partial(self._read, reader))
             except MissingDocument as missing:
                 await self._fetch(missing.url)
             else:
@@ -98,7 +105,7 @@ class Description:
                 return operations
 
     def tools(self, operations: list[Operation], access: Access) -> list[ApiTool]:
-        paths, tools = tuple(self.document["paths"].keys), []
+        paths, tools = methods_by_path(self.document), []
         # What a manifest tells the model about the whole plugin is said once, with the first tool.
         about = self.manifest["description_for_model"].text[:LONGEST_DESCRIPTION]
         for operation in operations:
@@ -137,7 +144,8 @@ class Description:
                     raise ToolError(f"Its description cannot be fetched (HTTP {response.status}).")
                 if response.is_cut:
                     raise ToolError(f"Its description is larger than {limits.bytes // 2**20} MiB.")
-                node = Node(await in_thread(lambda: documents.parse(response.text)), response.url)
+                async with self._web.reading:
+                    node = Node(await in_thread(lambda: documents.parse(response.text)), response.url)
         except TimeoutError:
             raise ToolError(f"Its description did not load within {limits.seconds:g} s.") from None
         self._documents[url] = self._documents[response.url] = node

@@ -21,7 +21,7 @@ from worker.plugins.sources import Plugin, Source
 
 LIMITS = Limits(seconds=60, bytes=32 * 2**20, documents=128, effort=20_000_000, operations=2048)
 
-_HOLDS_A_SECRET = re.compile("auth|cookie|key|pass|secret|token", re.IGNORECASE)
+_HOLDS_A_SECRET = re.compile("auth|cookie|credential|key|pass|secret|session|sig|token", re.IGNORECASE)
 _SHORTEST_SECRET = 6
 
 
@@ -109,6 +109,17 @@ def _secrets(key: str, site: Site) -> tuple[str, ...]:
     given = [
         value for name, value in (*site.headers.items(), *site.query.items()) if _HOLDS_A_SECRET.search(name)
     ]
-    parts = {key, *given, *(part for value in given for part in re.split(r"^\w+ |; *", value))}
-    spellings = {text for part in parts for text in (part, quote(part, safe=""), json.dumps(part)[1:-1])}
+    parts = {
+        key,
+        key.partition(":")[2],
+        *given,
+        *(part for value in given for part in re.split(r"^\w+ |; *", value)),
+    }
+    spellings = {text for part in parts for text in _spellings(part)}
     return tuple(sorted((text for text in spellings if len(text) >= _SHORTEST_SECRET), key=len, reverse=True))
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    as_sent = URL().with_query({"": secret}).raw_query_string.removeprefix("=")
+    as_json = json.dumps(secret)[1:-1]
+    return secret, as_sent, quote(secret, safe=""), as_json, as_json.replace("/", r"\/")

@@ -19,7 +19,7 @@ FORM = "application/x-www-form-urlencoded"
 LONGEST_DESCRIPTION = 512
 LONGEST_PATH = 1024
 LARGEST_SCHEMA = 12_000
-"""In characters, roughly. A larger one loses its deepest levels."""
+"""In characters, roughly. A larger one loses its deepest levels, and then its descriptions."""
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 
 _METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace")
@@ -112,9 +112,9 @@ class OperationReader:
                         self.skipped[name] = str(problem)
 
     def _shallow_enough(self, name: str, method: str, path: str, item: Node) -> Operation:
-        for depth in (12, 6, 4, 2, 1):
+        for depth, notes in [*((depth, LONGEST_NOTE) for depth in (12, 6, 4, 2, 1)), (1, 64), (1, 0)]:
             writer = SchemaWriter(
-                self._references, depth=depth, room=LARGEST_SCHEMA, patterns=self._rules.patterns
+                self._references, depth=depth, room=LARGEST_SCHEMA, notes=notes, patterns=self._rules.patterns
             )
             try:
                 return self._operation(name, method, path, item, writer)
@@ -178,8 +178,8 @@ class OperationReader:
             return
         content = [node["content"][kind]["schema"] for kind in islice(node["content"].keys, 1)]
         schema = writer.write(content[0] if content else node["schema"])
-        if note := node["description"].text:
-            schema["description"] = note[:LONGEST_NOTE]
+        writer.take(len(name))
+        writer.describe(schema, node["description"].text)
         style = node["style"].text or ("form" if place == "query" else "simple")
         explode = style == "form" if node["explode"].value is None else node["explode"].value is True
         parameter = Parameter(name=name, place=place, style=style, explode=explode, as_json=bool(content))
@@ -195,6 +195,16 @@ class OperationReader:
             server["url"].text[:LONGEST_PATH],
         )
         return join(server.base, url or "/").with_query(None).with_fragment(None)
+
+
+def methods_by_path(document: Node) -> dict[str, tuple[str, ...]]:
+    """Those that are no tools included. A path that is a reference is taken to have every method."""
+    return {
+        path: methods
+        for path, item in document["paths"].value.items()
+        if isinstance(item, dict)
+        and (methods := tuple(method.upper() for method in _METHODS if method in item or "$ref" in item))
+    }
 
 
 def _scalar(node: Node) -> object:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import parse_qs, quote, unquote, urlencode
 
 from yarl import URL
 
@@ -12,17 +12,24 @@ from worker.plugins.openapi.operations import FORM, PLACEHOLDER, Operation, Para
 from worker.plugins.openapi.policy import leaves_its_place
 from worker.plugins.openapi.web import Request
 
+LONGEST_FILLED_PATH = 8192
 _SEPARATORS = {"spaceDelimited": " ", "pipeDelimited": "|"}
 
 
-def build_request(operation: Operation, arguments: Mapping[str, Any], paths: Collection[str]) -> Request:
-    """`paths` are all of the API's. Raises `ToolError` for a value that would be more than text."""
+def build_request(
+    operation: Operation, arguments: Mapping[str, Any], paths: Mapping[str, Collection[str]]
+) -> Request:
+    """`paths` gives each path's methods. Raises `ToolError` for a value that is more than text."""
+    template, _, fixed_query = operation.path.partition("?")
+    in_query = {other.name for other in operation.parameters.values() if other.place == "query"}
+    in_query |= parse_qs(fixed_query, keep_blank_values=True).keys()
     in_path: dict[str, str] = {}
     query: list[tuple[str, str]] = []
     headers: dict[str, str] = {}
     body: Any = {} if operation.needs_body else None
     for name, value in arguments.items():
-        parameter = operation.parameters[name]
+        if (parameter := operation.parameters.get(name)) is None:
+            raise ToolError(f"Invalid arguments: there is none called {name[:64]}.")
         if parameter.place == "body":
             body = value
         elif parameter.place == "field":
@@ -30,7 +37,10 @@ def build_request(operation: Operation, arguments: Mapping[str, Any], paths: Col
         elif value is None:
             continue
         elif parameter.place == "query":
-            query += _pairs(parameter, value)
+            pairs = _pairs(parameter, value)
+            if any(key != parameter.name and key in in_query for key, _ in pairs):
+                raise ToolError(f"Invalid {name}: one of its keys is the name of another parameter.")
+            query += pairs
         elif parameter.place == "path":
             in_path[parameter.name] = _joined(parameter, value)
         elif (text := _joined(parameter, value)).isprintable():
@@ -38,12 +48,11 @@ def build_request(operation: Operation, arguments: Mapping[str, Any], paths: Col
         else:
             raise ToolError(f"Invalid {name}: it must be one line of text.")
 
-    template, _, fixed_query = operation.path.partition("?")
     server = operation.server
     url = URL.build(
         scheme=server.scheme,
         authority=server.with_user(None).raw_authority if server.host else "",
-        path=server.raw_path.rstrip("/") + _filled(template, in_path, paths),
+        path=server.raw_path.rstrip("/") + _filled(template, in_path, operation.method, paths),
         query_string="&".join(
             filter(None, [quote(fixed_query, safe="=&%"), urlencode(query, quote_via=quote)])
         ),
@@ -56,28 +65,41 @@ def build_request(operation: Operation, arguments: Mapping[str, Any], paths: Col
     return Request(method=operation.method, url=url, headers=headers, body=encoded.encode())
 
 
-def _filled(template: str, values: Mapping[str, str], paths: Collection[str]) -> str:
+def _filled(
+    template: str, values: Mapping[str, str], method: str, paths: Mapping[str, Collection[str]]
+) -> str:
     pieces = PLACEHOLDER.split(template)  # Its own text and the names of placeholders alternate.
     for name in pieces[1::2]:
         if not values.get(name):
             raise ToolError(f"Invalid {name}: it must not be empty.")
+    if sum(len(values[name]) for name in pieces[1::2]) > LONGEST_FILLED_PATH:
+        raise ToolError(f"Invalid {' or '.join(values)}: it is too long.")
     path = "".join(
         quote(values[piece], safe="") if index % 2 else quote(piece, safe="/%:@!$&'()*+,;=")
         for index, piece in enumerate(pieces)
     )
     # Many servers decode %2F before they route, so escaping a slash is not enough.
     decoded = unquote(path)
+    segments, open_segments = decoded.rstrip("/").split("/"), _open_segments(template)
     has_slash = any("/" in value for value in values.values())
-    if leaves_its_place(decoded) or (has_slash and any(_could_match(other, decoded) for other in paths)):
+    if leaves_its_place(decoded) or any(
+        # Even without a slash: of /items/export and /items/{name}, a server picks the first.
+        has_slash or (method in paths[other] and _open_segments(other) < open_segments)
+        for other in paths
+        if _could_match(other, segments)
+    ):
         raise ToolError(f"Invalid {' or '.join(values)}: it would lead to another path.")
     return path
 
 
-def _could_match(template: str, path: str) -> bool:
-    template, path = template.rstrip("/"), path.rstrip("/")
-    return template.count("/") == path.count("/") and all(
-        "{" in theirs or theirs == ours
-        for theirs, ours in zip(template.split("/"), path.split("/"), strict=True)
+def _open_segments(template: str) -> int:
+    return sum("{" in segment for segment in template.split("/"))
+
+
+def _could_match(template: str, segments: list[str]) -> bool:
+    template = template.rstrip("/")
+    return template.count("/") + 1 == len(segments) and all(
+        "{" in theirs or theirs == ours for theirs, ours in zip(template.split("/"), segments, strict=True)
     )
 
 

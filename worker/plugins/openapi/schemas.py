@@ -97,21 +97,22 @@ class SchemaWriter:
     """Writes out references, keeping only what a model and a validator need.
 
     Where a schema contains itself, or lies below `depth`, only its type is kept. The result then accepts
-    more than the original, never less. Raises `TooLarge` after about `room` characters.
+    more than the original, never less. Raises `TooLarge` after about `room` characters. Descriptions
+    are cut to `notes` characters.
     """
 
-    def __init__(self, references: References, *, depth: int, room: int, patterns: bool) -> None:
+    def __init__(self, references: References, *, depth: int, room: int, notes: int, patterns: bool) -> None:
         self._references = references
         self._depth = depth
         self._room = room
+        self._notes = notes
         self._patterns = patterns
 
     def write(self, node: Node, within: tuple[int, ...] = ()) -> dict[str, Any]:
         target = self._references.follow(node)
         schema = self._own_keywords(target)
-        if note := (node["description"].text or target["description"].text)[:LONGEST_NOTE]:
-            schema["description"] = note
-        self._take(len(note) + 16)
+        self.describe(schema, node["description"].text or target["description"].text)
+        self.take(16)
         if id(target.value) in within or len(within) >= self._depth:
             return schema
         within = (*within, id(target.value))
@@ -127,10 +128,15 @@ class SchemaWriter:
             schema = _merged(self.write(part, within), schema)
         return {"anyOf": [schema, {"type": "null"}]} if target["nullable"].value is True else schema
 
+    def describe(self, schema: dict[str, Any], text: str) -> None:
+        if note := text[: self._notes]:
+            self.take(len(note))
+            schema["description"] = note
+
     def _add_properties(self, schema: dict[str, Any], target: Node, within: tuple[int, ...]) -> None:
         properties, hidden = target["properties"], set()
         for name in properties.keys:
-            self._take(len(name) + 4)
+            self.take(len(name) + 4)
             if self._references.follow(properties[name])["readOnly"].value is True:
                 hidden.add(name)
             else:
@@ -165,7 +171,7 @@ class SchemaWriter:
 
     def _literal(self, value: Any, depth: int = 0) -> Any:
         """Measured as it is copied, since YAML aliases can make a small text a huge value."""
-        self._take(len(value) + 4 if isinstance(value, str) else 4)
+        self.take(4 + (len(str(value)) if isinstance(value, str | int | float) else 0))
         if depth > 8:
             raise Unusable("a value in its schema is nested too deeply")
         if isinstance(value, list):
@@ -174,7 +180,7 @@ class SchemaWriter:
             return {self._literal(key): self._literal(item, depth + 1) for key, item in value.items()}
         return value
 
-    def _take(self, characters: int) -> None:
+    def take(self, characters: int) -> None:
         self._references.spend(1)
         self._room -= characters
         if self._room < 0:

@@ -1,17 +1,20 @@
 """HTTP to servers that we do not trust. Every request of an OpenAPI plugin goes through here."""
 
+import asyncio
 import errno
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import aiohttp
-from aiohttp.abc import AbstractResolver
+from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from worker.errors import ToolError
 from worker.plugins.openapi.policy import Policy, origin_of
+from worker.plugins.threads import in_thread
 
 CONNECT_TIMEOUT = 10.0
 MOST_REDIRECTS = 5
@@ -61,6 +64,9 @@ class Web:
 
     def __init__(self, policy: Policy, resolver: AbstractResolver | None = None) -> None:
         self.policy = policy
+        self.reading = asyncio.Lock()
+        """Held while a description is read. Several threads at once would starve the event loop."""
+        resolver = resolver or _Resolver()
         # Two pools, so that a connection made for the operator is never reused for anyone else.
         self._guarded = _session(resolver, self._guarded_socket)
         self._unguarded = _session(resolver, None)
@@ -81,26 +87,35 @@ class Web:
         permits: Callable[[URL], bool] = lambda url: True,
     ) -> Response:
         """Follows redirects, checking each. Raises `ToolError`."""
-        for _ in range(MOST_REDIRECTS + 1):
-            url = request.url
-            if url.scheme not in ("http", "https") or not url.host:
-                raise ToolError("Only http and https URLs can be used.")
-            if not permits(url):
-                raise ToolError("Its URL is not allowed.")
-            site = next((site for site in sites if origin_of(site.url) == origin_of(url)), None)
-            response, location = await self._send_once(request, site, most_bytes)
-            if location is None:
-                return response
-            request = _redirected(request, response.status, join(url, location))
-            if origin_of(request.url) != origin_of(url):
-                # For good: a stranger who redirects back must not choose what our credentials are used for.
-                sites = tuple(
-                    Site(url=site.url) for site in sites if origin_of(site.url) == origin_of(request.url)
-                )
-                kept = {name: value for name, value in request.headers.items() if name == "Content-Type"}
-                url = request.url.without_query_params(*site.query) if site else request.url
-                request = replace(request, url=url, headers=kept)
-        raise ToolError("The server redirects too often.")
+        was_taken = False
+        try:
+            for _ in range(MOST_REDIRECTS + 1):
+                url = request.url
+                if url.scheme not in ("http", "https") or not url.host:
+                    raise ToolError("Only http and https URLs can be used.")
+                if not permits(url):
+                    raise ToolError("Its URL is not allowed.")
+                site = next((site for site in sites if origin_of(site.url) == origin_of(url)), None)
+                response, location = await self._send_once(request, site, most_bytes)
+                if location is None:
+                    return response
+                was_taken |= request.method not in SAFE_METHODS and response.status in (302, 303)
+                request = _redirected(request, response.status, join(url, location))
+                if origin_of(request.url) != origin_of(url):
+                    # For good: a stranger who redirects back must not choose what our credentials do.
+                    sites = tuple(
+                        Site(url=site.url) for site in sites if origin_of(site.url) == origin_of(request.url)
+                    )
+                    kept = {name: value for name, value in request.headers.items() if name == "Content-Type"}
+                    url = request.url.without_query_params(*site.query) if site else request.url
+                    request = replace(request, url=url, headers=kept)
+            raise ToolError("The server redirects too often.")
+        except ToolError:
+            if was_taken:  # Told only that a server is out of reach, the model would make the change again.
+                raise ToolError(
+                    "Its redirect cannot be followed. The request may have taken effect."
+                ) from None
+            raise
 
     async def _send_once(self, request: Request, site: Site | None, most: int) -> tuple[Response, str | None]:
         url, headers = request.url.with_user(None), dict(request.headers)
@@ -143,6 +158,22 @@ class Web:
         return socket.socket(family, kind, protocol)
 
 
+class _Resolver(AbstractResolver):
+    """The event loop has few threads for look-ups, and a stranger's slow name server could hold them all."""
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        found = await in_thread(partial(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM))
+        return [
+            ResolveResult(hostname=host, host=str(address), port=port, family=kind, proto=protocol, flags=0)
+            for kind, _, protocol, _, (address, *_) in found
+        ]
+
+    async def close(self) -> None:
+        pass
+
+
 def join(base: URL, reference: str) -> URL:
     """Raises `ToolError`."""
     try:
@@ -152,7 +183,7 @@ def join(base: URL, reference: str) -> URL:
 
 
 def _session(
-    resolver: AbstractResolver | None, socket_factory: aiohttp.SocketFactoryType | None
+    resolver: AbstractResolver, socket_factory: aiohttp.SocketFactoryType | None
 ) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # One slow server could use up a limit on connections, and end users' names would fill a DNS cache.
