@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from tests.support.processes import ROOT, run_to_end
+from worker.testing.scripted import call, run_reply
 
 TUTORIAL = (ROOT / "docs" / "tutorial-tools.md").read_text()
 
@@ -32,6 +33,12 @@ async def test_the_tutorial_works_as_it_is_written(tmp_path):
         outcome = await run_to_end(*shlex.split(command), cwd=tmp_path)
         assert (outcome.stdout, outcome.returncode) == (shown, shown.startswith("Error"))
     assert "1 passed" in python("-m", "pytest", "-q", "test_dates.py", cwd=tmp_path)
+    notes = re.search(r"```python\n([^`]*class Notes.*?)```", TUTORIAL, re.DOTALL)[1]
+    (tmp_path / "notes.py").write_text(notes)
+    reply = await run_reply(
+        tmp_path / "notes.py", call("remember", text="Tea."), ".", options={"path": ":memory:"}
+    )
+    assert reply.results == ["Saved."]
 
 
 async def test_the_example_installs_and_works(tmp_path):
