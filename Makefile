@@ -9,6 +9,7 @@ QUESTION ?= What is a message queue? Answer in two sentences.
 .PHONY: run up test lint bench chaos soak gpu-check install docs
 
 run: $(VENV)/.runtime  ## Stream an answer from the real model, then chat
+	@echo "Loading the model. The first run downloads it."
 	@$(BIN)/chat-worker chat --stay $(ARGS) "$(QUESTION)"
 
 up: $(VENV)/.runtime  ## Queue, worker, gateway and its page

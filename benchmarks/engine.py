@@ -1,6 +1,6 @@
 """The engine's speed on a CPU, end to end through Redis, interleaved against its peers.
 
-docs/engine-speed.md has the method and the figures.
+docs/performance.md has the method and the figures.
 """
 
 import argparse

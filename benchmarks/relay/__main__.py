@@ -84,6 +84,22 @@ async def thousand(
     )
 
 
+async def redis(backend: str, rounds: int, *, tokens: int = 200) -> None:
+    """What a token costs Redis when every reply has a reader."""
+    async with contenders.on_redis(backend, STREAMS) as (relay, client):
+
+        def used() -> tuple[float, int]:
+            times = relay.redis.info("cpu")
+            seconds = float(times["used_cpu_sys"]) + float(times["used_cpu_user"])
+            return seconds, int(relay.redis.info("memory")["used_memory"])
+
+        await relay.run("warm up", 16, 8)
+        before = used()
+        await asyncio.gather(*(arrivals(client, tokens, after=0, follow=True) for _ in range(STREAMS)))
+        seconds, size = ((now - then) / (STREAMS * tokens) for now, then in zip(used(), before, strict=True))
+    print(f"Redis, with {STREAMS} streams, all read: {seconds * 1e6:.0f} µs and {size:.0f} bytes a token")
+
+
 async def burst(backend: str, rounds: int, *, jobs: int = 32) -> None:
     """The slowest first token among jobs that are sent at once."""
 
@@ -104,12 +120,12 @@ async def burst(backend: str, rounds: int, *, jobs: int = 32) -> None:
 async def start(backend: str, rounds: int) -> None:
     """From exec to /ready, with the model's tokenizer in the cache, and with none."""
     compileall.compile_dir(ROOT / "worker", quiet=True)  # as an installed package is
-    with RedisServer() as redis:
+    with RedisServer() as server:
         for tokenizer in (None, "none"):
             times = []
             for _ in range(rounds + 1):
                 began = monotonic()
-                async with contenders.relay_worker(backend, coordinator=redis.url, tokenizer=tokenizer):
+                async with contenders.relay_worker(backend, coordinator=server.url, tokenizer=tokenizer):
                     times.append(monotonic() - began)
             print(
                 f"Start-up with {'no' if tokenizer else 'a'} tokenizer: {statistics.median(times[1:]):.2f} s"
@@ -132,7 +148,7 @@ async def tenfold(backend: str, rounds: int) -> None:
 
 
 MEASURES = {
-    **{measure.__name__: measure for measure in (cpu, thousand, burst, start, tenfold)},
+    **{measure.__name__: measure for measure in (cpu, thousand, redis, burst, start, tenfold)},
     "five-hundred": partial(thousand, streams=500),
 }
 

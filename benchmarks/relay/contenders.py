@@ -23,6 +23,7 @@ class Relay:
     process: psutil.Process
     run: Callable[[str, int, int], Awaitable[None]]
     """Takes a prompt, a number of replies and their length, and returns when all have ended."""
+    redis: RedisServer | None = None
 
     def cpu_seconds(self) -> float:
         return sum(self.process.cpu_times()[:2])
@@ -104,4 +105,4 @@ async def on_redis(backend: str, slots: int) -> AsyncIterator[tuple[Relay, Clien
     with RedisServer() as redis:
         settings = {"coordinator": redis.url, "served_name": MODEL, "concurrency": slots}
         async with relay_worker(backend, **settings) as process, Client(redis.url) as client:
-            yield Relay(psutil.Process(process.pid), run), client
+            yield Relay(psutil.Process(process.pid), run, redis), client

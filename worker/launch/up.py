@@ -48,8 +48,9 @@ async def _serve_all(settings: Settings, options: GatewayOptions) -> None:
             url = await stack.enter_async_context(embedded_queue())
             settings = settings.model_copy(update={"coordinator": url, "coordinator_key": None})
         client = await stack.enter_async_context(_client(settings))
-        # The workers stop with the gateway, so open requests have nothing to wait for.
-        options = replace(options, shutdown_timeout=_OWN_QUEUE_SHUTDOWN)
+        if "shutdown_timeout" not in settings.model_fields_set:
+            # The workers stop with the gateway, so open requests have nothing to wait for.
+            options = replace(options, shutdown_timeout=_OWN_QUEUE_SHUTDOWN)
         listening = await stack.enter_async_context(listen(client, options))
 
         threads = settings.threads or max(1, usable_cores() // settings.workers)
