@@ -61,7 +61,7 @@ class TestLocal(BackendContract):
 
     @pytest.fixture
     async def backend(self):
-        options = BackendOptions(model=DISTILGPT2, device="cpu", kv_memory=2**26, threads=1)
+        options = BackendOptions(model=DISTILGPT2, device="cpu", dtype="float32", kv_memory=2**26, threads=1)
         async with await create_backend("local", options) as backend:
             yield backend
 
