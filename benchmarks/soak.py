@@ -29,6 +29,8 @@ from tests.support.waiting import until
 
 RELAY_USERS, ENGINE_USERS = 24, 2
 RETENTION = 10
+# Users keep a fixed pace, since the keys in Redis go with the rate of replies, whatever the machine's speed.
+PACE = 2.0
 LIFE_OF_A_VICTIM = (4, 10)
 SAMPLE_INTERVAL = 2
 # What may be added between the second fifth of the run and the last: a share, and then an amount.
@@ -56,7 +58,10 @@ class User:
     async def keep_asking(self, outcomes: Counter, end: float) -> None:
         ways = [self.stream, self.disconnect, self.cancel, self.mistake]
         ways += [self.stream, self.tool] if self._model == "relay" else [self.grammar]
+        due = monotonic() + self._dice.uniform(0, PACE)
         while monotonic() < end:
+            await asyncio.sleep(due - monotonic())
+            due = max(due, monotonic() - PACE) + PACE
             way = self._dice.choice(ways)
             outcomes[way.__name__ if await way() else f"WRONG {way.__name__}"] += 1
 
