@@ -100,6 +100,15 @@ async def test_a_worker_that_is_set_up_wrongly_ends_it_with_its_message():
     assert "The lorem backend's options are" in outcome.stderr
 
 
+async def test_its_workers_collect_garbage_as_rarely_as_a_lone_one(tmp_path):
+    (plugin := tmp_path / "thresholds.py").write_text(
+        "import gc\nfrom worker import hook\nprint('threshold', gc.get_threshold()[0], flush=True)\n"
+        "@hook\ndef before_prompt(input): ...\n"
+    )
+    async with up(tools=plugin) as process:
+        assert int((await process.says(r"threshold (\d+)"))[1]) == 50_000
+
+
 async def test_a_port_in_use_is_reported():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         outcome = await run_to_end("up", port=taken.getsockname()[1], **LOREM)

@@ -16,7 +16,8 @@ from time import monotonic
 from loguru import logger
 
 from worker.background import Background
-from worker.errors import ChatWorkerError, ConfigError, FatalError
+from worker.errors import ConfigError, FatalError
+from worker.launch.entry import BAD_CONFIGURATION, as_main
 from worker.launch.process import run_async
 from worker.settings import Settings, load_settings
 from worker.settings.sources import PREFIX
@@ -24,7 +25,6 @@ from worker.settings.sources import PREFIX
 SHORT_LIFE = 60.0
 MOST_EARLY_FAILURES = 5
 FIRST_RESTART_DELAY = 0.25
-_BAD_CONFIGURATION = 2
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
 
@@ -75,7 +75,7 @@ class Children:
             pid, status = await self._run_one(environment)
             if self._draining.is_set():
                 break
-            if status == _BAD_CONFIGURATION:
+            if status == BAD_CONFIGURATION:
                 raise ConfigError("A worker cannot run as it is set up: see its message above.")
             # Any other signal is somebody's doing, and says nothing about whether a worker can start.
             has_failed = status > 0 or -status in _CRASHES
@@ -121,14 +121,11 @@ def _die_with_parent() -> None:
 
 def _be_a_worker() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    from worker.launch.service import serve
+    with as_main():
+        from worker.launch.service import serve
 
-    try:
         settings = load_settings({}, os.environ)
         run_async(serve(settings), settings)
-    except ChatWorkerError as error:
-        print(f"chat-worker: {error}", file=sys.stderr)
-        sys.exit(_BAD_CONFIGURATION if isinstance(error, ConfigError) else 1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,26 @@
+"""How each of our processes begins and ends. It imports little, so that it can come before the rest."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from worker.errors import ChatWorkerError, ConfigError
+
+BAD_CONFIGURATION = 2
+"""The exit status that says that starting again will not help."""
+
+
+@contextmanager
+def as_main() -> Iterator[None]:
+    """Turns our errors into one line and an exit status."""
+    # We make few cycles. At the default of 700, looking for them slows start-up and pauses every stream.
+    gc.set_threshold(50_000)
+    # Otherwise transformers greets every relay worker with a warning that torch is missing.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        yield
+    except ChatWorkerError as error:
+        print(f"chat-worker: {error}", file=sys.stderr)
+        sys.exit(BAD_CONFIGURATION if isinstance(error, ConfigError) else 1)
