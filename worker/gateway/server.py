@@ -1,16 +1,13 @@
 """The routes, what happens around every request, and the listening socket."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
-from loguru import logger
 
 from worker.client import Client
 from worker.errors import ChatWorkerError, ConfigError
@@ -19,6 +16,7 @@ from worker.gateway.catalog import Catalog
 from worker.gateway.exchange import Exchange, Gateway
 from worker.gateway.failures import NoSuchRoute, WrongMethod
 from worker.gateway.options import GatewayOptions
+from worker.net.server import serve_http
 from worker.telemetry.logs import log_exception
 
 Endpoint = Callable[[Exchange], Awaitable[web.StreamResponse]]
@@ -45,7 +43,6 @@ ROUTES: dict[str, dict[str, Endpoint]] = {
 }
 _PROBES = ("/health", "/ready")
 _CALLER_LEFT = 499
-_BACKLOG = 4096
 _CANCEL_TIMEOUT = 2.0
 
 
@@ -59,42 +56,16 @@ class Listening:
 async def listen(client: Client, options: GatewayOptions) -> AsyncIterator[Listening]:
     """Serves during the block. Requests then get `shutdown_timeout` to finish. Raises `ConfigError`."""
     gateway = Gateway(client, options)
-    runner = web.AppRunner(
-        _application(gateway),
-        access_log=None,  # It would hold the tokens in events URLs.
-        logger=_server_log(),
-        handler_cancellation=True,
-        shutdown_timeout=options.shutdown_timeout / 2,  # aiohttp waits for this long twice.
-    )
-    await runner.setup()
+    patience = options.shutdown_timeout / 2  # aiohttp waits for this long twice.
+    app = _application(gateway)
     try:
-        try:
-            await web.TCPSite(runner, options.host, options.port, backlog=_BACKLOG).start()
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot listen on {options.host}:{options.port}: {error.strerror}. See --host and --port."
-            ) from None
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
-        yield Listening(
-            f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}", gateway.catalog
-        )
+        async with serve_http(
+            app, options.host, options.port, handler_cancellation=True, shutdown_timeout=patience
+        ) as port:
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
+            yield Listening(f"http://{f'[{host}]' if ':' in host else host}:{port}", gateway.catalog)
     finally:
-        await runner.cleanup()
         await gateway.desk.close(_CANCEL_TIMEOUT)
-
-
-def _server_log() -> logging.Logger:
-    """aiohttp logs a malformed request with a traceback that quotes it, and so perhaps its key."""
-
-    def is_our_fault(record: logging.LogRecord) -> bool:
-        if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
-            logger.debug("A request was not valid HTTP")
-            return False
-        return True
-
-    log = logging.getLogger(__name__)
-    log.filters = [is_our_fault]
-    return log
 
 
 def _application(gateway: Gateway) -> web.Application:

@@ -9,8 +9,9 @@ from loguru import logger
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from worker.client import Client
-from worker.errors import ChatWorkerError, ConfigError
+from worker.errors import ChatWorkerError
 from worker.launch.assembly import Worker
+from worker.net.server import serve_http
 from worker.settings import Settings
 from worker.telemetry import metrics
 
@@ -37,19 +38,9 @@ async def serve_probes(subject: Subject, host: str, port: int) -> AsyncIterator[
 
     app = web.Application()
     app.add_routes([web.get("/health", health), web.get("/ready", ready), web.get("/metrics", scrape)])
-    server = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await server.setup()
-    try:
-        try:
-            await web.TCPSite(server, host, port).start()
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot listen on {host}:{port}: {error.strerror}. See --host and --port."
-            ) from None
-        logger.info("Probes and metrics are at http://{}:{}", host, server.addresses[0][1])
+    async with serve_http(app, host, port, shutdown_timeout=1) as bound_port:
+        logger.info("Probes and metrics are at http://{}:{}", host, bound_port)
         yield
-    finally:
-        await server.cleanup()
 
 
 @asynccontextmanager
