@@ -209,8 +209,7 @@ class Client:
 
     async def _explain_tools(self, model: str, tools: Sequence[str]) -> UnknownTool:
         [queue] = await self.status([model])
-        offered = {tool for worker in queue.workers if worker.activity != "missing" for tool in worker.tools}
-        if unknown := [tool for tool in tools if tool not in offered]:
+        if unknown := [tool for tool in tools if tool not in queue.tools]:
             return UnknownTool(f"plugins: no worker of this model has a tool named {unknown[0]!r}")
         return UnknownTool("plugins: no one worker of this model has all of these tools")
 

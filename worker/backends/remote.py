@@ -26,6 +26,7 @@ from worker.net.sse import ServerSentEvent
 READY_TIMEOUT = 10.0
 MAX_DOCUMENT_BYTES = 16 * 2**20
 UNFINISHED = "The model server ended its stream before the reply was finished."
+GIVEN_UP = "The model server gave up the reply, or ended it for an unknown reason."
 DONE: dict[str, Any] = {}
 """Stands for the event `[DONE]`. Compare by identity."""
 
@@ -230,6 +231,11 @@ def prompt_so_far(request: GenerateStreamRequest) -> str:
 
 def given_among(names: Iterable[str], parameters: GenerateStreamParameters) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(parameters, name)) is not None}
+
+
+def within_tgi_range(mass: float) -> float:
+    """TGI reads a probability mass as a 32-bit float, and refuses one that rounds to 0 or 1."""
+    return min(max(mass, 1e-30), 0.9999999)
 
 
 def malformed() -> BackendError:

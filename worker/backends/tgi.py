@@ -8,6 +8,7 @@ from typing import Any
 from worker.backends.base import BackendOptions
 from worker.backends.remote import (
     DONE,
+    GIVEN_UP,
     MAX_DOCUMENT_BYTES,
     UNFINISHED,
     RemoteBackend,
@@ -18,6 +19,7 @@ from worker.backends.remote import (
     prompt_so_far,
     read_document,
     version_in,
+    within_tgi_range,
 )
 from worker.errors import StreamBroken, UnsupportedOption
 from worker.interface import (
@@ -141,8 +143,7 @@ class TgiBackend(TgiProtocol):
         # No stops: TGI takes only four, and misses one that ends inside a token. The caller matches them.
         parameters = given_among(_SAME_NAMES, given)
         for name in parameters.keys() & {"top_p", "typical_p"}:
-            # TGI reads these as 32-bit floats, and refuses one that rounds to 0 or 1.
-            parameters[name] = min(max(parameters[name], 1e-30), 0.9999999)
+            parameters[name] = within_tgi_range(parameters[name])
         if given.watermark:
             parameters["watermark"] = True
         if given.grammar:
@@ -212,7 +213,7 @@ def _last_response(
     if reason == "stop":  # LightLLM's word for the end token. It is sent no stop sequences.
         reason = "eos_token"
     if reason not in ("length", "eos_token", "stop_sequence"):
-        raise StreamBroken("The model server gave up the reply, or ended it for an unknown reason.")
+        raise StreamBroken(GIVEN_UP)
     if "special" not in payload["token"] and reason == "eos_token" and whole_text is not None:
         # Some look-alikes do not mark the end token, but like TGI they leave it out of the whole text.
         token.special = not whole_text.rstrip().endswith(token.text.strip())

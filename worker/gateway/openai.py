@@ -84,13 +84,12 @@ async def show_model(exchange: Exchange) -> web.Response:
 
 
 def _model(queue: QueueStatus, caller: Caller) -> Json:
-    tools = {tool for worker in queue.workers if worker.activity != "missing" for tool in worker.tools}
     return {
         "id": queue.model,
         "object": "model",
         "created": 0,
         "owned_by": FINGERPRINT,
-        "tools": sorted(filter(caller.may_use, tools)),
+        "tools": sorted(filter(caller.may_use, queue.tools)),
     }
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from worker.backends.remote import within_tgi_range
+
 Fields = Mapping[str, Any]
 Spelling = Callable[[Any], Fields]
 """From an option's value to the fields of a request."""
@@ -180,7 +182,7 @@ _OLLAMA = Dialect(
 )
 
 _TGI_OPTIONS = _same("temperature", "frequency_penalty", "seed") | {
-    "top_p": lambda mass: {"top_p": min(max(mass, 1e-30), 0.9999999)}
+    "top_p": lambda mass: {"top_p": within_tgi_range(mass)}
 }
 _TGI = Dialect(
     title="TGI's /v1",

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from worker.backends.remote import UNFINISHED, count, finite, malformed
+from worker.backends.remote import GIVEN_UP, UNFINISHED, count, finite, malformed
 from worker.errors import BackendError, Refusal, StreamBroken, UnsupportedOption
 from worker.interface import StreamDetails, Token
 from worker.protocol import ScoredToken, UncheckedCall
@@ -61,7 +61,7 @@ class ChunkReader:
         if reason == "content_filter":
             raise Refusal("The model server's content filter ended the reply.")
         if reason not in _ENDED and reason not in _CUT_SHORT:
-            raise StreamBroken("The model server gave up the reply, or ended it for an unknown reason.")
+            raise StreamBroken(GIVEN_UP)
         details = StreamDetails(
             finish_reason="eos_token" if reason in _ENDED else "length",
             generated_tokens=self._usage.get("completion_tokens") or self.tokens,

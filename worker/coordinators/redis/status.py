@@ -35,6 +35,11 @@ class QueueStatus:
     poisoned: list[str]
     """Replies that were given up because they kill workers."""
 
+    @property
+    def tools(self) -> set[str]:
+        """Those that any of its live workers has."""
+        return {tool for worker in self.workers if worker.activity != "missing" for tool in worker.tools}
+
 
 async def read_status(servers: Servers, models: Iterable[str] | None) -> list[QueueStatus]:
     if models is None:
