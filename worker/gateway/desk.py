@@ -128,7 +128,9 @@ class Desk:
                 try:
                     await self._patiently(partial(self._client.cancel, reply.id))
                 except ChatWorkerError as error:
-                    logger.warning("Reply {} has no reader, and could not be cancelled: {}", reply.id, error)
+                    logger.bind(reply_id=reply.id).warning(
+                        "Its reader left, and cancelling it failed: {}", error
+                    )
 
     def _start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)

@@ -1,13 +1,14 @@
 """Sends spans to an OpenTelemetry collector."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from worker.errors import ConfigError
+from worker.net.endpoint import parse_url
 
 _STANDARD_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-_ROUTE = "/v1/traces"
 
 
 @contextmanager
@@ -16,6 +17,7 @@ def export_traces(endpoint: str | None) -> Iterator[None]:
     if not (endpoint or any(map(os.environ.get, _STANDARD_VARIABLES))):
         yield
         return
+    url = endpoint and _traces_url(endpoint)
     try:
         from opentelemetry import trace
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -27,10 +29,16 @@ def export_traces(endpoint: str | None) -> Iterator[None]:
 
     service = os.environ.get("OTEL_SERVICE_NAME", "chat-worker")
     provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
-    url = endpoint and endpoint.rstrip("/").removesuffix(_ROUTE) + _ROUTE
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
     trace.set_tracer_provider(provider)
     try:
         yield
     finally:
         provider.shutdown()
+
+
+def _traces_url(endpoint: str) -> str:
+    """The exporter takes any text, and would only fail with each batch of spans."""
+    url = parse_url(endpoint, name="trace collector", schemes=("http", "https"))
+    root = re.sub("/v1(/traces)?$", "", url.path.rstrip("/"))
+    return str(url.with_path(f"{root}/v1/traces", keep_query=True))

@@ -43,14 +43,15 @@ def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
         )
 
     with logger.contextualize(reply_id=request.id), metrics.RUNNING.track_inprogress():
-        if job.history:
-            logger.info("Taken over after {} tokens", inherited)
-            metrics.TAKEOVERS.inc()
-        else:
-            with span("wait in queue", parent=request.trace, began_ago=job.waited):
-                metrics.QUEUE_WAIT.observe(job.waited)
         try:
             with span(f"{operation} {model}", attributes, kind="consumer", parent=request.trace) as annotate:
+                if job.history:
+                    logger.info("Taken over after {} tokens", inherited)
+                    metrics.TAKEOVERS.inc()
+                else:
+                    # In here, so that it starts no trace of its own for a caller that has none.
+                    with span("wait in queue", parent=request.trace, began_ago=job.waited):
+                        metrics.QUEUE_WAIT.observe(job.waited)
                 yield record
         finally:
             _count_tokens(journal, began, made=max(tally.tokens - inherited, 0))

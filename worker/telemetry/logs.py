@@ -1,6 +1,7 @@
 """Log output. Chat text appears only at the level `trace`."""
 
 import json
+import logging
 import sys
 import traceback
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ def configure_logs(level: str, *, as_json: bool) -> None:
     # `diagnose` would print the values of variables, keys among them.
     if as_json:
         logger.add(_write_json, level=level.upper(), format="{message}", diagnose=False)
+        logging.lastResort = _LibraryLog(logging.WARNING)
     else:
         logger.add(sys.stderr, level=level.upper(), format=_line, diagnose=False)
 
@@ -25,6 +27,17 @@ def log_exception(what: str, error: BaseException) -> None:
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("{}: {} (--log-level trace shows its message)\n{}", what, type(error).__name__, frames)
     logger.trace("{}: {}", what, error)
+
+
+class _LibraryLog(logging.Handler):
+    """Takes what `logging` would print as plain text, such as a failure to export spans."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "ERROR" if record.levelno >= logging.ERROR else "WARNING"
+        try:
+            logger.log(level, "{}: {}", record.name, self.format(record))
+        except Exception:  # A library's bad format string must not fail its caller.
+            self.handleError(record)
 
 
 def _line(record: "Record") -> str:

@@ -73,7 +73,7 @@ async def test_the_largest_reply_does_not_drop_the_socket(server, join):
     assert (await reply.ended()).finish_reason == "length"
 
 
-async def test_a_bad_job_fails_alone_and_junk_is_ignored(server, join):
+async def test_a_bad_job_fails_alone_and_junk_is_ignored(server, join, logs):
     coordinator = await join()
     claim = asyncio.create_task(coordinator.claim())
     (peer,) = await until(lambda: server.connected)
@@ -85,6 +85,7 @@ async def test_a_bad_job_fails_alone_and_junk_is_ignored(server, join):
     await pings(peer, 2)
     await answer(job)
     assert "parameters.sampling_parameters.top_p" in (await bad.ended()).error
+    assert [list(line.record["extra"]) for line in logs if "Refused" in line] == [["reply_id"]]
     assert (await good.ended()).state == "complete"
     coordinator.drain()
     assert await soon(coordinator.claim()) is None

@@ -40,12 +40,13 @@ async def test_worker_that_lost_its_lease_writes_nothing(here):
     assert text_of(await events_of(reply)) == "ab"
 
 
-async def test_silent_worker_learns_that_it_lost_its_lease(here):
-    sleeper, _ = await here.worker(lease=0.2), await here.submit()
+async def test_silent_worker_learns_that_it_lost_its_lease(here, logs):
+    sleeper, reply = await here.worker(lease=0.2), await here.submit()
     job = await claim(sleeper)
     async with renewals_held_up(sleeper):
         await claim(await here.worker())
     assert await soon(job.interrupted()) is Interruption.LOST
+    assert [line.record["extra"] for line in logs if "no longer" in line] == [{"reply_id": reply.id}]
 
 
 async def test_killed_workers_keys_expire_with_its_lease(here, monkeypatch):
@@ -71,7 +72,7 @@ async def test_claim_cancelled_at_any_point_loses_no_job(here):
     await asyncio.gather(*map(finish, jobs))
 
 
-async def test_job_that_kills_workers_is_given_up_and_its_neighbours_survive(here):
+async def test_job_that_kills_workers_is_given_up_and_its_neighbours_survive(here, logs):
     innocents = [await here.submit() for _ in range(3)]
     poison = await here.submit("poison")
     innocents += [await here.submit() for _ in range(3)]
@@ -97,6 +98,7 @@ async def test_job_that_kills_workers_is_given_up_and_its_neighbours_survive(her
     assert isinstance(failure, ReplyFailed)
     assert (failure.code, failure.retryable) == ("poison_job", False)
     assert (await here.status()).poisoned == [poison.id]
+    assert [line.record["extra"] for line in logs if line.startswith("ERROR")] == [{"reply_id": poison.id}]
     await here.stop(worker)
     assert [(status.model, status.poisoned) for status in await here.client.status()] == [
         (here.model, [poison.id])

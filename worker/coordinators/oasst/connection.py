@@ -107,7 +107,7 @@ class Connection:
             try:
                 request = self._read_work(frame)
             except InvalidRequest as error:
-                logger.warning("Refused job {}: {}", request_id, error)
+                logger.bind(reply_id=request_id).warning("Refused: {}", error)
                 self._fail(request_id, str(error), error.code)
             else:
                 job = self._jobs[request_id] = OasstJob(request, self)

@@ -170,7 +170,7 @@ class RedisCoordinator(Coordinator):
         job = None
         try:
             if poison:
-                logger.error("Reply {} is given up: {} workers died with it", lease.reply_id, lease.deaths)
+                logger.bind(reply_id=lease.reply_id).error("Given up: {} workers died with it", lease.deaths)
                 await self._end(lease, "poison")
             elif await self._make_way(lease):
                 job = await self._load(lease)
@@ -226,7 +226,7 @@ class RedisCoordinator(Coordinator):
         if self._leases.pop(lease.attempt, None) is None:
             return
         if why is Interruption.LOST and lease.afterwards == "keep":
-            logger.warning("Reply {} is no longer this worker's", lease.reply_id)
+            logger.bind(reply_id=lease.reply_id).warning("The reply is no longer this worker's")
         if why is Interruption.LOST and time.monotonic() - self._last_fault < self._lease:
             # We were taken for dead only because we could not reach Redis.
             self._pardons.append(lease.reply_id)
