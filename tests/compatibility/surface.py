@@ -1,15 +1,17 @@
 """What users can write against, a line each. `python -m tests.compatibility.surface` pins what is new."""
 
 import inspect
+import re
 from pathlib import Path
 from typing import get_args
 
 import worker
 from tests.docs.settings_page import commands
-from worker import errors, interface, protocol
-from worker.backends import base
+from worker import client, errors, interface, protocol
+from worker.backends import base, registry
+from worker.coordinators.redis import finished, status
 from worker.gateway.server import ROUTES
-from worker.testing import scripted
+from worker.testing import backend_contract, scripted
 
 PINNED = Path(__file__).with_name("surface.txt")
 _ELSEWHERE = [
@@ -17,7 +19,19 @@ _ELSEWHERE = [
     *(interface.GenerateStreamParameters, interface.GenerateStreamRequest, interface.GenerateStreamResponse),
     *(interface.Token, interface.StreamDetails, interface.Capabilities, base.Backend, base.BackendOptions),
     *(scripted.run_reply, scripted.call, scripted.ScriptedBackend),
+    *(protocol.ScoredToken, registry.create_backend, backend_contract.BackendContract),
 ]
+# Users get these and never import them, so their fields are promised and their modules are not.
+_RESULTS = [
+    *(client.ReplyInfo, finished.FinishedReply, status.QueueStatus, status.WorkerStatus),
+    scripted.Transcript,
+]
+# Public by their spelling, but only for our own code. The dumps pin how events are stored.
+_NOT_PROMISED = re.compile(
+    r"AttemptStarted|^event attempt$"
+    r"|TokenResponse\.(raw_text|generated|reasoning|finish_reason|unseen_tokens|prompt_tokens|calls)$"
+    r"|BackendContract\.test_|QueueStatus\.tools$"
+)
 
 
 def _describe(name, thing):
@@ -46,14 +60,17 @@ def surface():
         for name, kind in vars(errors).items()
         if inspect.isclass(kind) and issubclass(kind, errors.ChatWorkerError)
     }
+    lines |= {line for kind in _RESULTS for line in _describe(kind.__name__, kind)}
     lines |= {f"event {kind.type}" for kind in get_args(protocol.Event)}
     lines |= {
         f"flag {name} {flag}"
         for name, command in commands().items()
         for p in command.params
-        for flag in p.opts
+        for flag in (*p.opts, *p.secondary_opts)
     }
-    return lines | {f"route {method} {route}" for route, methods in ROUTES.items() for method in methods}
+    lines |= {f"route {method} {route}" for route, methods in ROUTES.items() for method in methods}
+    lines |= {f"python worker.Reply.{name}" for name in vars(worker.Reply(None, "", None)) if name[0] != "_"}
+    return {line for line in lines if not _NOT_PROMISED.search(line)}
 
 
 def pinned():
