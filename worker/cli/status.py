@@ -19,7 +19,7 @@ def register(app: typer.Typer) -> None:
     app.command()(status)
 
 
-@with_settings(groups.Queue)
+@with_settings(groups.Queue, old_names=True)
 def status(
     settings: Settings, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from worker.backends.base import Backend
 from worker.coordinators.redis.coordinator import eviction_warning
-from worker.errors import ChatWorkerError, ConfigError
+from worker.errors import ChatWorkerError, ConfigError, HookFailed
 from worker.interface import Capabilities, GenerateStreamParameters, GenerateStreamRequest
 from worker.launch.coordinator import reach_redis, with_model_config
 from worker.launch.model import load_template, open_backend, runs_locally
@@ -37,6 +37,7 @@ async def examine(settings: Settings) -> AsyncIterator[Finding]:
             "settings": checkup.settings,
             "coordinator": checkup.open_assistant if settings.is_open_assistant else checkup.redis,
             "tools": checkup.tools,
+            **({"safety": checkup.safety} if settings.safety_url else {}),
             "device": checkup.device,
             "backend": checkup.backend,
             "model": checkup.model,
@@ -76,18 +77,21 @@ class _Checkup:
         return f"Redis {info.get('redis_version', '')} answers."
 
     async def open_assistant(self) -> str:
-        """The server sends work as soon as a worker has shaken hands, so only its port is tried."""
-        url = parse_url(self._settings.coordinator or "", name="Open-Assistant server", schemes=("ws", "wss"))
-        try:
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                _, connection = await asyncio.open_connection(
-                    url.host, url.port, ssl=url.scheme == "wss" or None
-                )
-        except OSError as error:
-            problem = f"{printable(url)} cannot be reached ({type(error).__name__})"
-            raise ConfigError(f"{problem}: check --coordinator (BACKEND_URL).") from None
-        connection.close()
-        return f"{printable(url)} takes connections. The key is tried only when a worker starts."
+        from worker.launch.key_trial import KeyTrial
+
+        url = self._settings.coordinator or ""
+        await KeyTrial(url, self._settings.coordinator_key or "").check()
+        return "The Open-Assistant server takes connections, and does not refuse the key."
+
+    async def safety(self) -> str:
+        from worker.plugins.safety import SafetyHook
+
+        async with SafetyHook(self._settings.safety_url or "") as hook:
+            try:
+                await hook.check()
+            except HookFailed as error:
+                raise ConfigError(f"{error} Check --safety-url (SAFETY_SERVER_URL).") from None
+        return "It classifies a message."
 
     async def tools(self) -> str:
         async with open_plugins(self._settings) as plugins:
@@ -107,13 +111,28 @@ class _Checkup:
         settings = self._settings
         if "startup_timeout" not in settings.model_fields_set:
             settings = settings.model_copy(update={"startup_timeout": CONNECT_TIMEOUT})
-        _, capabilities = self._backend = await self._stack.enter_async_context(open_backend(settings))
+        try:
+            _, capabilities = self._backend = await self._stack.enter_async_context(open_backend(settings))
+        except ConfigError as error:
+            raise ConfigError(f"{error}{self._model_servers()}") from None
         if capabilities.continues_from is None:
             self.warnings.append("It cannot continue a reply, so a takeover generates the reply again.")
         context = capabilities.max_total_tokens
         return f"It serves {capabilities.model_id or 'a model'}" + (
             f" with {context} tokens of context." if context else "."
         )
+
+    def _model_servers(self) -> str:
+        """A backend's errors can reach callers, so they name no address. The operator needs it."""
+        try:
+            urls = [
+                printable(parse_url(url, name="model server", schemes=("http", "https", "ws", "wss")))
+                for url in self._settings.backend_url
+            ]
+        except ConfigError:
+            return ""
+        old_name = " (INFERENCE_SERVER_URL)" if self._settings.is_open_assistant else ""
+        return f" The address is {', '.join(urls)}{old_name}." if urls else ""
 
     async def model(self) -> str | None:
         if self._backend is None:

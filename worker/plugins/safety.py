@@ -29,6 +29,10 @@ class SafetyHook:
     async def __aexit__(self, *exc_info: object) -> None:
         await self._http.close()
 
+    async def check(self) -> None:
+        """Raises `HookFailed` unless the server classifies a greeting."""
+        _read_verdict(await self._classify("Hi", 1))
+
     async def before_prompt(self, context: PromptContext) -> Rewrite | None:
         level = context.request.parameters.safety_level
         if level == 0:

@@ -1,0 +1,45 @@
+"""Tries an Open-Assistant server's address and key for `chat-worker doctor`, without becoming its worker."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+from websockets.exceptions import ConnectionClosed
+
+from worker.coordinators.oasst import MODEL_CONFIGS, OasstCoordinator
+from worker.coordinators.oasst.coordinator import PROTOCOL_VERSION, _Disconnected
+from worker.errors import ConfigError
+
+REFUSAL_WAIT = 2.0
+
+
+class KeyTrial(OasstCoordinator):
+    """Connects as a worker does, but sends no handshake. The server refuses a key before the handshake, and
+    sends work only after it."""
+
+    def __init__(self, url: str, key: str) -> None:
+        super().__init__(url, key=key, model_config=MODEL_CONFIGS["_lorem"], concurrency=1)
+
+    async def check(self) -> None:
+        """Raises `ConfigError`. Nothing confirms a good key, so a short silence counts as consent."""
+        try:
+            socket = await self._connect()
+        except _Disconnected as problem:
+            raise ConfigError(f"{self._server} {problem}: check --coordinator (BACKEND_URL).") from None
+        try:
+            frame = None
+            with suppress(ConnectionClosed, ValueError):
+                frame = json.loads(await asyncio.wait_for(socket.recv(), REFUSAL_WAIT))
+        except TimeoutError:
+            await socket.close()
+            return
+        finally:
+            socket.transport.abort()  # After a refusal the server answers no close frame.
+        match frame:
+            case {"request_type": "wrong_api_key"}:
+                refusal = "refused the key: check --coordinator-key (API_KEY)"
+            case {"request_type": "upgrade_protocol"}:
+                refusal = f"does not speak protocol version {PROTOCOL_VERSION}: upgrade this worker"
+            case _:
+                refusal = "did not wait for a handshake: check --coordinator (BACKEND_URL)"
+        raise ConfigError(f"{self._server} {refusal}.")
