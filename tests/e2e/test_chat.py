@@ -39,6 +39,11 @@ async def test_on_a_fleet_it_finds_the_only_model_and_refuses_another(redis):
     )
 
 
+async def test_a_required_call_without_tools_is_refused_in_terms_of_flags():
+    outcome = await run_to_end("chat", "Hi", tool_choice="required", **LOREM)
+    assert (outcome.returncode, outcome.stderr) == (2, "chat-worker: --tool-choice required needs --tools.\n")
+
+
 async def test_a_failed_reply_exits_non_zero_and_a_model_cannot_drive_the_terminal():
     async with TgiServer(generate=says("a\x1b[2J", "b"), faults=[ErrorEvent("generation", "Boom", 1)]) as tgi:
         outcome = await run_to_end("chat", "Hi", backend_url=tgi.url, tokenizer="none", retry_timeout=0)

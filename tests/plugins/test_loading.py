@@ -1,5 +1,6 @@
 import asyncio
 import calendar
+import os
 import subprocess
 import sys
 import threading
@@ -112,13 +113,18 @@ async def test_options_come_from_flags_toml_and_variables(greeter, tmp_path, mon
     ("flags", "message"),
     [
         ({"tools": ["calculater"]}, "no such module or installed plugin. Installed: calculator, clock"),
-        ({"tools": ["missing.py"]}, "missing.py is not a Python file"),
+        ({"tools": ["missing.py"]}, "missing.py does not exist"),
+        ({"tools": [os.devnull]}, "is not a Python file"),
         ({"tools": ["json"]}, "nothing in it is marked"),
         ({"tools": ["json:nothing"]}, "nothing called nothing"),
         ({"tools": ["mcp: "]}, "give a module"),
         ({"tools": ["ftp://u:hunter2@a.test"]}, "give http:// or https://"),
         ({"tools": ["clock", "again=clock"]}, "Two tools are called clock, in clock and in again"),
-        ({"tools": ["clock"], "tool_option": ["cluck.a=hunter2"]}, "The plugins are clock"),
+        (
+            {"tools": ["clock"], "tool_option": ["cluck.a=hunter2"]},
+            "no plugin is called cluck. The plugins are clock",
+        ),
+        ({"tools": ["clock"], "tool_option": ["clock=hunter2"]}, "write PLUGIN.OPTION=VALUE"),
         ({"tools": ["clock"], "tool_option": ["clock.a=hunter2"]}, "a is not one of its options"),
         ({"tools": ["clock"], "tool_option": ["clock.a=${NOT_SET_AT_ALL}"]}, "NOT_SET_AT_ALL is not set"),
         ({"tools": ["a=clock", "a=calculator"], "tool_option": ["a.b=c"]}, "Several plugins are called a"),

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from worker.cli.flags import with_settings
+from worker.errors import ConfigError
 from worker.launch.process import run_async
 from worker.settings import WORKER_GROUPS, Settings, groups
 
@@ -26,6 +27,8 @@ def chat(
     """Chat in the terminal. Without --coordinator it brings its own queue and worker."""
     from worker.cli.terminal import converse
 
+    if settings.tool_choice == "required" and not settings.tools:
+        raise ConfigError("--tool-choice required needs --tools.")
     on_terminal = sys.stdin.isatty()
     if text is None and not on_terminal:
         text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")

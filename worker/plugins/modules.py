@@ -79,6 +79,8 @@ async def open_python(source: Source, target: object) -> AsyncIterator[Plugin]:
 
 
 def _import_file(source: Source, path: Path) -> ModuleType:
+    if not path.exists():
+        raise source.error(f"{path} does not exist.")
     if not path.is_file() or path.suffix != ".py":
         raise source.error(f"{path} is not a Python file.")
     # Under its own name, a file such as calendar.py would take the place of another module.

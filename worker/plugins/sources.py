@@ -78,7 +78,8 @@ def read_sources(targets: Iterable[str], options: Mapping[str, str]) -> list[Sou
         name, _, option = key.partition(".")
         if name not in own or not option:
             loaded = f"The plugins are {', '.join(own)}." if own else "No plugin is loaded."
-            raise ConfigError(f"--tool-option {key}: write PLUGIN.OPTION=VALUE. {loaded}")
+            problem = f"no plugin is called {name}" if option else "write PLUGIN.OPTION=VALUE"
+            raise ConfigError(f"--tool-option {key}: {problem}. {loaded}")
         if names.count(name) > 1:
             raise ConfigError(f"Several plugins are called {name}. Tell them apart with --tools NAME=SOURCE.")
         own[name][option] = value
