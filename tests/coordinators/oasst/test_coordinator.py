@@ -54,6 +54,21 @@ async def test_a_job_is_streamed_and_stored(server, join, suffix):
     assert server.peers[0].slots == 4
 
 
+async def test_frames_that_are_ready_together_take_one_write(server, join, monkeypatch):
+    reply = server.ask("Hello")
+    job = await soon((await join()).claim())
+    transport, writes = asyncio.selector_events._SelectorSocketTransport, []
+    write = transport.write
+    monkeypatch.setattr(transport, "write", lambda self, data: (writes.append(data), write(self, data)))
+    texts = [str(number) for number in range(100)]
+    for text in texts:
+        await job.send(token(job, text))
+    await job.commit(final(job))
+    await reply.ended()
+    assert reply.tokens == texts
+    assert 1 <= len(writes) < 10  # The server's pings are counted too.
+
+
 async def test_nothing_follows_a_final(server, join):
     first, second = server.ask("1"), server.ask("2")
     coordinator = await join()

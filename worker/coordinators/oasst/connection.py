@@ -142,7 +142,7 @@ class Connection:
     async def _write(self) -> None:
         # The reader reports the end, after any frame that explains it.
         with suppress(ConnectionClosed):
-            await self.outbox.write_to(self._socket.send)
+            await self.outbox.write_to(self._socket)
 
     async def _read(self) -> Ending:
         """Never waits for anything but the socket, so that its keep-alives are always answered."""

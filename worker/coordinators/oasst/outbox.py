@@ -3,9 +3,12 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from itertools import islice
+
+from websockets.asyncio.client import ClientConnection
 
 MAX_BUFFERED_BYTES = 2**20
+_FRAMES_PER_WRITE = 256
 
 
 class Outbox:
@@ -40,12 +43,21 @@ class Outbox:
         self.closed = True
         self._progress.set()
 
-    async def write_to(self, send: Callable[[str], Awaitable[None]]) -> None:
-        """Write frames in order, until cancelled or until `send` raises."""
+    async def write_to(self, socket: ClientConnection) -> None:
+        """Write frames in order, until cancelled or until the socket raises `ConnectionClosed`."""
         while await self._has_frames.wait():
             while self._frames:
-                await send(self._frames[0])
-                self._written_bytes += len(self._frames.popleft())
+                batch = list(islice(self._frames, _FRAMES_PER_WRITE))
+                await _send_together(socket, batch)
+                self._written_bytes += sum(len(self._frames.popleft()) for _ in batch)
                 self._last_write = time.monotonic()
                 self._progress.set()
             self._has_frames.clear()
+
+
+async def _send_together(socket: ClientConnection, frames: list[str]) -> None:
+    """In one system call, where `socket.send` would make one for each."""
+    async with socket.send_context():
+        for frame in frames:
+            socket.protocol.send_text(frame.encode())
+        socket.transport.write(b"".join(socket.protocol.data_to_send()))
