@@ -56,7 +56,8 @@ def _edit(
     """Apply `rule(score, amount)` at a few tokens. `edits` has each row's distinct ids and their amounts."""
     vocabulary = scores.shape[-1]
     places, amounts = [], []
-    for row, (ids, amount) in enumerate(edits):
+    for row, (listed, amount) in enumerate(edits):
+        ids = np.array(listed, np.int64)
         # Some models embed more tokens than they can generate.
         known = ids < vocabulary
         places.append(row * vocabulary + ids[known])
@@ -69,11 +70,11 @@ def _edit(
 
 def _logit_bias(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     biases = (sequence.parameters.logit_bias or {} for sequence in sequences)
-    return _edit(scores, ((np.array(list(bias)), list(bias.values())) for bias in biases), torch.add)
+    return _edit(scores, ((list(bias), list(bias.values())) for bias in biases), torch.add)
 
 
 def _repetition_penalty(scores: Tensor, sequences: list[Sequence]) -> Tensor:
-    edits = ((np.unique(sequence.tokens), sequence.parameters.repetition_penalty) for sequence in sequences)
+    edits = ((sequence.text_counts.ids, sequence.parameters.repetition_penalty) for sequence in sequences)
     return _edit(
         scores, edits, lambda score, penalty: torch.where(score < 0, score * penalty, score / penalty)
     )
@@ -84,16 +85,14 @@ def _repetition_penalty(scores: Tensor, sequences: list[Sequence]) -> Tensor:
 
 def _frequency_penalty(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     def edit(sequence: Sequence) -> tuple[Any, Any]:
-        ids, counts = np.unique(np.array(sequence.reply, np.int64), return_counts=True)
-        return ids, counts * (sequence.parameters.frequency_penalty or 0)
+        reply = sequence.reply_counts
+        return reply.ids, np.array(reply.counts) * (sequence.parameters.frequency_penalty or 0)
 
     return _edit(scores, map(edit, sequences), torch.sub)
 
 
 def _presence_penalty(scores: Tensor, sequences: list[Sequence]) -> Tensor:
-    edits = (
-        (np.unique(np.array(each.reply, np.int64)), each.parameters.presence_penalty) for each in sequences
-    )
+    edits = ((each.reply_counts.ids, each.parameters.presence_penalty) for each in sequences)
     return _edit(scores, edits, torch.sub)
 
 

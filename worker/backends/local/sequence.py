@@ -1,7 +1,8 @@
 """The types that the scheduler, the runners and the sampler share. None of them holds a tensor."""
 
+from array import array
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 from worker.interface import GenerateStreamParameters
 
@@ -12,6 +13,26 @@ class Constraint(Protocol):
 
     def advance(self, token_id: int) -> None:
         """Raises `InvalidRequest`."""
+
+
+class TokenCounts:
+    """The distinct ids in a growing text, and how often each occurs. A step pays only for its new token."""
+
+    def __init__(self) -> None:
+        self.ids, self.counts = array("q"), array("q")
+        self._places: dict[int, int] = {}
+        self._counted = 0
+
+    def update(self, tokens: list[int], start: int) -> Self:
+        """Count `tokens[start:]`. Each call has the same `start`, and the earlier tokens as a prefix."""
+        for token in tokens[max(start, self._counted) :]:
+            place = self._places.setdefault(token, len(self.ids))
+            if place == len(self.ids):
+                self.ids.append(token)
+                self.counts.append(0)
+            self.counts[place] += 1
+        self._counted = len(tokens)
+        return self
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -37,6 +58,8 @@ class Sequence:
     page_names: list[bytes] = field(default_factory=list)
     """Those worked out so far; see pages.py."""
     was_preempted: bool = False
+    _text_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
+    _reply_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
 
     @property
     def pending(self) -> int:
@@ -45,6 +68,14 @@ class Sequence:
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def text_counts(self) -> TokenCounts:
+        return self._text_counts.update(self.tokens, 0)
+
+    @property
+    def reply_counts(self) -> TokenCounts:
+        return self._reply_counts.update(self.tokens, self.prompt_length)
 
     @property
     def first_output(self) -> int:
