@@ -1,5 +1,6 @@
 """Submit chats to a fleet, and follow their replies from any process."""
 
+import inspect
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from worker.errors import (
     ReplyNotFound,
     TooManyOpenReplies,
     UnknownTool,
+    did_you_mean,
 )
 from worker.protocol import (
     ErrorResponse,
@@ -40,11 +42,13 @@ from worker.protocol import (
     Message,
     Name,
     SamplingParameters,
+    WorkParameters,
     WorkRequest,
 )
 from worker.telemetry.traces import trace_headers
 
 HIGHEST_PRIORITY = 100
+_OPTIONS = frozenset({*SamplingParameters.model_fields, *WorkParameters.model_fields})
 
 
 class _Placement(BaseModel):
@@ -114,6 +118,10 @@ class Client:
         `max_open` replies waiting or running for this model. `trace` is W3C headers, by default
         those of the current span.
         """
+        if unknown := options.keys() - _OPTIONS:
+            name = min(unknown)[:64]
+            advice = did_you_mean(name, {*_OPTIONS, *inspect.signature(self.submit).parameters})
+            raise InvalidRequest(f"{name}: there is no such option{advice}")
         sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
         try:
             place = _Placement(

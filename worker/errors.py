@@ -3,8 +3,10 @@
 Every error has a stable `code`, a message that is safe to show, and says whether a retry can help.
 """
 
+import difflib
 import shlex
 import sys
+from collections.abc import Iterable
 from typing import Self
 
 from pydantic import ValidationError
@@ -188,3 +190,9 @@ def describe_validation(error: ValidationError, *, most: int = 3) -> str:
         message = problem["msg"].removeprefix("Value error, ")
         problems.append(f"{field}: {message}" if field else message)
     return "; ".join(problems)
+
+
+def did_you_mean(name: str, names: Iterable[str]) -> str:
+    """To follow a message that has no full stop. It is empty if no name is near."""
+    nearest = difflib.get_close_matches(name, names, n=1)
+    return f". Did you mean {nearest[0]}?" if nearest else ""

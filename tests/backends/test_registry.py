@@ -63,6 +63,10 @@ async def test_a_wrong_path_or_password_is_a_configuration_error():
 async def test_an_unknown_kind_is_refused_with_the_known_ones():
     with pytest.raises(ConfigError, match=r"no backend 'vllm'.*lightllm, local, lorem, openai, tgi"):
         await create_backend("vllm", BackendOptions())
+    with pytest.raises(ConfigError, match="use openai"):
+        await create_backend("Ollama", BackendOptions())
+    with pytest.raises(ConfigError, match=r"needs a --backend-url\.$"):
+        await create_backend("openai", BackendOptions())
 
 
 def test_one_kind_loads_without_the_others_or_anything_heavy():

@@ -84,7 +84,7 @@ async def test_a_failing_model_server_is_named_without_its_password():
         _, found = await findings(
             env=old_names(server, MODEL_CONFIG_NAME="distilgpt2", INFERENCE_SERVER_URL=url)
         )
-    assert f"{tgi.url} (INFERENCE_SERVER_URL)" in found["backend", "FAIL"]
+    assert tgi.url in found["backend", "FAIL"]
     assert "hunter2" not in str(found)
 
 

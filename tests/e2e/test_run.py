@@ -113,7 +113,10 @@ async def test_each_wrong_setting_is_one_line_and_a_non_zero_exit(redis, closed_
             ({"coordinator_key": "s3cret"}, "password"),
             ({"backend": "vlm"}, "no backend 'vlm'"),
             ({"backend": "tgi", "backend_url": "localhost"}, "URL"),
-            ({"backend_url": f"http://127.0.0.1:{closed_port}", "startup_timeout": 0.3}, "--backend-url"),
+            (
+                {"backend_url": f"http://me:s3cret@127.0.0.1:{closed_port}", "startup_timeout": 0.3},
+                f"check --backend-url. The address is http://127.0.0.1:{closed_port}",
+            ),
             ({"backend": "tgi", "backend_url": tgi.url, "backend_key": "s3cret"}, "--backend-key"),
             ({"backend_url": tgi.url, "backend_key": "right", "model": tmp_path / "absent"}, "Cannot load"),
             ({"model": tmp_path / "absent"}, "Cannot load"),

@@ -1,5 +1,6 @@
 """`chat-worker tools`, the tutorial and the example package, as their reader meets them."""
 
+import ast
 import json
 import os
 import re
@@ -14,6 +15,17 @@ from tests.support.processes import ROOT, run_to_end
 from worker.testing.scripted import call, run_reply
 
 TUTORIAL = (ROOT / "docs" / "tutorial-tools.md").read_text()
+THEIR_OWN_CODE = '''
+from worker import tool
+
+async def search(tenant, question):
+    return f"Facts for {tenant}."
+
+@tool
+def weather(city: str):
+    """The temperature."""
+    return "21 C"
+'''
 
 
 def python(*arguments, **options):
@@ -39,6 +51,15 @@ async def test_the_tutorial_works_as_it_is_written(tmp_path):
         tmp_path / "notes.py", call("remember", text="Tea."), ".", options={"path": ":memory:"}
     )
     assert reply.results == ["Saved."]
+
+
+async def test_the_reference_pages_hook_and_test_work_as_they_are_written(tmp_path):
+    hook, test = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
+    plugin = tmp_path / "my_module.py"
+    plugin.write_text(hook + THEIR_OWN_CODE)
+    names = {"run_reply": run_reply, "call": call, "my_module": plugin}
+    await eval(compile(test, "plugins.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    assert names["reply"].prompts[0][-1].content.startswith("Facts for default.\n\n")
 
 
 async def test_the_example_installs_and_works(tmp_path):

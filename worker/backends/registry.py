@@ -43,7 +43,10 @@ def load_kind(kind: str) -> BackendFactory:
     """Imports this kind of backend, and no other."""
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if kind not in installed.names:
-        raise ConfigError(f"There is no backend {kind!r}. Choose from {', '.join(sorted(installed.names))}.")
+        raise ConfigError(
+            f"There is no backend {kind!r}. Choose from {', '.join(sorted(installed.names))}. "
+            "For vLLM, SGLang, llama.cpp and Ollama, use openai."
+        )
     try:
         factory: BackendFactory = installed[kind].load()
     except (ImportError, AttributeError) as error:

@@ -52,8 +52,10 @@ class RemoteBackend(Backend):
     """What a job's `extra` may not set, though the operator's may."""
 
     def __init__(self, options: BackendOptions) -> None:
-        if len(options.urls) != 1:
-            raise ConfigError(f"The {self.kind} backend needs a --backend-url, and one server per instance.")
+        if not options.urls:
+            raise ConfigError(f"The {self.kind} backend needs a --backend-url.")
+        if len(options.urls) > 1:
+            raise ConfigError(f"One {self.kind} backend talks to one server. Put several in a Pool.")
         known = self.settings | {"allowed_extra"}
         if unknown := options.settings.keys() - known:
             raise ConfigError(

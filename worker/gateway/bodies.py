@@ -1,6 +1,5 @@
 """What every request body shares: its JSON, and our options by name. No I/O."""
 
-import difflib
 import re
 from codecs import BOM_UTF8
 from collections import Counter
@@ -11,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from worker.errors import InvalidRequest
+from worker.errors import InvalidRequest, did_you_mean
 from worker.gateway.options import DEEPEST_NESTING, MOST_COPIES, MOST_JSON_FIELDS, MOST_JSON_VALUES
 from worker.protocol import Name, SamplingParameters, WorkParameters
 
@@ -160,8 +159,7 @@ class Options(Part):
                 if value:
                     raise InvalidRequest(f"{name}: {self.unsupported[name]}")
             elif name not in self.without_effect:
-                nearest = difflib.get_close_matches(name[:64], {*OPTIONS, *type(self).model_fields}, n=1)
-                advice = f". Did you mean {nearest[0]}?" if nearest else ""
+                advice = did_you_mean(name[:64], {*OPTIONS, *type(self).model_fields})
                 raise InvalidRequest(f"{name[:64]}: there is no such field{advice}")
         if isinstance(biases := options.get("logit_bias"), list):  # TGI's form: a bias for each token id
             options["logit_bias"] = {token: bias for token, bias in enumerate(biases) if bias}

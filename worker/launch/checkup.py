@@ -13,7 +13,6 @@ from worker.interface import Capabilities, GenerateStreamParameters, GenerateStr
 from worker.launch.coordinator import reach_redis, with_model_config
 from worker.launch.model import load_template, open_backend, runs_locally
 from worker.launch.plugins import open_plugins
-from worker.net.endpoint import parse_url, printable
 from worker.prompting.builder import Question
 from worker.prompting.prompter import Prompter
 from worker.protocol import Message, WorkParameters
@@ -77,7 +76,7 @@ class _Checkup:
         return f"Redis {info.get('redis_version', '')} answers."
 
     async def open_assistant(self) -> str:
-        from worker.launch.key_trial import KeyTrial
+        from worker.coordinators.oasst.key_trial import KeyTrial
 
         url = self._settings.coordinator or ""
         await KeyTrial(url, self._settings.coordinator_key or "").check()
@@ -111,28 +110,13 @@ class _Checkup:
         settings = self._settings
         if "startup_timeout" not in settings.model_fields_set:
             settings = settings.model_copy(update={"startup_timeout": CONNECT_TIMEOUT})
-        try:
-            _, capabilities = self._backend = await self._stack.enter_async_context(open_backend(settings))
-        except ConfigError as error:
-            raise ConfigError(f"{error}{self._model_servers()}") from None
+        _, capabilities = self._backend = await self._stack.enter_async_context(open_backend(settings))
         if capabilities.continues_from is None:
             self.warnings.append("It cannot continue a reply, so a takeover generates the reply again.")
         context = capabilities.max_total_tokens
         return f"It serves {capabilities.model_id or 'a model'}" + (
             f" with {context} tokens of context." if context else "."
         )
-
-    def _model_servers(self) -> str:
-        """A backend's errors can reach callers, so they name no address. The operator needs it."""
-        try:
-            urls = [
-                printable(parse_url(url, name="model server", schemes=("http", "https", "ws", "wss")))
-                for url in self._settings.backend_url
-            ]
-        except ConfigError:
-            return ""
-        old_name = " (INFERENCE_SERVER_URL)" if self._settings.is_open_assistant else ""
-        return f" The address is {', '.join(urls)}{old_name}." if urls else ""
 
     async def model(self) -> str | None:
         if self._backend is None:

@@ -12,6 +12,7 @@ from worker.backends.registry import create_backend
 from worker.backoff import jittered_delays
 from worker.errors import BackendError, ConfigError
 from worker.interface import Capabilities
+from worker.net.endpoint import parse_url, printable
 from worker.prompting.template import ChatTemplate
 from worker.prompting.tokenizer import load_tokenizer
 from worker.settings import Settings
@@ -53,19 +54,30 @@ def backend_options(settings: Settings) -> BackendOptions:
     )
 
 
+def _name_servers(settings: Settings) -> str:
+    """A sentence to add to an error. A backend's own name no address, since they can reach callers."""
+    schemes = ("http", "https", "ws", "wss")
+    try:
+        urls = [printable(parse_url(url, name="server", schemes=schemes)) for url in settings.backend_url]
+    except ConfigError:
+        return ""
+    old_name = " (INFERENCE_SERVER_URL)" if settings.is_open_assistant else ""
+    return f" The address is {', '.join(urls)}{old_name}." if urls else ""
+
+
 @asynccontextmanager
 async def open_backend(settings: Settings) -> AsyncIterator[tuple[Backend, Capabilities]]:
     """Waits for a server that is down or loading, up to `--startup-timeout`."""
-    options, timeout = backend_options(settings), settings.startup_timeout
+    options = backend_options(settings)
     if runs_locally(settings):
         if (settings.tokenizer or "").lower() == "none":
             raise ConfigError("The local backend needs a tokenizer: leave out --tokenizer none.")
         logger.info("Loading {}", options.model)
         created = await create_backend(settings.backend, options)
     else:
-        created = await _once_up(lambda: create_backend(settings.backend, options), timeout)
+        created = await _once_up(lambda: create_backend(settings.backend, options), settings)
     async with created as backend:
-        yield backend, await _once_up(backend.ready, timeout)
+        yield backend, await _once_up(backend.ready, settings)
 
 
 async def load_template(settings: Settings, capabilities: Capabilities) -> ChatTemplate:
@@ -92,7 +104,8 @@ def _load_tokenizer(settings: Settings, capabilities: Capabilities) -> "PreTrain
         raise (error if chosen else ConfigError(f"{error} {advice}")) from None
 
 
-async def _once_up(attempt: Callable[[], Awaitable[T]], timeout: float) -> T:
+async def _once_up(attempt: Callable[[], Awaitable[T]], settings: Settings) -> T:
+    timeout, where = settings.startup_timeout, _name_servers(settings)
     delays, problem = jittered_delays(0.1, 2.0), None
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
@@ -101,10 +114,12 @@ async def _once_up(attempt: Callable[[], Awaitable[T]], timeout: float) -> T:
                     return await attempt()
                 except BackendError as error:
                     if not error.retryable:
-                        raise ConfigError(f"{error} Check --backend-url and --backend.") from None
+                        raise ConfigError(f"{error} Check --backend-url and --backend.{where}") from None
                     if str(error) != problem:
-                        logger.warning("{} Waiting up to {:g} s for it.", problem := str(error), timeout)
+                        logger.warning(
+                            "{} Waiting up to {:g} s for it.{}", problem := str(error), timeout, where
+                        )
                 await asyncio.sleep(next(delays))
     raise ConfigError(
-        f"{problem or 'The backend is silent.'} Gave up after {timeout:g} s: check --backend-url."
+        f"{problem or 'The backend is silent.'} Gave up after {timeout:g} s: check --backend-url.{where}"
     )

@@ -9,7 +9,9 @@ import pytest
 from tests.coordinators.redis.harness import claim, claims_nothing, events_of, finish, say, text_of, token
 from tests.support.waiting import SECOND, soon, until
 from worker.coordinators.base import Interruption
-from worker.errors import ReplyFailed, UnknownTool
+from worker.coordinators.redis import writer
+from worker.errors import InvalidRequest, ReplyFailed, UnknownTool
+from worker.protocol import ReasoningResponse
 
 
 async def submit_many(site, options):
@@ -225,3 +227,21 @@ async def test_slow_reader_misses_no_notice_and_holds_up_no_other(here, monkeypa
     await finish(job)
     assert await soon(readers) == ["".join(texts)] * 8
     assert text_of(await events_of(stalled)) == "".join(texts)
+
+
+async def test_first_reasoning_and_first_text_wait_for_no_timer(here, monkeypatch):
+    monkeypatch.setattr(writer, "GATHER_TIME", 3600)
+    reply, job = await here.running()
+    reader = here.watch(reply)
+    await job.commit(token(job, ""))
+    await job.send(ReasoningResponse(request_id=reply.id, text="Hm."))
+    await until(lambda: any(event.type == "reasoning" for event in reader.events))
+    await job.send(token(job, "a"))
+    await reader.sees("a")
+    await finish(job, "a")
+
+
+@pytest.mark.parametrize(("wrong", "right"), [("max_tokens", "max_new_tokens"), ("prioritty", "priority")])
+async def test_a_misspelt_option_gets_the_nearest_right_one(here, wrong, right):
+    with pytest.raises(InvalidRequest, match=f"^{wrong}: there is no such option. Did you mean {right}"):
+        await here.submit(**{wrong: 3})

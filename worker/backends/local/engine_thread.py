@@ -8,14 +8,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from loguru import logger
-
 from worker.backends.base import BackendOptions
 from worker.backends.local import loading
 from worker.backends.local.devices import first_line
 from worker.backends.local.engine import Engine, Generated, Outcome
 from worker.backends.local.sequence import Sequence
 from worker.errors import BackendUnavailable, ChatWorkerError, FatalError
+from worker.telemetry.logs import log_exception
 
 # Seconds to wait for the thread to end. Past these it is left behind, as a daemon.
 _STEP_TIMEOUT = 30.0
@@ -115,7 +114,7 @@ class EngineThread:
             self._post(self._fail, error)
         except BaseException as error:
             if isinstance(error, Exception):
-                logger.exception("The engine failed.")
+                log_exception("The engine failed", error)
             self._post(self._fail, FatalError(f"The engine failed: {first_line(error)}"))
         finally:
             self._post(self._ended.set)

@@ -28,11 +28,11 @@ _NAME = "Open-Assistant server"
 _MAX_FRAME_BYTES = 64 * 2**20
 
 
-class _Disconnected(Exception):
+class Disconnected(Exception):
     """Trying again may help. The message completes "The server ..."."""
 
 
-class _Dropped(_Disconnected):
+class _Dropped(Disconnected):
     """A connection that had been working ended, so the backoff starts over."""
 
 
@@ -176,7 +176,7 @@ class OasstCoordinator:
                     try:
                         socket = await self._connect()
                         await self._serve(socket, handshake)
-                    except _Disconnected as error:
+                    except Disconnected as error:
                         problem = str(error)
                         if self._draining:
                             logger.warning("{} {}", self._server, problem)
@@ -217,7 +217,7 @@ class OasstCoordinator:
         except (OSError, WebSocketException) as error:
             problem, may_pass = f"cannot be reached ({type(error).__name__})", True
         if may_pass or self._has_worked:
-            raise _Disconnected(problem)
+            raise Disconnected(problem)
         raise ConfigError(f"{self._server} {problem}: check --coordinator (BACKEND_URL).")
 
     async def _serve(self, socket: ClientConnection, handshake: str) -> None:
@@ -248,10 +248,10 @@ class OasstCoordinator:
 
         match ending:
             case Ending.LOST:
-                failure = _Dropped if connection.accepted else _Disconnected
+                failure = _Dropped if connection.accepted else Disconnected
                 raise failure(f"closed the connection (code {socket.close_code})")
             case Ending.WRONG_KEY if self._has_worked and self._reconnect:
-                raise _Disconnected("refused a key that it took before")
+                raise Disconnected("refused a key that it took before")
             case Ending.WRONG_KEY:
                 raise ConfigError(f"{self._server} refused the key: check --coordinator-key (API_KEY).")
             case Ending.WRONG_VERSION:

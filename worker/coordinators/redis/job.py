@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from worker.coordinators.base import Interruption, Job
 from worker.coordinators.redis.writer import Lease, LogWriter
 from worker.errors import JobLost
-from worker.protocol import Event, Final, TokenResponse, ToolCallResponse, ToolResultResponse, WorkRequest
+from worker.protocol import (
+    Event,
+    Final,
+    ReasoningResponse,
+    TokenResponse,
+    ToolCallResponse,
+    ToolResultResponse,
+    WorkRequest,
+)
 
 MOST_UNSTORED_EVENTS = 1024
 
@@ -21,21 +29,27 @@ class RedisJob(Job):
         self.history = history
         self._lease = lease
         self._writer = writer
-        self._has_shown_text = False
+        self._kinds_shown: set[str] = set()
 
     async def send(self, event: Event) -> None:
         lease = self._lease
         if not lease.is_open:
             return
         lease.add(event)
-        first_text = False
         if isinstance(event, TokenResponse):
             self._writer.tokens += event.generated
-            first_text = not self._has_shown_text and bool(event.text)
-            self._has_shown_text |= first_text
-        self._writer.schedule(lease, urgent=first_text or isinstance(event, Final))
+        self._writer.schedule(lease, urgent=self._is_awaited(event))
         if lease.length - lease.stored > MOST_UNSTORED_EVENTS:
             await lease.wait_until(lambda: lease.length - lease.stored <= MOST_UNSTORED_EVENTS)
+
+    def _is_awaited(self, event: Event) -> bool:
+        """The first reasoning, the first text and the end go out without waiting for other writes."""
+        if event.type in self._kinds_shown:
+            return False
+        if isinstance(event, TokenResponse | ReasoningResponse) and event.text:
+            self._kinds_shown.add(event.type)
+            return True
+        return isinstance(event, Final)
 
     async def commit(self, event: Event) -> None:
         lease = self._lease

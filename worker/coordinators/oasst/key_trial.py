@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from websockets.exceptions import ConnectionClosed
 
-from worker.coordinators.oasst import MODEL_CONFIGS, OasstCoordinator
-from worker.coordinators.oasst.coordinator import PROTOCOL_VERSION, _Disconnected
+from worker.coordinators.oasst.coordinator import PROTOCOL_VERSION, Disconnected, OasstCoordinator
+from worker.coordinators.oasst.model_configs import MODEL_CONFIGS
 from worker.errors import ConfigError
 
 REFUSAL_WAIT = 2.0
@@ -24,7 +24,7 @@ class KeyTrial(OasstCoordinator):
         """Raises `ConfigError`. Nothing confirms a good key, so a short silence counts as consent."""
         try:
             socket = await self._connect()
-        except _Disconnected as problem:
+        except Disconnected as problem:
             raise ConfigError(f"{self._server} {problem}: check --coordinator (BACKEND_URL).") from None
         try:
             frame = None
