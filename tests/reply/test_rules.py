@@ -1,6 +1,7 @@
 """The rules of a reply, on one worker."""
 
 import asyncio
+import gc
 from dataclasses import replace
 
 import pytest
@@ -280,3 +281,16 @@ async def test_truncate_is_named_as_dropped_where_the_server_writes_the_prompt()
         request(truncate=3), Script(WORDS, input="messages"), template=ChatTemplate(plain(SMOLLM))
     )
     assert job.final.dropped_options == ("truncate",)
+
+
+async def test_a_reply_leaves_nothing_for_the_garbage_collector():
+    """With a thousand replies open, each collection pauses all of them for a tenth of a second."""
+    await answer(request(), Script(WORDS))
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(100):
+            await answer(request(), Script(WORDS))
+        assert gc.collect() < 100
+    finally:
+        gc.enable()

@@ -19,28 +19,29 @@ class Watchdog:
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         """Raises `BackendTimeout` out of its block."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def look() -> None:
-            nonlocal timer
-            waited = 0 if self.waiting_since is None else monotonic() - self.waiting_since
-            left = (self._stall if self.has_begun else self._first_token) - waited
-            if left > 0:
-                timer = loop.call_later(min(left, self._stall), look)
-            else:
-                alarm.reschedule(loop.time())
-
         try:
             async with asyncio.timeout(None) as alarm:
-                timer = loop.call_later(min(self._first_token, self._stall), look)
+                self._look_after(self._first_token, alarm)
                 try:
                     yield
                 finally:
-                    timer.cancel()
+                    self._timer.cancel()
         except TimeoutError:
             if not alarm.expired():
                 raise BackendTimeout("The backend timed out.") from None
             if self.has_begun:
                 raise BackendTimeout(f"The backend sent nothing for {self._stall:g} s.") from None
             raise BackendTimeout(f"The backend sent no first token within {self._first_token:g} s.") from None
+
+    # Not closures: one that names itself is a cycle, which only the garbage collector can free.
+
+    def _look_after(self, seconds: float, alarm: asyncio.Timeout) -> None:
+        self._timer = asyncio.get_running_loop().call_later(min(seconds, self._stall), self._look, alarm)
+
+    def _look(self, alarm: asyncio.Timeout) -> None:
+        waited = 0 if self.waiting_since is None else monotonic() - self.waiting_since
+        left = (self._stall if self.has_begun else self._first_token) - waited
+        if left > 0:
+            self._look_after(left, alarm)
+        else:
+            alarm.reschedule(asyncio.get_running_loop().time())
