@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from hiredis import pack_command
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool
+from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
 
 from worker.coordinators.redis.address import Endpoint
@@ -42,18 +42,20 @@ class Node:
             "socket_connect_timeout": CONNECT_TIMEOUT,
             **options,
             **({"host": host, "port": port, "socket_keepalive": True} if port else {}),
-            "max_connections": POOL_SIZE,
             "protocol": 2,
             "decode_responses": False,
             # `execute` times the whole exchange. redis-py would add a task for every write.
             "socket_timeout": None,
-            "timeout": None,
         }
         self.endpoint = endpoint
         self.info: dict[str, str] = {}
         self.takes_flags = True
-        self._pool = BlockingConnectionPool(**settings)
-        self._subscriptions: set[AbstractConnection] = set()
+        # It only makes and checks connections. Handing one back to it safely takes three turns of the
+        # event loop, which on a busy worker is longer than the exchange.
+        self._maker = ConnectionPool(**settings)
+        self._connections: set[AbstractConnection] = set()
+        self._idle: list[AbstractConnection] = []
+        self._exchanges = asyncio.Semaphore(POOL_SIZE)
         self._replica_seen = -math.inf
         self._closed = False
 
@@ -89,8 +91,7 @@ class Node:
         self, subscribe: Command, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
     ) -> NoReturn:
         """Deliver messages until the connection fails, which raises `QueueUnavailable`."""
-        connection = self._pool.make_connection()
-        self._subscriptions.add(connection)
+        connection = self._new_connection()
         try:
             with self._translated():
                 async with asyncio.timeout(COMMAND_TIMEOUT):
@@ -110,21 +111,26 @@ class Node:
                         on_subscribed()
                 raise QueueUnavailable("The subscription to Redis ended.")
         finally:
-            self._subscriptions.discard(connection)
+            self._connections.discard(connection)
             await connection.disconnect(nowait=True)
 
     async def close(self) -> None:
         self._closed = True
-        for connection in list(self._subscriptions):
-            await connection.disconnect(nowait=True)
-        with suppress(exceptions.RedisError, OSError):  # it was broken already
-            await self._pool.disconnect()
+        for connection in list(self._connections):
+            with suppress(exceptions.RedisError, OSError):  # it was broken already
+                await connection.disconnect(nowait=connection not in self._idle)
+
+    def _new_connection(self) -> AbstractConnection:
+        connection: AbstractConnection = self._maker.make_connection()
+        self._connections.add(connection)
+        return connection
 
     async def _exchange(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         with self._translated():
-            async with asyncio.timeout(timeout):
-                connection = await self._pool.get_connection()
+            async with asyncio.timeout(timeout), self._exchanges:
+                connection = self._idle.pop() if self._idle else self._new_connection()
                 try:
+                    await self._maker.ensure_connection(connection)
                     # redis-py would first convert each argument in Python, at a tenth of a relay's CPU time.
                     packed = [pack_command(tuple(command)) for command in commands]  # type: ignore[arg-type]
                     await connection.send_packed_command(packed)
@@ -136,7 +142,8 @@ class Node:
                 finally:
                     if self._closed:
                         await connection.disconnect(nowait=True)
-                    await asyncio.shield(self._pool.release(connection))
+                    else:
+                        self._idle.append(connection)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from worker.errors import QueueUnavailable
 from worker.protocol import Event, Final, encode_event
 
 GATHER_TIME = 0.01
-"""The least time between two writes, unless one is urgent."""
+"""The least time between the starts of two writes, unless one is urgent."""
 ENTRIES_PER_WRITE = 4096
 _FENCED, _CLOSED = -1, -2
 
@@ -105,12 +105,13 @@ class LogWriter:
             self.schedule(lease, urgent=True)
 
     async def run(self) -> NoReturn:
-        delays = retry_delays()
+        loop, delays = asyncio.get_running_loop(), retry_delays()
         while True:
             await self._any_pending.wait()
             self._any_pending.clear()
             self._urgent.clear()
             leases, self._pending = [lease for lease in self._pending if not lease.closed], {}
+            next_write = loop.time() + GATHER_TIME
             try:
                 await self._write(leases)
                 delays = retry_delays()
@@ -118,9 +119,10 @@ class LogWriter:
                 for lease in leases:
                     self.schedule(lease, urgent=True)
                 await asyncio.sleep(next(delays))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(GATHER_TIME):
-                    await self._urgent.wait()
+            if loop.time() < next_write:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(next_write):
+                        await self._urgent.wait()
 
     async def _write(self, leases: list[Lease]) -> None:
         if not leases:
