@@ -96,10 +96,11 @@ class Run(NamedTuple):
 
 
 def foreign_cpu_seconds() -> float:
-    """A running total of the CPU time that is not of this process or its children."""
+    """A running total of the CPU time that is not of this process or its children, a hypervisor's too."""
     ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
     machine = psutil.cpu_times()
-    return machine.user + machine.nice + machine.system - sum(sum(each.cpu_times()[:2]) for each in ours)
+    busy = machine.user + machine.nice + machine.system + getattr(machine, "steal", 0)
+    return busy - sum(sum(each.cpu_times()[:2]) for each in ours)
 
 
 async def run(contender: Contender, prompts: list[Prompt], new_tokens: int, gap: float = 0.0) -> Run:

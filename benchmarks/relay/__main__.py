@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from time import monotonic
 
+import psutil
 import uvloop
 
 from benchmarks.relay import contenders
@@ -73,7 +74,9 @@ async def thousand(
         )
         await asyncio.sleep(life)
         began, before = monotonic(), relay.cpu_seconds()
+        psutil.cpu_times_percent()
         await asyncio.sleep(hold)
+        stolen = getattr(psutil.cpu_times_percent(), "steal", 0)
         cores, memory = (relay.cpu_seconds() - before) / hold, relay.process.memory_info().rss
         times = itertools.chain(*await readers)
         cuts = statistics.quantiles([read - sent for sent, read in times if 0 < sent - began < hold], n=100)
@@ -81,6 +84,7 @@ async def thousand(
     print(
         f"{streams} streams of {tokens} tokens at {TOKENS_PER_SECOND} a second: {cores:.2f} cores, "
         f"{memory / MEGABYTE:.0f} MB, {cuts[49] * 1e3:.0f} ms added at p50, {cuts[98] * 1e3:.0f} ms at p99"
+        f" (the hypervisor took {stolen:.0f}% of the CPU time)"
     )
 
 
