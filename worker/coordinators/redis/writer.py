@@ -13,8 +13,9 @@ from worker.coordinators.redis.servers import Servers, retry_delays
 from worker.errors import QueueUnavailable
 from worker.protocol import Event, Final, encode_event
 
-GATHER_TIME = 0.01
-"""The least time between the starts of two writes, unless one is urgent."""
+GATHER_TIME = 0.02
+"""The least time between the starts of two writes, unless one is urgent. It is about one frame of a
+screen. At half of it, a local engine that shares its cores with Redis and the reader is a tenth slower."""
 ENTRIES_PER_WRITE = 4096
 _FENCED, _CLOSED = -1, -2
 
