@@ -239,12 +239,15 @@ class RedisCluster(_Deployment):
 
     def add_replica(self, master):
         replica = self._stack.enter_context(RedisServer(*self._SETTINGS))
-        _meet(replica, master)
+        # Gossip is not enough: a replica that knows only its master when that dies keeps the cluster down.
+        for server in self.servers:
+            _meet(replica, server)
         wait_for(lambda: replica.call("CLUSTER", "REPLICATE", master.call("CLUSTER", "MYID")))
         wait_for(lambda: master.info("replication").get("slave0", {}).get("state") == "online")
         wait_for(
             lambda: all(f":{replica.port}@" in server.call("CLUSTER", "NODES") for server in self.servers)
         )
+        wait_for(lambda: "cluster_state:ok" in replica.call("CLUSTER", "INFO"))
         return replica
 
     def _start(self, enter):
