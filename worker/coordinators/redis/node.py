@@ -167,7 +167,7 @@ class Node:
             if "unexpected symbol near '#'" in str(error):
                 self.takes_flags = False
                 raise FlagsRefused("Redis does not take a script's flags.") from error
-            raise QueueUnavailable(f"Redis is unavailable: {error}") from error
+            raise QueueUnavailable(f"Redis is unavailable: {str(error).rstrip('.')}.") from error
         except (AttributeError, RuntimeError) as error:
             if not self._closed:
                 raise
