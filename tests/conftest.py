@@ -5,6 +5,7 @@ from hypothesis import settings
 from loguru import logger
 
 from tests.support import recordings
+from tests.support.redis_servers import RedisServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,6 +21,12 @@ def pytest_runtest_makereport(item):
             report.outcome = "failed"
             report.longrepr = f"CI allows no skip here. {reason}"
     return report
+
+
+@pytest.fixture
+def redis():
+    with RedisServer() as server:
+        yield server
 
 
 @pytest.fixture

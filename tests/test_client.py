@@ -4,21 +4,13 @@ import asyncio
 
 import pytest
 
-from tests.support.redis_servers import RedisServer
 from tests.support.waiting import soon, until
 from worker import Client
 from worker.errors import InvalidRequest, QueueUnavailable, ReplyNotFound
 
 
-@pytest.fixture(scope="module")
-def redis():
-    with RedisServer() as server:
-        yield server
-
-
 @pytest.fixture
 async def client(redis):
-    redis.call("FLUSHALL")
     async with Client(redis.url) as client:
         yield client
 

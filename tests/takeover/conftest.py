@@ -1,15 +1,8 @@
 import pytest
 
-from tests.support.redis_servers import RedisServer
 from tests.support.tgi_server import TgiServer
 from tests.support.waiting import SECOND
 from tests.takeover.fleet import Fleet, on_tgi
-
-
-@pytest.fixture
-def redis():
-    with RedisServer() as server:
-        yield server
 
 
 @pytest.fixture
