@@ -2,21 +2,24 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Background:
     """Unlike a `TaskGroup`, it never cancels the owner's caller, nor wraps that caller's errors."""
 
-    def __init__(self, on_failure: Callable[[], None]) -> None:
+    def __init__(self, on_failure: Callable[[], None] = lambda: None) -> None:
         self.failure: BaseException | None = None
         self._on_failure = on_failure
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._note_end)
+        return task
 
     def raise_failure(self) -> None:
         """Raise what the first failed task raised."""

@@ -35,6 +35,7 @@ from worker.errors import (
     did_you_mean,
 )
 from worker.protocol import (
+    OPTION_NAMES,
     ErrorResponse,
     Event,
     Final,
@@ -42,13 +43,11 @@ from worker.protocol import (
     Message,
     Name,
     SamplingParameters,
-    WorkParameters,
     WorkRequest,
 )
 from worker.telemetry.traces import trace_headers
 
 HIGHEST_PRIORITY = 100
-_OPTIONS = frozenset({*SamplingParameters.model_fields, *WorkParameters.model_fields})
 
 
 class _Placement(BaseModel):
@@ -118,9 +117,9 @@ class Client:
         `max_open` replies waiting or running for this model. `trace` is W3C headers, by default
         those of the current span.
         """
-        if unknown := options.keys() - _OPTIONS:
+        if unknown := options.keys() - OPTION_NAMES:
             name = min(unknown)[:64]
-            advice = did_you_mean(name, {*_OPTIONS, *inspect.signature(self.submit).parameters})
+            advice = did_you_mean(name, {*OPTION_NAMES, *inspect.signature(self.submit).parameters})
             raise InvalidRequest(f"{name}: there is no such option{advice}")
         sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
         try:

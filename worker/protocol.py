@@ -150,6 +150,8 @@ class WorkParameters(GenerationControls):
     """What happens to a last message, or a raw prompt, that is too long by itself."""
 
 
+OPTION_NAMES = frozenset({*SamplingParameters.model_fields, *WorkParameters.model_fields})
+
 Input = Annotated[
     Annotated[Text, Field(min_length=1), Tag("<prompt>")]
     | Annotated[list[Message], Field(min_length=1), Tag("<chat>")],

@@ -12,15 +12,13 @@ from pydantic_core import from_json
 
 from worker.errors import InvalidRequest, did_you_mean
 from worker.gateway.options import DEEPEST_NESTING, MOST_COPIES, MOST_JSON_FIELDS, MOST_JSON_VALUES
-from worker.protocol import Name, SamplingParameters, WorkParameters
+from worker.protocol import OPTION_NAMES, Name, WorkParameters
 
 Json = dict[str, Any]
 Copies = Annotated[int, Field(ge=1, le=MOST_COPIES)]
 
 # Routes ask for the prompt's tokens in their own way, and only for a prompt that the caller wrote.
-OPTIONS = frozenset({*SamplingParameters.model_fields, *WorkParameters.model_fields}) - {
-    *("sampling_parameters", "prompt_logprobs")
-}
+OPTIONS = OPTION_NAMES - {"sampling_parameters", "prompt_logprobs"}
 _OUR_FIELD = re.compile(r"(^|; )(?:parameters\.)?(?:sampling_parameters\.)?(\w+)(?=[.:])")
 
 

@@ -1,6 +1,5 @@
 """API keys, and what their holders may do. No I/O."""
 
-import difflib
 import hashlib
 import hmac
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from worker.client import HIGHEST_PRIORITY
-from worker.errors import ConfigError, describe_validation
+from worker.errors import ConfigError, describe_validation, did_you_mean
 from worker.protocol import Name
 
 SHORTEST_KEY = 16
@@ -102,8 +101,8 @@ def _with_known_names(table: Mapping[str, Any], names: Collection[str], place: s
         if name in known:
             raise ConfigError(f"{place}: {name} is given twice.")
         if name not in names:
-            if nearest := difflib.get_close_matches(name, names, n=1):
-                raise ConfigError(f"{place}: {written} is not a setting. Did you mean {nearest[0]}?")
+            if advice := did_you_mean(name, names):
+                raise ConfigError(f"{place}: {written} is not a setting{advice}")
             # What resembles no name may be a secret, written where a name belongs.
             raise ConfigError(f"{place} has an unknown setting. It may have: {', '.join(names)}.")
         known[name] = value

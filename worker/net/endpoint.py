@@ -10,7 +10,7 @@ from yarl import URL
 from worker.errors import ConfigError
 
 _LONGEST_QUOTE = 400
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OUR_HEADERS = ("connection", "content-length", "content-type", "transfer-encoding", "upgrade")
 # A word that is not the name in a `name=value`.
 _VALUE = re.compile(r'[^\s;,="]++(?!=[^\s;,=])')
@@ -51,7 +51,7 @@ def header_value(key: str, *, name: str) -> str:
 def _checked_headers(headers: Mapping[str, str], *, name: str) -> dict[str, str]:
     for header, value in headers.items():
         # Not even the name is repeated: in a mistyped setting it may be the secret.
-        if not (_HEADER_NAME.fullmatch(header) and value.isascii() and value.strip().isprintable()):
+        if not (HEADER_NAME.fullmatch(header) and value.isascii() and value.strip().isprintable()):
             raise ConfigError(f"A header for the {name} holds a character that HTTP cannot carry.")
         if header.lower() in _OUR_HEADERS:
             raise ConfigError(f"The header {header} cannot be set for the {name}.")

@@ -11,12 +11,10 @@ from worker.errors import ConfigError
 @contextmanager
 def explain_loading(name: str, *also: type[Exception]) -> Iterator[None]:
     """Raise `ConfigError` for whatever keeps the hub id or folder `name` from loading."""
-    explained = (OSError, ValueError, ImportError, errors.HfHubHTTPError, *also)
+    explained: tuple[type[Exception], ...] = (OSError, ValueError, ImportError, errors.HfHubHTTPError, *also)
     try:
         yield
-    except Exception as error:
-        if not isinstance(error, explained):
-            raise
+    except explained as error:
         raise ConfigError(f"Cannot load {name!r}: {_reason(name, error)}") from error
 
 

@@ -22,6 +22,8 @@ from worker.errors import ConfigError, FatalError
 from worker.net.endpoint import header_value, parse_url, printable
 
 PROTOCOL_VERSION = "1"
+WRONG_KEY = "refused the key: check --coordinator-key (API_KEY)"
+WRONG_VERSION = f"does not speak protocol version {PROTOCOL_VERSION}: upgrade this worker"
 _ROUTE = "/workers/work"
 _NAME = "Open-Assistant server"
 # A frame holds a whole thread, and refusing one would close the socket under every other reply.
@@ -253,8 +255,6 @@ class OasstCoordinator:
             case Ending.WRONG_KEY if self._has_worked and self._reconnect:
                 raise Disconnected("refused a key that it took before")
             case Ending.WRONG_KEY:
-                raise ConfigError(f"{self._server} refused the key: check --coordinator-key (API_KEY).")
+                raise ConfigError(f"{self._server} {WRONG_KEY}.")
             case Ending.WRONG_VERSION:
-                raise ConfigError(
-                    f"{self._server} does not speak protocol version {PROTOCOL_VERSION}: upgrade this worker."
-                )
+                raise ConfigError(f"{self._server} {WRONG_VERSION}.")

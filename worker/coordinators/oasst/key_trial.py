@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from websockets.exceptions import ConnectionClosed
 
-from worker.coordinators.oasst.coordinator import PROTOCOL_VERSION, Disconnected, OasstCoordinator
+from worker.coordinators.oasst.coordinator import WRONG_KEY, WRONG_VERSION, Disconnected, OasstCoordinator
 from worker.coordinators.oasst.model_configs import MODEL_CONFIGS
 from worker.errors import ConfigError
 
@@ -37,9 +37,9 @@ class KeyTrial(OasstCoordinator):
             socket.transport.abort()  # After a refusal the server answers no close frame.
         match frame:
             case {"request_type": "wrong_api_key"}:
-                refusal = "refused the key: check --coordinator-key (API_KEY)"
+                refusal = WRONG_KEY
             case {"request_type": "upgrade_protocol"}:
-                refusal = f"does not speak protocol version {PROTOCOL_VERSION}: upgrade this worker"
+                refusal = WRONG_VERSION
             case _:
                 refusal = "did not wait for a handshake: check --coordinator (BACKEND_URL)"
         raise ConfigError(f"{self._server} {refusal}.")

@@ -9,6 +9,7 @@ from typing import Self
 from loguru import logger
 from yarl import URL
 
+from worker.background import Background
 from worker.errors import ToolError
 from worker.net.endpoint import printable
 from worker.plugins.base import Tool
@@ -44,15 +45,13 @@ class Discovery:
     def __init__(self, web: Web) -> None:
         self._web = web
         self._cache: dict[str, _Cached] = {}
-        self._running: set[asyncio.Task[Sequence[Tool] | None]] = set()
+        self._background = Background()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        await self._background.stop()
 
     async def __call__(self, urls: Sequence[str]) -> list[Sequence[Tool] | None]:
         # Shielded, since other replies may be waiting for the same description.
@@ -61,9 +60,7 @@ class Discovery:
     def _loading(self, url: str) -> asyncio.Task[Sequence[Tool] | None]:
         cached = self._cache.pop(url, None)
         if cached is None or cached.is_stale:
-            cached = _Cached(asyncio.create_task(self._load(url)), time.monotonic())
-            self._running.add(cached.loading)
-            cached.loading.add_done_callback(self._running.discard)
+            cached = _Cached(self._background.start(self._load(url)), time.monotonic())
         self._cache[url] = cached  # The end of the dict is the most recently used.
         if len(self._cache) > MOST_CACHED:
             del self._cache[next(iter(self._cache))]

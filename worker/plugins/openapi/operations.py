@@ -9,6 +9,7 @@ from typing import Any
 from yarl import URL
 
 from worker.errors import ToolError
+from worker.net.endpoint import HEADER_NAME
 from worker.plugins.marks import as_tool_name, unused_name
 from worker.plugins.openapi.schemas import LONGEST_NOTE, Node, References, SchemaWriter, TooLarge, Unusable
 from worker.plugins.openapi.web import join
@@ -24,7 +25,6 @@ PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 
 _METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace")
 _JSON = re.compile(r"application/([\w.-]+\+)?json", re.ASCII)
-_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NOT_FOR_A_MODEL = re.compile(
     r"accept(-encoding)?|authorization|connection|content-(encoding|length|type)|cookie|expect|forwarded|host"
     r"|idempotency-key|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|x-forwarded-.*"
@@ -170,7 +170,7 @@ class OperationReader:
         required = place == "path" or node["required"].value is True
         if (place, name.lower()) in self._rules.supplied:
             return
-        if place == "header" and (_NOT_FOR_A_MODEL.fullmatch(name) or not _TOKEN.fullmatch(name)):
+        if place == "header" and (_NOT_FOR_A_MODEL.fullmatch(name) or not HEADER_NAME.fullmatch(name)):
             return
         if place not in ("path", "query", "header"):
             if required and ("header", "cookie") not in self._rules.supplied:
