@@ -51,6 +51,18 @@ def crash(path: str) -> None:
     os._exit(1)
 
 
+@server.tool()
+def by_address(name: str) -> None: ...
+
+
+# Valid, but a reply follows only the references that start with "#".
+server._tool_manager.get_tool("by_address").parameters |= {
+    "$id": "urn:example:tool",
+    "$defs": {"name": {"type": "string"}},
+    "properties": {"name": {"$ref": "urn:example:tool#/$defs/name"}},
+}
+
+
 class NumberedEvents(EventStore):
     """With ids on its events, a client tries to resume a stream that breaks."""
 

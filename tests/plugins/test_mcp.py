@@ -63,6 +63,11 @@ async def test_a_model_uses_a_real_server(transport):
     assert "Not today." in refused
 
 
+async def test_a_tool_whose_schema_a_reply_would_refuse_is_left_out_at_start(logs):
+    assert (await run_reply(STDIO, call("add", a=2, b=3), "5.")).results == ["5"]
+    assert any("leaves out by_address" in line for line in logs)
+
+
 async def test_a_stdio_server_is_started_again_and_ends_with_the_worker(tmp_path, monkeypatch, logs):
     monkeypatch.setenv("WORKERS_SECRET", "a")
     async with loaded(STDIO, {"env.ITS_OWN": "b"}) as toolbox:

@@ -247,7 +247,7 @@ def _tools(source: Source, server: _Server, listed: list[types.Tool]) -> list[To
             )
             check_schema(spec.parameters)
         except ValueError:
-            logger.warning("The plugin {} leaves out {}: its schema is not valid", source.name, tool.name)
+            logger.warning("The plugin {} leaves out {}: its schema cannot be used", source.name, tool.name)
         else:
             tools[spec.name] = _McpTool(spec, tool.name, server)
     return list(tools.values())

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import jsonschema_rs
 
+from worker.argument_check import ArgumentCheck
 from worker.plugins.base import Tool
 from worker.plugins.marks import as_tool_name
 from worker.plugins.sources import Source
@@ -27,6 +28,7 @@ def check_schema(schema: JsonObject) -> None:
         jsonschema_rs.validator_for(schema, retriever=refuse)
     except jsonschema_rs.ReferencingError as error:
         raise ValueError(str(error)) from None
+    ArgumentCheck(schema)  # A reply's own check refuses some valid schemas too.
 
 
 class RemoteOptions:

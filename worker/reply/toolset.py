@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from worker.argument_check import ArgumentCheck
 from worker.errors import InvalidRequest
 from worker.plugins.base import Tool
 from worker.protocol import NamedTool, ToolCall, ToolDefinition, UncheckedCall, WorkRequest, storable
-from worker.reply.schemas import ArgumentCheck
 
 MOST_CALLS_AT_ONCE = 16
 _LONGEST_PROBLEM = 400

@@ -4,6 +4,7 @@ Schemas come from callers, and a small one can make a validator work for hours. 
 against a relaxed copy, without references and with few patterns. It never refuses what the schema allows.
 """
 
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -32,15 +33,19 @@ class ArgumentCheck:
 
     def problem(self, arguments: JsonObject) -> str | None:
         try:
-            relaxed = _Relaxer(self._schema, MOST_PATTERNS).relax(self._schema)
-            validator = jsonschema_rs.Draft202012Validator(relaxed, pattern_options=_PATTERNS)
-        except ValueError:  # A pattern is too large, or needs backtracking.
-            validator = self._without_patterns
-        try:
-            validator.validate(arguments)
+            self._validator.validate(arguments)
         except jsonschema_rs.ValidationError as error:
             return f"Invalid {'.'.join(map(str, error.instance_path)) or 'arguments'}: {error.message}"
         return None
+
+    @cached_property
+    def _validator(self) -> jsonschema_rs.Draft202012Validator:
+        """Patterns are costly to compile, and most tools are never called."""
+        try:
+            relaxed = _Relaxer(self._schema, MOST_PATTERNS).relax(self._schema)
+            return jsonschema_rs.Draft202012Validator(relaxed, pattern_options=_PATTERNS)
+        except ValueError:  # A pattern is too large, or needs backtracking.
+            return self._without_patterns
 
 
 class _Relaxer:

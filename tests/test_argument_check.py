@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from worker.reply.schemas import ArgumentCheck
+from worker.argument_check import ArgumentCheck
 
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 3, "", "a", "bb"]),
