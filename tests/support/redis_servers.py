@@ -201,8 +201,7 @@ class RedisSentinel(_Deployment):
         self.wait_for_replica()
 
     def wait_for_replica(self):
-        wait_for(lambda: self.replica.info("replication").get("master_link_status") == "up")
-        wait_for(lambda: self.master.info("replication").get("slave0", {}).get("state") == "online")
+        _wait_for_sync(self.master, self.replica)
 
     def _start(self, enter):
         master = enter(RedisServer(aof=self._aof))
@@ -243,7 +242,7 @@ class RedisCluster(_Deployment):
         for server in self.servers:
             _meet(replica, server)
         wait_for(lambda: replica.call("CLUSTER", "REPLICATE", master.call("CLUSTER", "MYID")))
-        wait_for(lambda: master.info("replication").get("slave0", {}).get("state") == "online")
+        _wait_for_sync(master, replica)
         wait_for(
             lambda: all(f":{replica.port}@" in server.call("CLUSTER", "NODES") for server in self.servers)
         )
@@ -259,6 +258,12 @@ class RedisCluster(_Deployment):
         for server in self.servers[1:]:
             _meet(server, self.servers[0])
         wait_for(lambda: all("cluster_state:ok" in server.call("CLUSTER", "INFO") for server in self.servers))
+
+
+def _wait_for_sync(master, replica):
+    """A master calls its replica online once the data is sent, which is before it is loaded."""
+    wait_for(lambda: replica.info("replication").get("master_link_status") == "up")
+    wait_for(lambda: master.info("replication").get("slave0", {}).get("state") == "online")
 
 
 def _meet(server, other):
