@@ -1,30 +1,42 @@
-"""What users can write against, a line each. `python -m tests.compatibility.surface` pins what is new."""
+"""What users can write against, a line each. `python -m tests.compatibility.surface` pins what is new.
+
+A name is looked up by importing the path that users write, so it may move if that path still leads to it.
+"""
 
 import inspect
 import re
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import get_args
 
 import worker
 from tests.docs.settings_page import commands
-from worker import client, errors, interface, protocol
-from worker.backends import base, registry
-from worker.coordinators.redis import finished, status
+from worker import errors, protocol
 from worker.gateway.server import ROUTES
-from worker.testing import backend_contract, scripted
 
 PINNED = Path(__file__).with_name("surface.txt")
-_ELSEWHERE = [
-    *(protocol.WorkParameters, protocol.SamplingParameters, protocol.Usage, *get_args(protocol.Event)),
-    *(interface.GenerateStreamParameters, interface.GenerateStreamRequest, interface.GenerateStreamResponse),
-    *(interface.Token, interface.StreamDetails, interface.Capabilities, base.Backend, base.BackendOptions),
-    *(scripted.run_reply, scripted.call, scripted.ScriptedBackend),
-    *(protocol.ScoredToken, registry.create_backend, backend_contract.BackendContract),
-]
+_IMPORTED = {
+    "worker": worker.__all__,
+    "worker.protocol": [
+        *("WorkParameters", "SamplingParameters", "Usage", "ScoredToken"),
+        *(kind.__name__ for kind in get_args(protocol.Event)),
+    ],
+    "worker.interface": [
+        *("GenerateStreamParameters", "GenerateStreamRequest", "GenerateStreamResponse"),
+        *("Token", "StreamDetails", "Capabilities"),
+    ],
+    "worker.backends.base": ["Backend", "BackendOptions"],
+    "worker.backends.registry": ["create_backend"],
+    "worker.testing.scripted": ["run_reply", "call", "ScriptedBackend"],
+    "worker.testing.backend_contract": ["BackendContract"],
+}
 # Users get these and never import them, so their fields are promised and their modules are not.
 _RESULTS = [
-    *(client.ReplyInfo, finished.FinishedReply, status.QueueStatus, status.WorkerStatus),
-    scripted.Transcript,
+    "worker.client.ReplyInfo",
+    "worker.client.FinishedReply",
+    "worker.client.QueueStatus",
+    "worker.coordinators.redis.status.WorkerStatus",
+    "worker.testing.scripted.Transcript",
 ]
 # Public by their spelling, but only for our own code. The dumps pin how events are stored.
 _NOT_PROMISED = re.compile(
@@ -51,16 +63,14 @@ def _describe(name, thing):
 
 
 def surface():
-    lines = {line for name in worker.__all__ for line in _describe(f"worker.{name}", getattr(worker, name))}
-    lines |= {
-        line for thing in _ELSEWHERE for line in _describe(f"{thing.__module__}.{thing.__name__}", thing)
-    }
+    paths = [f"{module}.{name}" for module, names in _IMPORTED.items() for name in names]
+    lines = {line for path in paths for line in _describe(path, resolve_name(path))}
     lines |= {
         f"error {name} {kind.code}"
         for name, kind in vars(errors).items()
         if inspect.isclass(kind) and issubclass(kind, errors.ChatWorkerError)
     }
-    lines |= {line for kind in _RESULTS for line in _describe(kind.__name__, kind)}
+    lines |= {line for kind in map(resolve_name, _RESULTS) for line in _describe(kind.__name__, kind)}
     lines |= {f"event {kind.type}" for kind in get_args(protocol.Event)}
     lines |= {
         f"flag {name} {flag}"
