@@ -12,7 +12,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class KernelHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        script = runpy.run_path(str(Path(self.root, "worker/backends/local/native/build.py")))
+        script = runpy.run_path(str(Path(self.root, "worker/engine/runners/native/build.py")))
         libraries, problems = script["build"](shlex.split(os.environ.get("CXX") or "c++"))
         for problem in problems:
             self.app.display_warning(f"Skipping a native kernel: {problem}")

@@ -22,9 +22,9 @@ import psutil
 from benchmarks import engine_contenders as contenders
 from benchmarks.engine_contenders import Contender, Prompt
 from benchmarks.engine_plot import Figure, plot
-from tests.support.models import SMOLLM
-from tests.support.redis_servers import RedisServer
-from worker.host import usable_cores
+from harness.models import SMOLLM
+from harness.redis_servers import RedisServer
+from worker._util.host import usable_cores
 from worker.prompting.tokenizer import load_tokenizer
 
 LLAMA, BATCHING, GENERATE = "llama-server", "transformers batching", "generate"

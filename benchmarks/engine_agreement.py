@@ -6,9 +6,9 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 
-from tests.backends.local import kernels
-from tests.support.models import SMOLLM
-from worker.backends.local.native import build
+from harness import kernels
+from harness.models import SMOLLM
+from worker.engine.runners.native import build
 from worker.prompting.tokenizer import load_tokenizer
 
 

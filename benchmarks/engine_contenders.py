@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import aiohttp
 import psutil
 
-from tests.support import processes
-from tests.support.gguf_model import write_gguf
-from tests.support.redis_servers import free_port
-from tests.support.waiting import until
+from harness import processes
+from harness.gguf_model import write_gguf
+from harness.redis_servers import free_port
+from harness.waiting import until
 from worker import Client
 from worker.protocol import TokenResponse
 
@@ -122,7 +122,7 @@ def _load(model: str, threads: int) -> Any:
     import torch
     import transformers
 
-    from worker.backends.local.devices import best_dtype
+    from worker.engine.devices import best_dtype
 
     torch.set_num_threads(threads)
     transformers.logging.disable_progress_bar()

@@ -15,10 +15,10 @@ from time import perf_counter
 import aiohttp
 import psutil
 
-from tests.gateway.stage import HI, events_of, gateway_process
-from tests.support.processes import worker
-from tests.support.redis_servers import RedisServer
-from tests.support.waiting import until
+from harness.gateway import HI, events_of, gateway_process
+from harness.processes import worker
+from harness.redis_servers import RedisServer
+from harness.waiting import until
 from worker import Client
 from worker.launch.process import run_async
 from worker.settings import Settings

@@ -17,7 +17,8 @@ from loguru import logger
 from tokenizers import Tokenizer, models
 
 from worker.backends.base import BackendOptions
-from worker.backends.local import LocalBackend, devices
+from worker.backends.local import LocalBackend
+from worker.engine import devices
 from worker.errors import ConfigError
 from worker.interface import GenerateStreamParameters, GenerateStreamRequest, Token
 

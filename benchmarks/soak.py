@@ -19,13 +19,13 @@ from time import monotonic
 import aiohttp
 import psutil
 
-from tests.gateway.stage import gateway_process
-from tests.support.models import SMOLLM
-from tests.support.processes import Process, worker
-from tests.support.redis_servers import RedisServer
-from tests.support.tgi_server import TgiServer, babble
-from tests.support.tool_scripts import call, pieces
-from tests.support.waiting import until
+from harness.gateway import gateway_process
+from harness.models import SMOLLM
+from harness.processes import Process, worker
+from harness.redis_servers import RedisServer
+from harness.tgi_server import TgiServer, babble
+from harness.tool_scripts import call, pieces
+from harness.waiting import until
 
 RELAY_USERS, ENGINE_USERS = 24, 2
 RETENTION = 10

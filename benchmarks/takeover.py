@@ -14,11 +14,11 @@ import statistics
 import sys
 from time import perf_counter
 
-from tests.support.processes import Process
-from tests.support.redis_servers import RedisServer
-from tests.support.tgi_server import TgiServer
-from tests.support.waiting import until
-from tests.takeover.fleet import Fleet, on_tgi
+from harness.fleet import Fleet, on_tgi
+from harness.processes import Process
+from harness.redis_servers import RedisServer
+from harness.tgi_server import TgiServer
+from harness.waiting import until
 from worker import Reply
 from worker.coordinators.redis.coordinator import DEFAULT_LEASE
 

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import settings
 from loguru import logger
 
+from harness.redis_servers import FakeRedisServer, RedisCluster, RedisSentinel, RedisServer
 from tests.support import recordings
-from tests.support.redis_servers import RedisServer
+from tests.support.queues import QueueRig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,3 +37,34 @@ def logs():
     sink = logger.add(lines.append, level="DEBUG", format="{level} {message}", diagnose=False)
     yield lines
     logger.remove(sink)
+
+
+DEPLOYMENTS = {
+    "standalone": RedisServer,
+    "fakeredis": FakeRedisServer,
+    "password": lambda: RedisServer(password="open-sesame"),
+    "tls": lambda: RedisServer(tls=True),
+    "sentinel": RedisSentinel,
+    "cluster": RedisCluster,
+}
+
+
+@pytest.fixture(scope="module", params=DEPLOYMENTS)
+def deployment(request):
+    with DEPLOYMENTS[request.param]() as redis:
+        yield redis
+
+
+@pytest.fixture
+async def anywhere(deployment):
+    """A queue on each kind of deployment in turn."""
+    async with QueueRig(deployment) as harness:
+        yield harness
+
+
+@pytest.fixture
+async def here():
+    """A queue on a server with AOF, which the test may harm."""
+    with RedisServer(aof=True) as redis:
+        async with QueueRig(redis) as harness:
+            yield harness

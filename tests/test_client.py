@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.support.waiting import soon, until
+from harness.waiting import soon, until
 from worker import Client
 from worker.errors import InvalidRequest, QueueUnavailable, ReplyNotFound
 

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from worker.client import Client, Reply
     from worker.errors import Refusal, ToolError
     from worker.plugins.base import CallContext
-    from worker.plugins.marks import hook, tool
+    from worker.plugins.decorators import hook, tool
     from worker.protocol import Message, ToolCall, WorkRequest
 
 __all__ = [
@@ -28,7 +28,7 @@ _HOMES = {
     "client": ("Client", "Reply"),
     "errors": ("Refusal", "ToolError"),
     "plugins.base": ("CallContext",),
-    "plugins.marks": ("hook", "tool"),
+    "plugins.decorators": ("hook", "tool"),
     "protocol": ("Message", "ToolCall", "WorkRequest"),
 }
 

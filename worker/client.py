@@ -8,22 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from worker.coordinators.redis import scripts
-from worker.coordinators.redis.address import RedisAddress
-from worker.coordinators.redis.finished import FinishedFeed, FinishedReply
-from worker.coordinators.redis.layout import (
-    DEFAULT_RETENTION,
-    DIRECTORY,
-    Queue,
-    digest,
-    milliseconds,
-    tool_set,
-)
-from worker.coordinators.redis.log import Cursor, LogState, shown_events
-from worker.coordinators.redis.node import Command
-from worker.coordinators.redis.reader import LogReader, check_replies, end_overdue, read_log
-from worker.coordinators.redis.servers import Servers, persistently
-from worker.coordinators.redis.status import QueueStatus, read_status
 from worker.errors import (
     IdempotencyConflict,
     InvalidRequest,
@@ -45,14 +29,31 @@ from worker.protocol import (
     SamplingParameters,
     WorkRequest,
 )
+from worker.queue import scripts
+from worker.queue.connection.address import RedisAddress
+from worker.queue.connection.node import Command
+from worker.queue.connection.servers import Servers, persistently
+from worker.queue.finished import FinishedFeed, FinishedReply
+from worker.queue.layout import (
+    DEFAULT_RETENTION,
+    DIRECTORY,
+    Queue,
+    digest,
+    milliseconds,
+    tool_set,
+)
+from worker.queue.log import Cursor, LogState, shown_events
+from worker.queue.reader import LogReader, check_replies, end_overdue, read_log
+from worker.queue.status import QueueStatus, read_status
 from worker.telemetry.traces import trace_headers
 
-HIGHEST_PRIORITY = 100
+MAX_PRIORITY = 100
+HIGHEST_PRIORITY = MAX_PRIORITY  # Its released name.
 
 
 class _Placement(BaseModel):
     model: Name
-    priority: int = Field(ge=-HIGHEST_PRIORITY, le=HIGHEST_PRIORITY)
+    priority: int = Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     deadline: Annotated[float, Field(gt=0, le=365 * 86400)] | None
     idempotency_key: Name | None
     max_open: Annotated[int, Field(ge=0)] | None
@@ -161,7 +162,7 @@ class Client:
                 digest(request.tenant),
                 tool_set(tools),
             ),
-            HIGHEST_PRIORITY + 1 - place.priority,
+            MAX_PRIORITY + 1 - place.priority,
             milliseconds(place.deadline) if place.deadline else 0,
             self._max_waiting,
             "any" if place.max_open is None else place.max_open,

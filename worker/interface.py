@@ -1,10 +1,12 @@
 """What a backend is asked, and what it answers."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from worker.protocol import (
     GenerationControls,
+    JsonObject,
     Message,
     SamplingParameters,
     ScoredToken,
@@ -163,3 +165,34 @@ class Capabilities:
     max_total_tokens: int | None = None
     adds_special_tokens: bool = False
     """Whether it tokenizes text with the tokenizer's own additions, such as a BOS."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions:
+    """The operator's settings. A `chat_worker.backends` entry point is called with these."""
+
+    model: str | None = None
+    revision: str | None = None
+    tokenizer: str | None = None
+    trust_remote_code: bool = False
+    max_context: int | None = None
+    concurrency: int = 16
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """`--backend-option NAME=VALUE`, for what only one kind of backend has. Refuse unknown names."""
+
+    urls: tuple[str, ...] = ()
+    route: str | None = None
+    """Replaces the path of the streaming route."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    extra: JsonObject = field(default_factory=dict)
+    """Sent with every request, under the job's own `extra`."""
+    key: str | None = field(default=None, repr=False)
+    basic_auth: tuple[str, str] | None = field(default=None, repr=False)
+
+    device: str = "auto"
+    dtype: str = "auto"
+    quantize: str | None = None
+    """`int8` or `nf4`."""
+    kv_memory: int | None = None
+    """In bytes. `None` sizes the cache from free memory."""
+    threads: int | None = None

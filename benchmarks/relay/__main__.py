@@ -16,8 +16,8 @@ import uvloop
 from benchmarks.relay import contenders
 from benchmarks.relay.contenders import MODEL
 from benchmarks.relay.token_server import TOKENS_PER_SECOND
-from tests.support.processes import ROOT
-from tests.support.redis_servers import RedisServer
+from harness.processes import ROOT
+from harness.redis_servers import RedisServer
 from worker import Client
 from worker.protocol import TokenResponse
 

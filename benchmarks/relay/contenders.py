@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import psutil
 from websockets.asyncio.server import ServerConnection, serve
 
-from tests.support.oasst_server import work_frame
-from tests.support.processes import worker
-from tests.support.redis_servers import RedisServer
+from harness.oasst_server import work_frame
+from harness.processes import worker
+from harness.redis_servers import RedisServer
 from worker import Client
 
 MODEL = "bench"

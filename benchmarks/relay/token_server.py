@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import uvloop
 
-from tests.support.models import SMOLLM
+from harness.models import SMOLLM
 
 TOKENS_PER_SECOND = 20
 _INFO = json.dumps({"model_id": SMOLLM, "version": "3.3.0", "max_total_tokens": 2**20}).encode()

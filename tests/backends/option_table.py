@@ -7,12 +7,12 @@ import asyncio
 import re
 from pathlib import Path
 
-from tests.support.models import DISTILGPT2
-from worker.backends import lightllm, tgi
+from harness.models import DISTILGPT2
 from worker.backends.base import BackendOptions
-from worker.backends.gradio import backend as gradio
-from worker.backends.openai.dialects import DIALECTS, declared_options
 from worker.backends.registry import create_backend
+from worker.backends.remote import lightllm, tgi
+from worker.backends.remote.gradio import backend as gradio
+from worker.backends.remote.openai.dialects import DIALECTS, declared_options
 from worker.protocol import GenerationControls, SamplingParameters
 
 PAGE = Path(__file__).parents[2] / "docs" / "backends.md"

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from tests.backends.asking import connect
-from tests.support.lightllm_server import LightLlmServer
-from tests.support.model_server import says
-from tests.support.models import DISTILGPT2
-from tests.support.openai_server import FLAVORS, OpenAiServer
-from tests.support.tgi_server import TgiServer
+from harness.lightllm_server import LightLlmServer
+from harness.model_server import says
+from harness.models import DISTILGPT2
+from harness.openai_server import FLAVORS, OpenAiServer
+from harness.tgi_server import TgiServer
+from tests.backends.helpers import connect
 from worker.backends.base import BackendOptions
 from worker.backends.registry import create_backend
 from worker.testing.backend_contract import BackendContract

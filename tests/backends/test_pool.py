@@ -3,11 +3,11 @@ from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
-from tests.backends.asking import chat, collect, request, text_of
-from tests.support.model_server import ErrorEvent, HttpError, Raw, Stall, sse
-from tests.support.openai_server import OpenAiServer
-from tests.support.tgi_server import TgiServer
-from tests.support.waiting import soon, until
+from harness.model_server import ErrorEvent, HttpError, Raw, Stall, sse
+from harness.openai_server import OpenAiServer
+from harness.tgi_server import TgiServer
+from harness.waiting import soon, until
+from tests.backends.helpers import chat, collect, request, text_of
 from worker.backends import pool as pool_module
 from worker.backends.base import BackendOptions
 from worker.backends.registry import create_backend
@@ -89,7 +89,7 @@ async def test_a_reply_goes_on_elsewhere_when_its_server_dies(pool, servers):
 
 
 async def test_a_failing_server_is_rested_and_comes_back_after_a_probe(pool, servers, monkeypatch):
-    monkeypatch.setattr(pool_module, "FIRST_REST", 0.01)
+    monkeypatch.setattr(pool_module, "FIRST_COOLDOWN_SECONDS", 0.01)
     home = await served_by(pool, servers, chat("Hi"))
     home.faults.append(ErrorEvent())
     with pytest.raises(StreamBroken):
@@ -186,7 +186,7 @@ async def _until_it_fails(pool):
 
 async def test_a_silent_server_does_not_hold_up_the_others(servers, monkeypatch):
     monkeypatch.setattr(pool_module, "ROLL_CALL_TIMEOUT", 0)
-    monkeypatch.setattr("worker.backends.remote.READY_TIMEOUT", 3600)
+    monkeypatch.setattr("worker.backends.remote.base.READY_TIMEOUT", 3600)
     silent = await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)
     urls = (f"http://127.0.0.1:{silent.sockets[0].getsockname()[1]}", servers[0].url)
     async with await soon(create_backend(None, BackendOptions(urls=urls))) as pool:

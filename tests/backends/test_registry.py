@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from tests.backends.asking import chat, collect
-from tests.support.lightllm_server import LightLlmServer
-from tests.support.openai_server import OpenAiServer
-from tests.support.tgi_server import TgiServer
+from harness.lightllm_server import LightLlmServer
+from harness.openai_server import OpenAiServer
+from harness.tgi_server import TgiServer
+from tests.backends.helpers import chat, collect
 from worker.backends.base import BackendOptions
 from worker.backends.registry import create_backend
 from worker.errors import BackendUnavailable, ConfigError
@@ -72,5 +72,10 @@ async def test_an_unknown_kind_is_refused_with_the_known_ones():
 def test_one_kind_loads_without_the_others_or_anything_heavy():
     code = "import sys, worker.backends.registry as r; r.load_kind('openai'); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "worker.backends.openai" in loaded
-    assert not loaded & {"torch", "transformers", "worker.backends.tgi", "worker.backends.gradio"}
+    assert "worker.backends.remote.openai" in loaded
+    assert not loaded & {
+        "torch",
+        "transformers",
+        "worker.backends.remote.tgi",
+        "worker.backends.remote.gradio",
+    }

@@ -5,15 +5,15 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from harness.lightllm_server import LightLlmServer
+from harness.model_server import Endless, ErrorEvent, Raw, says, sse
+from harness.models import SMOLLM
+from harness.openai_server import DONE, OpenAiServer
+from harness.processes import worker
+from harness.redis_servers import RedisServer
+from harness.tgi_server import TgiServer
+from harness.waiting import SECOND, soon, until
 from tests.support import peers, tokenizers
-from tests.support.lightllm_server import LightLlmServer
-from tests.support.model_server import Endless, ErrorEvent, Raw, says, sse
-from tests.support.models import SMOLLM
-from tests.support.openai_server import DONE, OpenAiServer
-from tests.support.processes import worker
-from tests.support.redis_servers import RedisServer
-from tests.support.tgi_server import TgiServer
-from tests.support.waiting import SECOND, soon, until
 from worker import Client
 from worker.errors import ReplyFailed
 
@@ -56,8 +56,8 @@ async def test_a_hosted_api_with_no_tokenizer():
     def chunk(finish_reason=None, **delta):
         return sse({"choices": [{"delta": delta, "finish_reason": finish_reason}]})
 
-    patience = {"first_token_timeout": SECOND, "retry_timeout": 0.01}
-    async with OpenAiServer(flavor="openai") as server, worker_for(server.url, **patience) as ask:
+    timeouts = {"first_token_timeout": SECOND, "retry_timeout": 0.01}
+    async with OpenAiServer(flavor="openai") as server, worker_for(server.url, **timeouts) as ask:
         whole = (await ask()).text
         call = {"index": 0, "function": {"name": "clock", "arguments": "{}"}}
         server.faults.append(Raw(chunk(reasoning="Hm.") + chunk("tool_calls", tool_calls=[call]) + DONE))

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from redis import Redis
 
-from tests.support.processes import worker
-from tests.support.redis_servers import RedisServer
+from harness.processes import worker
+from harness.redis_servers import RedisServer
 from worker import Client
 from worker.coordinators.redis.coordinator import RedisCoordinator
-from worker.coordinators.redis.layout import FORMAT
 from worker.protocol import (
     AttemptStarted,
     Message,
@@ -25,7 +24,8 @@ from worker.protocol import (
     ToolResultResponse,
     UncheckedCall,
 )
-from worker.tally import Tally
+from worker.protocol.state import ReplyState
+from worker.queue.layout import FORMAT
 
 FOLDER = Path(__file__).parent
 HI = [{"role": "user", "content": "Hi 🙂"}]
@@ -76,7 +76,7 @@ def every_kind_of_event(reply_id):
         (TokenResponse, {"text": "42 🙂", "token_id": 5, "log_prob": -0.25, "top_tokens": scored}),
     ]
     events = [kind(request_id=reply_id, **fields) for kind, fields in made]
-    return [*events, Tally(reply_id, events).success("eos_token")]
+    return [*events, ReplyState(reply_id, events).success("eos_token")]
 
 
 async def fill(url):

@@ -35,7 +35,7 @@ _RESULTS = [
     "worker.client.ReplyInfo",
     "worker.client.FinishedReply",
     "worker.client.QueueStatus",
-    "worker.coordinators.redis.status.WorkerStatus",
+    "worker.queue.status.WorkerStatus",
     "worker.testing.scripted.Transcript",
 ]
 # Public by their spelling, but only for our own code. The dumps pin how events are stored.

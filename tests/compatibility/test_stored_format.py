@@ -5,13 +5,13 @@ from contextlib import aclosing
 
 import pytest
 
+from harness.processes import worker
+from harness.redis_servers import RedisServer
+from harness.waiting import soon
 from tests.compatibility.dumps import FOLDER, HI, LOREM, SEED, every_kind_of_event, restore
-from tests.support.processes import worker
-from tests.support.redis_servers import RedisServer
-from tests.support.waiting import soon
 from worker import Client
-from worker.coordinators.redis.layout import FORMAT
 from worker.protocol import AttemptStarted, Usage
+from worker.queue.layout import FORMAT
 
 
 def test_this_format_has_a_dump():

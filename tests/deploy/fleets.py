@@ -7,9 +7,9 @@ from functools import cache
 
 import yaml
 
+from harness.processes import ROOT, clean_environment
 from tests.deploy.images import read_images
 from tests.deploy.programs import find, output_of
-from tests.support.processes import ROOT, clean_environment
 
 DEPLOY = ROOT / "deploy"
 MANUAL = ROOT / "docs/operating.md"

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 
 from dockerfile_parse import DockerfileParser
 
+from harness.processes import ROOT
 from tests.deploy.programs import output_of
-from tests.support.processes import ROOT
 
 _FOLDERS = re.compile(r"(?<![\w/.$}])/(?=(src|wheels|opt|data|app)\b)")
 _FOR_ROOT_ONLY = ("apt-get ", "useradd ")

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
+from harness.processes import clean_environment
 from tests.support.peers import PEERS
-from tests.support.processes import clean_environment
 
 
 def find(name):

@@ -9,6 +9,9 @@ import kubernetes_validate
 import pytest
 import typer.main
 
+from harness.processes import ROOT, clean_environment, command
+from harness.redis_servers import RedisServer
+from harness.waiting import until
 from tests.deploy.fleets import (
     DEPLOY,
     FLEETS,
@@ -21,15 +24,12 @@ from tests.deploy.fleets import (
     pod_of,
 )
 from tests.deploy.programs import find, output_of
-from tests.support.processes import ROOT, clean_environment, command
-from tests.support.redis_servers import RedisServer
-from tests.support.waiting import until
 from worker import Client
-from worker.cli.app import app
-from worker.coordinators.redis.address import RedisAddress
+from worker.cli.app import build_app
 from worker.coordinators.redis.coordinator import FLUSH_TIMEOUT, LEAVE_TIMEOUT
-from worker.coordinators.redis.layout import Queue
 from worker.launch.model import runs_locally
+from worker.queue.connection.address import RedisAddress
+from worker.queue.layout import Queue
 from worker.settings import Settings, load_settings
 
 every_fleet = pytest.mark.parametrize("fleet", FLEETS)
@@ -38,7 +38,7 @@ every_fleet = pytest.mark.parametrize("fleet", FLEETS)
 def settings_of(container):
     """Raises for a flag or a variable that is no setting, and for a bad value."""
     name, *arguments = container.arguments
-    flags = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    flags = typer.main.get_command(build_app()).commands[name].make_context(name, arguments).params
     given = {name: value for name, value in flags.items() if value and name in Settings.model_fields}
     return load_settings(given, container.environment, old_names=name == "run")
 

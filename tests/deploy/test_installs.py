@@ -20,13 +20,13 @@ import aiohttp
 import psutil
 import pytest
 
+from harness.models import SMOLLM
+from harness.processes import ROOT, START_DEADLINE, Process, clean_environment
+from harness.redis_servers import RedisServer, free_port
+from harness.tgi_server import TgiServer
+from harness.waiting import soon
 from tests.deploy.images import build, is_in_context, read_images
 from tests.deploy.programs import find, output_of
-from tests.support.models import SMOLLM
-from tests.support.processes import ROOT, START_DEADLINE, Process, clean_environment
-from tests.support.redis_servers import RedisServer, free_port
-from tests.support.tgi_server import TgiServer
-from tests.support.waiting import soon
 from worker import Client
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -11,9 +11,9 @@ import pytest
 import yaml
 from prometheus_client.metrics import MetricWrapperBase
 
+from harness.processes import ROOT
 from tests.deploy.fleets import DEPLOY, MANUAL, pod_of
 from tests.deploy.programs import find, output_of
-from tests.support.processes import ROOT
 from worker import errors
 from worker.gateway import metrics as gateway_metrics
 from worker.gateway.server import ROUTES
@@ -39,7 +39,7 @@ VALUES = {
     "route": set(ROUTES),
     "finish_reason": set(get_args(FinishReason)),
     "outcome": set(
-        re.findall(r'(?:return|content =) "(\w+)",', (ROOT / "worker/reply/calls.py").read_text())
+        re.findall(r'(?:return|content =) "(\w+)",', (ROOT / "worker/reply/tools/round.py").read_text())
     ),
 }
 

@@ -2,8 +2,8 @@
 
 from typer.main import get_command
 
-from tests.support.processes import ROOT
-from worker.cli.app import app
+from harness.processes import ROOT
+from worker.cli.app import build_app
 from worker.cli.flags import default_of
 from worker.settings import Settings
 from worker.settings.sources import flag_of
@@ -35,7 +35,7 @@ Each setting can be given in four ways. The first in this list wins.
 def commands(group=None, path=()):
     """Each command by its full name."""
     found = {}
-    for name, command in (group or get_command(app)).commands.items():
+    for name, command in (group or get_command(build_app())).commands.items():
         is_group = hasattr(command, "commands")
         found |= commands(command, (*path, name)) if is_group else {" ".join((*path, name)): command}
     return found

@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
+from harness.processes import ROOT
 from tests.docs import settings_page
-from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

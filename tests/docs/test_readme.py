@@ -5,11 +5,11 @@ import re
 import shlex
 import sys
 
-from tests.support.models import SMOLLM
-from tests.support.processes import ROOT, command
-from tests.support.redis_servers import RedisServer
-from tests.support.tgi_server import TgiServer, says
-from tests.support.waiting import soon
+from harness.models import SMOLLM
+from harness.processes import ROOT, command
+from harness.redis_servers import RedisServer
+from harness.tgi_server import TgiServer, says
+from harness.waiting import soon
 
 
 async def test_the_fleet_and_its_client_run():

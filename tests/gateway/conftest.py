@@ -1,7 +1,7 @@
 import pytest
 
-from tests.gateway.stage import Stage
-from tests.support.redis_servers import RedisServer
+from harness.redis_servers import RedisServer
+from tests.gateway.rig import Rig
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +11,7 @@ def redis():
 
 
 @pytest.fixture
-async def stage(redis):
+async def rig(redis):
     redis.call("FLUSHALL")
-    async with Stage(redis) as stage:
-        yield stage
+    async with Rig(redis) as rig:
+        yield rig

@@ -9,7 +9,7 @@ import huggingface_hub
 import openai
 import pytest
 
-from tests.support.waiting import DEADLINE
+from harness.waiting import DEADLINE
 
 both_ways = pytest.mark.parametrize("way", ["sync", "async"])
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.waiting import soon, until
+from harness.waiting import soon, until
 from worker import Client
 from worker.errors import ConfigError
 from worker.launch.embedded_queue import embedded_queue

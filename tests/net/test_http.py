@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.support.waiting import SECOND, soon
+from harness.waiting import SECOND, soon
 from worker.errors import (
     BackendError,
     BackendOverloaded,

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.plugins.trying import Host
+from tests.plugins.helpers import Host
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,12 @@ import pytest
 from pydantic import SecretStr
 
 import worker
-from tests.plugins.trying import loaded, module_of, request_for, use
-from tests.support.waiting import DEADLINE
+from harness.waiting import DEADLINE
+from tests.plugins.helpers import loaded, module_of, request_for, use
 from worker import tool
 from worker.errors import ConfigError, UnknownTool
 from worker.launch.plugins import open_plugins
-from worker.plugins import modules
+from worker.plugins.python import modules
 from worker.plugins.sources import Source
 from worker.settings import load_settings
 from worker.testing.scripted import call, run_reply

@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.plugins.trying import CONTEXT, loaded, use
-from tests.support.waiting import soon, until
+from harness.waiting import soon, until
+from tests.plugins.helpers import CONTEXT, loaded, use
 from worker import ToolError
 from worker.errors import ConfigError
-from worker.plugins import mcp
+from worker.plugins.mcp import connection
 from worker.testing.scripted import call, run_reply
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
@@ -39,7 +39,7 @@ async def http_server(port=0):
 @pytest.fixture(params=["auto", "legacy"])
 def protocol(request, monkeypatch):
     """Servers of the older protocol have a handshake and sessions."""
-    monkeypatch.setattr(mcp, "Client", partial(mcp.Client, mode=request.param))
+    monkeypatch.setattr(connection, "Client", partial(connection.Client, mode=request.param))
 
 
 async def about(toolbox):
@@ -81,7 +81,7 @@ async def test_a_stdio_server_is_started_again_and_ends_with_the_worker(tmp_path
             await soon(use(toolbox, "hang"), deadline=0.1)
         first = await about(toolbox)
         assert {"WORKERS_SECRET", "ITS_OWN"} & first["environment"].keys() == {"ITS_OWN"}
-        assert first["meta"][mcp.CALL_ID] == CONTEXT.call_id
+        assert first["meta"][connection.CALL_ID] == CONTEXT.call_id
         assert not any("again" in line for line in logs)
 
         os.kill(first["pid"], signal.SIGKILL)
@@ -103,7 +103,7 @@ async def test_an_http_server_is_found_again_and_no_call_is_sent_twice(tmp_path,
             with pytest.raises(ToolError, match="may have taken effect"):
                 await use(toolbox, "crash", path=str(tmp_path / "effects"))
         with monkeypatch.context() as patch:
-            patch.setattr(mcp, "RECONNECT_PATIENCE", 0.2)
+            patch.setattr(connection, "RECONNECT_TIMEOUT", 0.2)
             with pytest.raises(ToolError, match="was not made"):
                 await about(toolbox)
         async with http_server(first.port) as third:
@@ -122,6 +122,6 @@ async def test_an_http_server_is_found_again_and_no_call_is_sent_twice(tmp_path,
 )
 async def test_a_server_that_does_not_start_stops_the_worker(command, message, monkeypatch):
     if message == "does not answer":
-        monkeypatch.setattr(mcp, "CONNECT_TIMEOUT", 0.2)
+        monkeypatch.setattr(connection, "CONNECT_TIMEOUT", 0.2)
     with pytest.raises(ConfigError, match=message):
         await soon(run_reply(f"mcp:{command}", "."))

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.plugins.trying import api
-from tests.support import processes
-from tests.support.oasst_server import OasstServer
-from tests.support.redis_servers import RedisServer
-from tests.support.tgi_server import TgiServer
-from tests.support.waiting import SECOND, soon, until
-from tests.takeover.fleet import Fleet, on_tgi
+from harness import processes
+from harness.fleet import Fleet, on_tgi
+from harness.oasst_server import OasstServer
+from harness.redis_servers import RedisServer
+from harness.tgi_server import TgiServer
+from harness.waiting import SECOND, soon, until
+from tests.plugins.helpers import api
 from worker.errors import UnknownTool
-from worker.tally import UNKNOWN_OUTCOME
+from worker.protocol.state import UNKNOWN_OUTCOME
 
 HERE = Path(__file__).parent
 

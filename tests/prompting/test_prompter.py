@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 from transformers.utils.hub import cached_file
 
+from harness.models import DISTILGPT2, SMOLLM
+from harness.waiting import soon
 from tests.support import tokenizers
-from tests.support.models import DISTILGPT2, SMOLLM
 from tests.support.replies import request
-from tests.support.waiting import soon
 from worker.errors import ConfigError, ContextOverflow, InvalidRequest
 from worker.interface import Capabilities
-from worker.prompting.builder import Question
-from worker.prompting.escaping import Defuser
+from worker.prompting.builder import PromptRequest
+from worker.prompting.escaping import MarkerEscaper
 from worker.prompting.prompter import Prompter
 from worker.prompting.template import ChatTemplate
 from worker.protocol import ToolDefinition
@@ -31,7 +31,7 @@ async def build(tokenizer, input, form="text", *, choice=None, limits=None, **op
     job = request(input, raw=isinstance(input, str), **options)
     prompter = Prompter(ChatTemplate(tokenizer, choice))
     try:
-        question = Question(input=job.input, parameters=job.parameters)
+        question = PromptRequest(input=job.input, parameters=job.parameters)
         return await prompter.build(question, Capabilities(input=form, **(limits or {})))
     finally:
         prompter.close()
@@ -149,7 +149,7 @@ async def test_without_a_tokenizer_well_known_markers_are_defused(marker):
 @given(st.lists(st.sampled_from(["<", ">", "a", "<a>", "<<a", "a>a"])).map("".join))
 def test_defusing_leaves_no_marker_and_loses_no_text(text):
     markers = ["<a>", "<<a", "a>a"]
-    defused = Defuser(markers).text(text)
+    defused = MarkerEscaper(markers).text(text)
     assert not any(marker in defused for marker in markers)
     assert defused.replace("\u200b", "") == text
 
@@ -247,7 +247,7 @@ async def test_bulk_outside_the_text_is_refused_without_being_tokenized(smol, bu
 
     job = request(chat("Hi") + [{"role": "assistant", "content": ""}] * 3000 * (bulk != "tool"))
     tools = [ToolDefinition(name="a", description="word " * 50_000)] * (bulk == "tool")
-    question = Question(input=job.input, parameters=job.parameters, tools=tools)
+    question = PromptRequest(input=job.input, parameters=job.parameters, tools=tools)
     with pytest.raises(ContextOverflow):
         await Prompter(NeverTokenizes(smol)).build(question, Capabilities(input="ids", max_total_tokens=2048))
 

@@ -1,7 +1,7 @@
 import pytest
 
 from worker.errors import UnknownTool
-from worker.plugins.base import Selection, ToolSpec
+from worker.plugins.base import SelectedTools, ToolSpec
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
@@ -24,7 +24,7 @@ class Weather:
     async def select(self, request):
         if request.parameters.plugins != ["weather"]:
             raise UnknownTool("plugins: no such tool")
-        return Selection({"weather": self})
+        return SelectedTools({"weather": self})
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.tool_scripts import call, pieces, turns
 from tests.support.replies import Script, answer, request, taken_over
-from tests.support.tool_scripts import call, pieces, turns
 from worker.errors import Refusal
 from worker.interface import Token
 from worker.plugins.base import Hooks, Rewrite

@@ -2,8 +2,8 @@
 
 import pytest
 
+from harness.tool_scripts import call, turns
 from tests.support.replies import Script, answer, request, taken_over
-from tests.support.tool_scripts import call, turns
 from worker.errors import StreamBroken, ToolError
 from worker.telemetry.metrics import REGISTRY
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import SMOLLM
-from tests.support.redis_servers import free_port
-from tests.support.waiting import DEADLINE
+from harness.models import SMOLLM
+from harness.redis_servers import free_port
+from harness.waiting import DEADLINE
 
 PEERS = Path(__file__).parents[2] / ".peers"
 LLAMA_KEY = "llama-test-key"
@@ -33,7 +33,7 @@ def fetch_json(url, body=None, *, key=None):
 def llama_server():
     """The URL of llama.cpp serving SmolLM2, behind `LLAMA_KEY`."""
     program = _find("LLAMA_SERVER", "llama/bin/llama-server")
-    from tests.support.gguf_model import write_gguf
+    from harness.gguf_model import write_gguf
 
     weights, port = write_gguf(SMOLLM, PEERS / f"{Path(SMOLLM).name}.gguf"), free_port()
     command = [program, "--model", weights, "--host", "127.0.0.1", "--port", port, "--api-key", LLAMA_KEY]

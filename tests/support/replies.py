@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from tests.support.waiting import SECOND, soon
+from harness.waiting import SECOND, soon
 from worker.backends.base import Backend
 from worker.coordinators.base import Interruption
 from worker.errors import JobLost
@@ -19,11 +19,11 @@ from worker.protocol import (
     decode_event,
     encode_event,
 )
-from worker.reply.generation import Patience
-from worker.reply.pipeline import Pipeline, Reply
+from worker.reply.generation import Timeouts
+from worker.reply.run import ReplyRun, ReplyServices
 
 EOS = Token(text="</s>", special=True)
-QUICK = Patience(retry=0.3 * SECOND, first_retry=0.001)
+QUICK = Timeouts(retry=0.3 * SECOND, first_retry=0.001)
 HANG = object()
 
 
@@ -177,14 +177,14 @@ class Script(Backend):
             yield GenerateStreamResponse(details=ending)
 
 
-def pipeline(backend, *, template=None, **parts):
+def services(backend, *, template=None, **parts):
     prompter = Prompter(template or ChatTemplate(None, "chatml"))
-    return Pipeline(backend=backend, prompter=prompter, **{"patience": QUICK, **parts})
+    return ReplyServices(backend=backend, prompter=prompter, **{"timeouts": QUICK, **parts})
 
 
 async def start(job, backend, **parts):
     """The reply, and the task that runs it."""
-    reply = Reply(pipeline(backend, **parts), await backend.ready(), job)
+    reply = ReplyRun(services(backend, **parts), await backend.ready(), job)
     return reply, asyncio.create_task(reply.run())
 
 

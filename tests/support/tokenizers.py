@@ -4,7 +4,7 @@ from functools import cache
 
 from tokenizers.processors import TemplateProcessing
 
-from tests.support.models import SMOLLM
+from harness.models import SMOLLM
 from worker.prompting.tokenizer import load_tokenizer
 
 INSTRUCT = (

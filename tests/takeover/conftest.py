@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.tgi_server import TgiServer
-from tests.support.waiting import SECOND
-from tests.takeover.fleet import Fleet, on_tgi
+from harness.fleet import Fleet, on_tgi
+from harness.tgi_server import TgiServer
+from harness.waiting import SECOND
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.chaos.run import run_chaos
-from benchmarks.chaos.traffic import Chat, judge
+from harness.chaos.run import run_chaos
+from harness.chaos.traffic import Chat, judge
 from worker.errors import PoisonJob
 from worker.protocol import ResetResponse, TokenResponse
-from worker.tally import Tally
+from worker.protocol.state import ReplyState
 
 
 @pytest.mark.timeout(900)
@@ -23,7 +23,7 @@ def reply_of(texts, reason="eos_token"):
         ResetResponse(request_id="") if text == "!" else TokenResponse(request_id="", text=text)
         for text in texts
     ]
-    return [*events, Tally("", events).success(reason)]
+    return [*events, ReplyState("", events).success(reason)]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def reply_of(texts, reason="eos_token"):
         (reply_of("a!abc"), {"met_failover": True}, "reset by a failover"),
         (reply_of("ab", "cancelled"), {}, "differing"),
         (reply_of("ab", "cancelled"), {"cancelled": True}, "cancelled on request"),
-        ([Tally("").failure(PoisonJob())], {}, "lost"),
+        ([ReplyState("").failure(PoisonJob())], {}, "lost"),
     ],
 )
 def test_judge_names_each_kind_of_harm(events, circumstances, outcome):

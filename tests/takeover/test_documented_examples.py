@@ -4,8 +4,8 @@ import subprocess
 import sys
 import textwrap
 
-from tests.support import processes
-from tests.support.waiting import soon
+from harness import processes
+from harness.waiting import soon
 
 
 async def test_examples_of_the_python_api_run(redis):

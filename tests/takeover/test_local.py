@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from tests.coordinators.redis.harness import text_of
-from tests.support.models import SMOLLM
-from tests.support.waiting import DEADLINE, SECOND, soon, until
-from tests.takeover.fleet import Fleet
+from harness.fleet import Fleet
+from harness.models import SMOLLM
+from harness.waiting import DEADLINE, SECOND, soon, until
+from tests.support.queues import text_of
 
 STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
 GREEDY = {"do_sample": False, "max_new_tokens": 40, "ignore_eos": True}

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from tests.coordinators.redis.harness import events_of, text_of
-from tests.support.processes import run_to_end
-from tests.support.tgi_server import Cut, TgiServer
-from tests.support.waiting import DEADLINE, soon, until
-from tests.takeover.fleet import on_tgi
+from harness.fleet import on_tgi
+from harness.processes import run_to_end
+from harness.tgi_server import Cut, TgiServer
+from harness.waiting import DEADLINE, soon, until
+from tests.support.queues import events_of, text_of
 from worker.errors import ReplyFailed
 
 MOMENT = 3

@@ -1,42 +1,11 @@
 """The seam between the reply pipeline and whatever makes tokens."""
 
-from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator
 from typing import Protocol, Self
 
-from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse
-from worker.protocol import JsonObject
+from worker.interface import BackendOptions, Capabilities, GenerateStreamRequest, GenerateStreamResponse
 
-
-@dataclass(frozen=True, kw_only=True)
-class BackendOptions:
-    """The operator's settings. A `chat_worker.backends` entry point is called with these."""
-
-    model: str | None = None
-    revision: str | None = None
-    tokenizer: str | None = None
-    trust_remote_code: bool = False
-    max_context: int | None = None
-    concurrency: int = 16
-    settings: Mapping[str, str] = field(default_factory=dict)
-    """`--backend-option NAME=VALUE`, for what only one kind of backend has. Refuse unknown names."""
-
-    urls: tuple[str, ...] = ()
-    route: str | None = None
-    """Replaces the path of the streaming route."""
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    extra: JsonObject = field(default_factory=dict)
-    """Sent with every request, under the job's own `extra`."""
-    key: str | None = field(default=None, repr=False)
-    basic_auth: tuple[str, str] | None = field(default=None, repr=False)
-
-    device: str = "auto"
-    dtype: str = "auto"
-    quantize: str | None = None
-    """`int8` or `nf4`."""
-    kv_memory: int | None = None
-    """In bytes. `None` sizes the cache from free memory."""
-    threads: int | None = None
+__all__ = ["Backend", "BackendOptions"]
 
 
 class Backend(Protocol):

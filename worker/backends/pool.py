@@ -12,15 +12,15 @@ from typing import Self
 
 from loguru import logger
 
+from worker._util.backoff import jittered_delays
 from worker.backends.base import Backend
-from worker.backoff import jittered_delays
 from worker.errors import BackendError, BackendOverloaded, BackendUnavailable, ConfigError
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse
 from worker.protocol import Message
 
-FIRST_REST = 1.0
-LONGEST_REST = 30.0
-LONGEST_RETRY_AFTER = 600.0
+FIRST_COOLDOWN_SECONDS = 1.0
+MAX_COOLDOWN_SECONDS = 30.0
+MAX_RETRY_AFTER_SECONDS = 600.0
 ROLL_CALL_TIMEOUT = 1.0
 STALL = 0.5
 """A stream that is given up after this much silence counts as stalled, and its retry goes elsewhere."""
@@ -32,8 +32,8 @@ _TOLERATED_LOAD = 1.25
 _TOLERATED_STREAMS = 4
 
 
-def _rests() -> Iterator[float]:
-    return jittered_delays(FIRST_REST, LONGEST_REST)
+def _cooldowns() -> Iterator[float]:
+    return jittered_delays(FIRST_COOLDOWN_SECONDS, MAX_COOLDOWN_SECONDS)
 
 
 @dataclass(eq=False)
@@ -46,10 +46,10 @@ class _Server:
     problem: BaseException | None = None
     """Why its last probe failed."""
     probe: asyncio.Task[None] | None = None
-    resting: bool = False
-    """It failed a stream, and has not passed a probe since `rest_ends`."""
-    rest_ends: float = 0
-    rests: Iterator[float] = field(default_factory=_rests)
+    cooling_down: bool = False
+    """It failed a stream, and has not passed a probe since `cooldown_ends`."""
+    cooldown_ends: float = 0
+    cooldowns: Iterator[float] = field(default_factory=_cooldowns)
     retry_at: float = 0
     """From its Retry-After, which holds even when no other server is left."""
 
@@ -109,7 +109,7 @@ class Pool(Backend):
             async with aclosing(server.backend.stream(request)) as items:
                 async for item in items:
                     if item.details is not None:
-                        server.rests = _rests()
+                        server.cooldowns = _cooldowns()
                     yield item
                     heard_at = time.monotonic()
         except asyncio.CancelledError:
@@ -118,7 +118,7 @@ class Pool(Backend):
             raise
         except BackendError as error:
             self._remember(conversation, server, went_well=False)
-            raise self._rest(server, error) from None
+            raise self._cool_down(server, error) from None
         finally:
             server.streams -= 1
 
@@ -140,7 +140,7 @@ class Pool(Backend):
         if models and capabilities.model_id not in models:
             logger.warning("{} serves {}, unlike the servers before it.", server.name, capabilities.model_id)
         server.capabilities, server.problem = capabilities, None
-        server.resting = server.resting and started < server.rest_ends
+        server.cooling_down = server.cooling_down and started < server.cooldown_ends
 
     def _choose(self, conversation: bytes) -> _Server:
         now = time.monotonic()
@@ -152,7 +152,7 @@ class Pool(Backend):
             wait = min(server.retry_at for server in healthy) - now
             raise BackendOverloaded("Every model server is overloaded.", retry_after=wait)
         # One bad job can put every server to rest, and that must not stop the others.
-        candidates = [server for server in willing if not server.resting] or willing
+        candidates = [server for server in willing if not server.cooling_down] or willing
         last, went_well = self._visits.get(conversation, (None, True))
         if not went_well:
             candidates = [server for server in candidates if server is not last] or candidates
@@ -172,18 +172,18 @@ class Pool(Backend):
         if len(self._visits) > _REMEMBERED_CONVERSATIONS:
             self._visits.popitem(last=False)
 
-    def _rest(self, server: _Server, error: BackendError) -> BackendError:
+    def _cool_down(self, server: _Server, error: BackendError) -> BackendError:
         """Rests the server, and returns the error as it stands for the whole pool."""
         now = time.monotonic()
-        if not server.resting:  # When a server dies all its streams fail, which is one failure.
+        if not server.cooling_down:  # When a server dies all its streams fail, which is one failure.
             logger.warning("Resting {}: {}", server.name, error.code)
-            server.resting, server.rest_ends = True, now + next(server.rests)
+            server.cooling_down, server.cooldown_ends = True, now + next(server.cooldowns)
         another_is_free = any(
-            other.healthy and not other.resting and other.retry_at <= now for other in self._servers
+            other.healthy and not other.cooling_down and other.retry_at <= now for other in self._servers
         )
         if not isinstance(error, BackendOverloaded):
             return BackendUnavailable(str(error)) if another_is_free and not error.retryable else error
-        server.retry_at = max(server.retry_at, now + min(error.retry_after or 0, LONGEST_RETRY_AFTER))
+        server.retry_at = max(server.retry_at, now + min(error.retry_after or 0, MAX_RETRY_AFTER_SECONDS))
         if another_is_free:
             return BackendOverloaded(str(error), retry_after=0)
         wait = min((other.retry_at for other in self._servers if other.healthy), default=-math.inf) - now

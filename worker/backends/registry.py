@@ -57,7 +57,7 @@ def load_kind(kind: str) -> BackendFactory:
 async def _detect(options: BackendOptions) -> str:
     """The kind of the first server to show it. All are taken to be of that kind."""
     # Imported here to spare the local backend aiohttp.
-    from worker.backends.detect import detect_kind
+    from worker.backends.remote.detect import detect_kind
 
     async def identify(url: str) -> tuple[str, str]:
         return url, await detect_kind(url, options)

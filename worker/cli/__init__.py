@@ -1,10 +1,13 @@
 """The `chat-worker` command."""
 
+import sys
+
 from worker.launch.entry import as_main
 
 
 def main() -> None:
     with as_main():
-        from worker.cli.app import app
+        from worker.cli.app import COMMANDS, build_app
 
-        app(prog_name="chat-worker")
+        named = [word for word in sys.argv[1:2] if word in COMMANDS]
+        build_app(named or COMMANDS)(prog_name="chat-worker")

@@ -1,16 +1,22 @@
 """Gathers the commands."""
 
+from collections.abc import Iterable
+from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from worker.cli import chat, doctor, gateway, run, status, tools
+COMMANDS = ("run", "chat", "gateway", "up", "status", "doctor", "tools")
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-# Each module imports what its commands need only when they run, so that a worker starts quickly.
-for module in (run, chat, gateway, status, doctor, tools):
-    module.register(app)
+
+def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+    """The program with these commands. Only their modules are imported, so that a worker starts quickly."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in commands:
+        import_module(f"worker.cli.{name}").register(app)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -19,7 +25,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:

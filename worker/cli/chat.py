@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from worker.cli.flags import with_settings
+from worker.cli.terminal import converse
 from worker.errors import ConfigError
 from worker.launch.process import run_async
 from worker.settings import WORKER_GROUPS, Settings, groups
@@ -18,15 +19,13 @@ def register(app: typer.Typer) -> None:
     app.command()(chat)
 
 
-@with_settings(groups.Chat, groups.Queue, *WORKER_GROUPS)
+@with_settings(groups.ChatSettings, groups.QueueSettings, *WORKER_GROUPS)
 def chat(
     settings: Settings,
     text: Annotated[str | None, typer.Argument(help="One question, whose answer goes to stdout.")] = None,
     stay: Annotated[bool, typer.Option("--stay", help="On a terminal, go on chatting after TEXT.")] = False,
 ) -> None:
     """Chat in the terminal. Without --coordinator it brings its own queue and worker."""
-    from worker.cli.terminal import converse
-
     if settings.tool_choice == "required" and not settings.tools:
         raise ConfigError("--tool-choice required needs --tools.")
     on_terminal = sys.stdin.isatty()

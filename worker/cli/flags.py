@@ -14,16 +14,18 @@ from worker.settings.base import FromJson, Group
 from worker.settings.sources import flag_of, with_dotenv
 from worker.telemetry.logs import configure_logs
 
-Command = Callable[..., None]
+CommandFunction = Callable[..., None]
 
 _CONFIG = typer.Option("--config", metavar="FILE", help="A TOML file of settings, named like the flags.")
 
 
-def with_settings(*groups: type[Group], old_names: bool = False) -> Callable[[Command], Command]:
+def with_settings(
+    *groups: type[Group], old_names: bool = False
+) -> Callable[[CommandFunction], CommandFunction]:
     """The command's first parameter gets the `Settings`. Typer reads any others as usual."""
     flags = [_flag(name, field, group) for group in groups for name, field in group.model_fields.items()]
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: CommandFunction) -> CommandFunction:
         def run(config: Path | None, **values: Any) -> None:
             configure_logs("info", as_json=False)
             # Libraries and plugins read their own variables, such as HF_TOKEN, so `.env` is for them too.

@@ -1,47 +1,53 @@
-"""`chat-worker gateway` and `chat-worker up`."""
+"""`chat-worker gateway`."""
 
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import typer
+from loguru import logger
 
 from worker.cli.flags import with_settings
-from worker.launch.process import run_async
-from worker.settings import WORKER_GROUPS, Settings, groups
-from worker.settings.gateway import Fleet, Gateway
+from worker.client import Client
+from worker.errors import QueueUnavailable
+from worker.gateway.auth import parse_keys
+from worker.gateway.options import GatewayOptions
+from worker.gateway.server import listen
+from worker.launch.process import on_signals, run_async
+from worker.settings import Settings, groups
+from worker.settings.gateway import GatewaySettings
 from worker.settings.sources import read_toml
 
-if TYPE_CHECKING:
-    from worker.gateway.options import GatewayOptions
-
 DEFAULT_PORT = 8000
+QUEUE_TIMEOUT = 3.0
+"""How long a request waits for a Redis that is away, before it gets 503."""
 
 
 def register(app: typer.Typer) -> None:
     app.command()(gateway)
-    app.command()(up)
 
 
-@with_settings(groups.Queue, groups.Model, groups.Listening, Gateway, groups.Telemetry)
+@with_settings(
+    groups.QueueSettings, groups.ModelSettings, groups.HttpSettings, GatewaySettings, groups.TelemetrySettings
+)
 def gateway(settings: Settings) -> None:
     """Serve the HTTP API and the page. Requests that name no model get --model, or the only one served."""
-    from worker.launch.up import serve_gateway
-
-    run_async(serve_gateway(settings, _options(settings)), settings)
+    run_async(until_signal(_serve(settings, gateway_options(settings))), settings)
 
 
-@with_settings(Fleet, groups.Listening, Gateway, groups.Queue, *WORKER_GROUPS)
-def up(settings: Settings) -> None:
-    """Run a queue, workers and a gateway on this machine. With --coordinator it uses that Redis."""
-    from worker.launch.up import serve_all
+async def _serve(settings: Settings, options: GatewayOptions) -> None:
+    async with gateway_client(settings) as client, listen(client, options) as listening:
+        try:
+            await client.models()  # A wrong password ends the process here.
+        except QueueUnavailable as error:
+            logger.warning("{} Requests get 503 until it answers.", error)
+        logger.info("The API and the page are at {}", listening.url)
+        await asyncio.Event().wait()
 
-    run_async(serve_all(settings, _options(settings)), settings)
 
-
-def _options(settings: Settings) -> "GatewayOptions":
-    from worker.gateway.keys import parse_keys
-    from worker.gateway.options import GatewayOptions
-
+def gateway_options(settings: Settings) -> GatewayOptions:
     path = settings.keys_file
     return GatewayOptions(
         host=settings.host,
@@ -56,3 +62,19 @@ def _options(settings: Settings) -> "GatewayOptions":
         max_context=settings.max_context,
         shutdown_timeout=settings.shutdown_timeout,
     )
+
+
+def gateway_client(settings: Settings) -> Client:
+    return Client(
+        settings.redis_url(),
+        password=settings.coordinator_key,
+        timeout=QUEUE_TIMEOUT,
+        max_waiting=settings.max_waiting,
+    )
+
+
+async def until_signal(work: Coroutine[Any, Any, None]) -> None:
+    """The first signal starts its clean-up, and a second cuts that short."""
+    task = asyncio.create_task(work)
+    with on_signals(task.cancel), suppress(asyncio.CancelledError):
+        await task

@@ -8,8 +8,8 @@ import typer
 
 from worker.cli.flags import with_settings
 from worker.client import Client
-from worker.coordinators.redis.status import QueueStatus
 from worker.launch.process import run_async
+from worker.queue.status import QueueStatus
 from worker.settings import Settings, groups
 
 _TIMEOUT = 5.0
@@ -19,7 +19,7 @@ def register(app: typer.Typer) -> None:
     app.command()(status)
 
 
-@with_settings(groups.Queue, old_names=True)
+@with_settings(groups.QueueSettings, old_names=True)
 def status(
     settings: Settings, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:

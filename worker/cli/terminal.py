@@ -15,7 +15,7 @@ from rich.console import Console
 
 from worker.client import Reply
 from worker.errors import InvalidRequest, QueueFull, ReplyFailed
-from worker.launch.fleet_access import Fleet, reach_fleet
+from worker.launch.local_fleet import FleetAccess, reach_fleet
 from worker.launch.process import on_signals
 from worker.protocol import (
     Event,
@@ -29,7 +29,7 @@ from worker.settings import Settings
 
 # A model's text must not be able to drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_LONGEST_STEP = 200
+_MAX_STEP_CHARS = 200
 
 _aside = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, style="dim")
 
@@ -46,7 +46,7 @@ async def converse(settings: Settings, first: str | None, *, interactive: bool) 
 
 
 class _Conversation:
-    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+    def __init__(self, fleet: FleetAccess, settings: Settings) -> None:
         self._fleet = fleet
         self._settings = settings
         self._history: list[dict[str, Any]] = []
@@ -103,7 +103,7 @@ async def _print_reply(reply: Reply) -> None:
             _aside.print(_printable(event.text), end="")
         elif (note := _note_on(event)) is not None:
             print(end="\n" * line_is_open, flush=True)
-            _aside.print(_printable(" ".join(note.split()))[:_LONGEST_STEP])
+            _aside.print(_printable(" ".join(note.split()))[:_MAX_STEP_CHARS])
             line_is_open = False
     print(end="\n" * line_is_open, flush=True)
 

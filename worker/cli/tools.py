@@ -3,15 +3,24 @@
 import json
 import uuid
 from dataclasses import fields
+from importlib.metadata import entry_points
 from typing import Annotated, Any
 
 import typer
+from pydantic import ValidationError
 
 from worker.cli.flags import with_settings
-from worker.errors import ConfigError
+from worker.coordinators.memory import MemoryJob
+from worker.errors import ConfigError, InvalidRequest
+from worker.launch.plugins import toolbox_of
 from worker.launch.process import run_async
+from worker.plugins.python.modules import ENTRY_POINTS
+from worker.protocol import TokenResponse, UncheckedCall, WorkRequest, storable
+from worker.reply.journal import Journal
+from worker.reply.tools.round import ToolRound
+from worker.reply.tools.toolset import Toolset
 from worker.settings import Settings
-from worker.settings.plugins import Plugins
+from worker.settings.plugins import PluginSettings
 
 
 def register(app: typer.Typer) -> None:
@@ -21,7 +30,7 @@ def register(app: typer.Typer) -> None:
     app.add_typer(commands, name="tools")
 
 
-@with_settings(Plugins)
+@with_settings(PluginSettings)
 def list_tools(
     settings: Settings,
     as_json: Annotated[bool, typer.Option("--json", help="Print each tool with its whole schema.")] = False,
@@ -30,7 +39,7 @@ def list_tools(
     run_async(_list(settings, as_json), settings)
 
 
-@with_settings(Plugins)
+@with_settings(PluginSettings)
 def call_tool(
     settings: Settings,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The tool.")],
@@ -46,8 +55,6 @@ def call_tool(
 
 
 async def _list(settings: Settings, as_json: bool) -> None:
-    from worker.launch.plugins import toolbox_of
-
     async with toolbox_of(settings) as toolbox:
         if as_json:
             print(json.dumps([tool.spec.model_dump() for tool in toolbox.tools.values()], indent=2))
@@ -64,16 +71,6 @@ async def _list(settings: Settings, as_json: bool) -> None:
 
 
 async def _call(settings: Settings, name: str, arguments: str, caller: dict[str, str | None]) -> bool:
-    from pydantic import ValidationError
-
-    from worker.errors import InvalidRequest
-    from worker.launch.plugins import toolbox_of
-    from worker.plugins.trial import TrialJob
-    from worker.protocol import TokenResponse, UncheckedCall, WorkRequest, storable
-    from worker.reply.calls import Round
-    from worker.reply.journal import Journal
-    from worker.reply.toolset import Toolset
-
     try:
         chat = [{"role": "user", "content": ""}]
         request = WorkRequest.model_validate({"id": uuid.uuid4().hex, "input": chat, **caller})
@@ -84,19 +81,15 @@ async def _call(settings: Settings, name: str, arguments: str, caller: dict[str,
             choice = f"Choose from: {', '.join(toolbox.tools)}." if toolbox.tools else _nothing_loaded()
             raise ConfigError(f"There is no tool called {name}. {choice}")
         calls = (UncheckedCall(name=name, arguments=storable(arguments)),)
-        journal = Journal(TrialJob(request))
+        journal = Journal(MemoryJob(request))
         journal.note(TokenResponse(request_id=request.id, text="", finish_reason="tool_calls", calls=calls))
-        await Round(journal, Toolset(request, {name: toolbox.tools[name]}), toolbox.hooks).run(calls)
-        [result] = journal.tally.results.values()
+        await ToolRound(journal, Toolset(request, {name: toolbox.tools[name]}), toolbox.hooks).run(calls)
+        [result] = journal.state.results.values()
         print(result.content)
         return not result.failed
 
 
 def _nothing_loaded() -> str:
-    from importlib.metadata import entry_points
-
-    from worker.plugins.modules import ENTRY_POINTS
-
     installed = ", ".join(sorted(entry_points(group=ENTRY_POINTS).names))
     return f"No tool is loaded. Give --tools a Python file, a module, a URL, or one of: {installed}."
 

@@ -11,18 +11,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import from_json
 
 from worker.errors import InvalidRequest, did_you_mean
-from worker.gateway.options import DEEPEST_NESTING, MOST_COPIES, MOST_JSON_FIELDS, MOST_JSON_VALUES
+from worker.gateway.options import MAX_COPIES, MAX_JSON_DEPTH, MAX_JSON_FIELDS, MAX_JSON_VALUES
 from worker.protocol import OPTION_NAMES, Name, WorkParameters
 
 Json = dict[str, Any]
-Copies = Annotated[int, Field(ge=1, le=MOST_COPIES)]
+Copies = Annotated[int, Field(ge=1, le=MAX_COPIES)]
 
 # Routes ask for the prompt's tokens in their own way, and only for a prompt that the caller wrote.
 OPTIONS = OPTION_NAMES - {"sampling_parameters", "prompt_logprobs"}
 _OUR_FIELD = re.compile(r"(^|; )(?:parameters\.)?(?:sampling_parameters\.)?(\w+)(?=[.:])")
 
 
-def most_items(option: str) -> int:
+def max_items(option: str) -> int:
     """The workers' limit on a list."""
     return int(WorkParameters.model_fields[option].metadata[0].max_length)
 
@@ -35,8 +35,8 @@ def count_values(data: bytes) -> int:
 
 
 def parse_json(data: bytes) -> Json:
-    if count_values(data) > MOST_JSON_VALUES:
-        raise InvalidRequest(f"The body has more than {MOST_JSON_VALUES} values.")
+    if count_values(data) > MAX_JSON_VALUES:
+        raise InvalidRequest(f"The body has more than {MAX_JSON_VALUES} values.")
     try:
         body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -46,9 +46,9 @@ def parse_json(data: bytes) -> Json:
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.")
     level: list[Any] = [body]
-    for _ in range(DEEPEST_NESTING):
-        if any(isinstance(outer, dict) and len(outer) > MOST_JSON_FIELDS for outer in level):
-            raise InvalidRequest(f"An object in the body has more than {MOST_JSON_FIELDS} fields.")
+    for _ in range(MAX_JSON_DEPTH):
+        if any(isinstance(outer, dict) and len(outer) > MAX_JSON_FIELDS for outer in level):
+            raise InvalidRequest(f"An object in the body has more than {MAX_JSON_FIELDS} fields.")
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return body
@@ -56,11 +56,11 @@ def parse_json(data: bytes) -> Json:
 
 
 def _too_deep() -> InvalidRequest:
-    return InvalidRequest(f"The body is nested more than {DEEPEST_NESTING} levels deep.")
+    return InvalidRequest(f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class Submission:
     """What a request asks of the fleet: `copies` replies to each input."""
 
     model: str | None
@@ -84,7 +84,7 @@ class Order:
         return _OUR_FIELD.sub(lambda found: found[1] + self.spellings.get(found[2], found[2]), message)
 
 
-class Part(BaseModel):
+class RequestModel(BaseModel):
     """Clients send an unset option as null, so a null counts as absent."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -104,7 +104,7 @@ class Part(BaseModel):
             raise InvalidRequest.from_validation(error) from None
 
 
-class Options(Part):
+class Options(RequestModel):
     """Options that a subclass does not declare go to `Client.submit` as they are, which checks them."""
 
     model_config = ConfigDict(extra="allow")
@@ -120,20 +120,20 @@ class Options(Part):
     user: Name | None = None
     metadata: Json = {}
 
-    def _order(
+    def _submission(
         self,
         model: str | None,
         inputs: Sequence[str | list[Json]],
         copies: int,
         translated: Json,
         spellings: Mapping[str, str],
-    ) -> Order:
+    ) -> Submission:
         options = self._passed_on()
         spellings = {ours: theirs for ours, theirs in spellings.items() if ours not in options}
         for name, value in translated.items():
             if value is not None and options.setdefault(name, value) != value:
                 raise InvalidRequest(f"{name}: the request also gives it under another name")
-        return Order(
+        return Submission(
             model=model,
             inputs=inputs,
             copies=copies,
@@ -161,12 +161,12 @@ class Options(Part):
                 raise InvalidRequest(f"{name[:64]}: there is no such field{advice}")
         if isinstance(biases := options.get("logit_bias"), list):  # TGI's form: a bias for each token id
             options["logit_bias"] = {token: bias for token, bias in enumerate(biases) if bias}
-            if len(options["logit_bias"]) > MOST_JSON_FIELDS:
+            if len(options["logit_bias"]) > MAX_JSON_FIELDS:
                 raise InvalidRequest("logit_bias: too many of its values are not 0")
         return options
 
 
-class GrammarFormat(Part):
+class GrammarFormat(RequestModel):
     """OpenAI's `response_format`, and TGI's `grammar` in its old and new forms."""
 
     type: str

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from time import monotonic
 
 from worker.client import Client
-from worker.coordinators.redis.status import QueueStatus
 from worker.errors import InvalidRequest
-from worker.gateway.failures import ModelNotFound
+from worker.gateway.errors import ModelNotFound
+from worker.gateway.limiter import CallLimiter
 from worker.gateway.options import GatewayOptions
-from worker.gateway.turnstile import Turnstile
+from worker.queue.status import QueueStatus
 
 PLACEHOLDERS = frozenset({"tgi", "dummy"})
 """What `text-generation` and `huggingface_hub` send in place of a model's name."""
@@ -18,10 +18,10 @@ LISTING_LIFETIME = 1.0
 
 
 class Catalog:
-    def __init__(self, client: Client, turnstile: Turnstile, options: GatewayOptions) -> None:
+    def __init__(self, client: Client, limiter: CallLimiter, options: GatewayOptions) -> None:
         self.default = options.model
         self._client = client
-        self._turnstile = turnstile
+        self._limiter = limiter
         self._queues = frozenset(options.queues)
         self._listed: list[str] = []
         self._listed_at = -math.inf
@@ -34,12 +34,12 @@ class Catalog:
         return self._queues | {self.default} if self.default else self._queues
 
     async def names(self) -> list[str]:
-        self._listed = await self._turnstile.through(self._client.models())
+        self._listed = await self._limiter.through(self._client.models())
         self._listed_at = monotonic()
         return sorted({*self._listed, *self.configured})
 
     async def status(self, models: Sequence[str] | None) -> list[QueueStatus]:
-        return await self._turnstile.through(self._client.status(models))
+        return await self._limiter.through(self._client.status(models))
 
     async def resolve(self, asked: str | None) -> str:
         is_listed = asked in self._listed and monotonic() - self._listed_at < LISTING_LIFETIME

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from worker.gateway.keys import ApiKey
+from worker.gateway.auth import ApiKey
 
-MOST_MESSAGES = 4096
-MOST_COPIES = 32
+MAX_MESSAGES = 4096
+MAX_COPIES = 32
 """Replies for one request, from `n`, `best_of` and a list of prompts."""
-DEEPEST_NESTING = 64
-MOST_JSON_VALUES = 200_000
-MOST_JSON_FIELDS = 8192
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 200_000
+MAX_JSON_FIELDS = 8192
 """In one object. Validation reports every bad field, which takes long for many."""
 
 

@@ -4,7 +4,7 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from worker.errors import ConfigError
-from worker.gateway.failures import Forbidden
+from worker.gateway.errors import Forbidden
 from worker.gateway.options import GatewayOptions
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from worker.client import Reply
 from worker.errors import ReplyDiverged, ReplyFailed, ReplyNotFound, UnsupportedOption
 from worker.gateway.bodies import Json
-from worker.gateway.desk import Desk
-from worker.gateway.stream import EventStream, frame
-from worker.gateway.tokens import Outcome, Screen, ShownToken, add_token
+from worker.gateway.service import ReplyService
+from worker.gateway.sse import EventStream, frame
+from worker.gateway.tokens import ShownToken, TokenRedactor, WholeReply, add_token
 from worker.protocol import (
     ErrorResponse,
     GeneratedTextResponse,
@@ -28,11 +28,11 @@ Translator = Callable[[Piece], Iterable[Json]]
 """From one reply's pieces, in order, to a client's events."""
 
 
-async def collect(desk: Desk, replies: Sequence[Reply], *, with_tokens: bool) -> list[Outcome]:
-    async def whole(reply: Reply) -> Outcome:
+async def collect(service: ReplyService, replies: Sequence[Reply], *, with_tokens: bool) -> list[WholeReply]:
+    async def whole(reply: Reply) -> WholeReply:
         tokens: list[ShownToken] = []
         prompt = None
-        async with aclosing(_pieces(desk, reply)) as pieces:
+        async with aclosing(_pieces(service, reply)) as pieces:
             async for piece in pieces:
                 match piece:
                     case ShownToken() if with_tokens:
@@ -42,18 +42,18 @@ async def collect(desk: Desk, replies: Sequence[Reply], *, with_tokens: bool) ->
                     case PromptTokensResponse():
                         prompt = piece.tokens
                     case GeneratedTextResponse():
-                        return Outcome(final=piece, tokens=tokens, prompt=prompt or ())
+                        return WholeReply(final=piece, tokens=tokens, prompt=prompt or ())
         raise ReplyNotFound
 
     return await _together([whole(reply) for reply in replies])
 
 
 async def relay(
-    desk: Desk, replies: Sequence[Reply], translators: Sequence[Translator], stream: EventStream
+    service: ReplyService, replies: Sequence[Reply], translators: Sequence[Translator], stream: EventStream
 ) -> list[GeneratedTextResponse]:
     async def forward(reply: Reply, translate: Translator) -> GeneratedTextResponse:
         has_text = False
-        async with aclosing(_pieces(desk, reply)) as pieces:
+        async with aclosing(_pieces(service, reply)) as pieces:
             async for piece in pieces:
                 if isinstance(piece, ShownToken | ReasoningResponse):
                     has_text = has_text or bool(piece.text)
@@ -68,13 +68,13 @@ async def relay(
     return await _together([forward(*pair) for pair in zip(replies, translators, strict=True)])
 
 
-async def _pieces(desk: Desk, reply: Reply) -> AsyncGenerator[Piece, None]:
-    screen, is_rewritten = Screen(), False
-    async with aclosing(desk.events(reply.id)) as events:
+async def _pieces(service: ReplyService, reply: Reply) -> AsyncGenerator[Piece, None]:
+    redactor, is_rewritten = TokenRedactor(), False
+    async with aclosing(service.events(reply.id)) as events:
         async for event in events:
             match event:
                 case TokenResponse():
-                    for token in screen.show(event):
+                    for token in redactor.show(event):
                         yield token
                 case ErrorResponse():
                     raise ReplyFailed(event.error, code=event.code, retryable=event.retryable)

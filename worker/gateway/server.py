@@ -11,22 +11,25 @@ from aiohttp.typedefs import Handler
 
 from worker.client import Client
 from worker.errors import ChatWorkerError, ConfigError
-from worker.gateway import metrics, openai, operations, replies, tgi
+from worker.gateway import admin, metrics
+from worker.gateway.apis.openai import routes as openai
+from worker.gateway.apis.replies import routes as replies
+from worker.gateway.apis.tgi import routes as tgi
 from worker.gateway.catalog import Catalog
-from worker.gateway.exchange import Exchange, Gateway
-from worker.gateway.failures import NoSuchRoute, WrongMethod
+from worker.gateway.context import Gateway, RequestContext
+from worker.gateway.errors import NoSuchRoute, WrongMethod
 from worker.gateway.options import GatewayOptions
 from worker.net.server import serve_http
 from worker.telemetry.logs import log_exception
 
-Endpoint = Callable[[Exchange], Awaitable[web.StreamResponse]]
+RouteHandler = Callable[[RequestContext], Awaitable[web.StreamResponse]]
 
-ROUTES: dict[str, dict[str, Endpoint]] = {
+ROUTES: dict[str, dict[str, RouteHandler]] = {
     "/v1/chat/completions": {"POST": openai.chat_completions},
     "/v1/completions": {"POST": openai.completions},
     "/v1/models": {"GET": openai.list_models},
     "/v1/models/{name:.+}": {"GET": openai.show_model},
-    "/": {"GET": operations.page, "POST": tgi.generate_either},
+    "/": {"GET": admin.page, "POST": tgi.generate_either},
     "/generate": {"POST": tgi.generate},
     "/generate_stream": {"POST": tgi.generate_stream},
     "/info": {"GET": tgi.info},
@@ -34,11 +37,11 @@ ROUTES: dict[str, dict[str, Endpoint]] = {
     "/v1/replies/{id}": {"GET": replies.fetch, "DELETE": replies.delete},
     "/v1/replies/{id}/events": {"GET": replies.follow},
     "/v1/replies/{id}/cancel": {"POST": replies.cancel},
-    "/v1/fleet": {"GET": operations.fleet},
-    "/static/{name}": {"GET": operations.page},
-    "/health": {"GET": operations.health},
-    "/ready": {"GET": operations.ready},
-    "/metrics": {"GET": operations.scrape},
+    "/v1/fleet": {"GET": admin.fleet},
+    "/static/{name}": {"GET": admin.page},
+    "/health": {"GET": admin.health},
+    "/ready": {"GET": admin.ready},
+    "/metrics": {"GET": admin.scrape},
     "/{unknown:.*}": {},
 }
 _PROBES = ("/health", "/ready")
@@ -56,16 +59,16 @@ class Listening:
 async def listen(client: Client, options: GatewayOptions) -> AsyncIterator[Listening]:
     """Serves during the block. Requests then get `shutdown_timeout` to finish. Raises `ConfigError`."""
     gateway = Gateway(client, options)
-    patience = options.shutdown_timeout / 2  # aiohttp waits for this long twice.
+    timeouts = options.shutdown_timeout / 2  # aiohttp waits for this long twice.
     app = _application(gateway)
     try:
         async with serve_http(
-            app, options.host, options.port, handler_cancellation=True, shutdown_timeout=patience
+            app, options.host, options.port, handler_cancellation=True, shutdown_timeout=timeouts
         ) as port:
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
             yield Listening(f"http://{f'[{host}]' if ':' in host else host}:{port}", gateway.catalog)
     finally:
-        await gateway.desk.close(_CANCEL_TIMEOUT)
+        await gateway.service.close(_CANCEL_TIMEOUT)
 
 
 def _application(gateway: Gateway) -> web.Application:
@@ -102,7 +105,7 @@ def _handler(gateway: Gateway, route: str) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         started, status = monotonic(), _CALLER_LEFT
         try:
-            response = await _answer(Exchange(request, gateway, for_tgi=for_tgi), route)
+            response = await _answer(RequestContext(request, gateway, for_tgi=for_tgi), route)
             status = response.status
             return response
         except ConnectionError:
@@ -115,11 +118,11 @@ def _handler(gateway: Gateway, route: str) -> Handler:
     return handle
 
 
-async def _answer(exchange: Exchange, route: str) -> web.StreamResponse:
-    request, endpoints = exchange.request, ROUTES[route]
+async def _answer(context: RequestContext, route: str) -> web.StreamResponse:
+    request, endpoints = context.request, ROUTES[route]
     try:
         if route not in _PROBES:
-            exchange.gateway.origins.check(
+            context.gateway.origins.check(
                 request.headers.get("Host", "localhost"), request.headers.get("Origin")
             )
         if not endpoints:
@@ -128,18 +131,18 @@ async def _answer(exchange: Exchange, route: str) -> web.StreamResponse:
             return _preflight(request, list(endpoints))
         is_head = request.method == "HEAD" and endpoints.get("GET") is not replies.follow
         if (endpoint := endpoints.get("GET" if is_head else request.method)) is None:
-            exchange.headers["Allow"] = ", ".join(endpoints)
+            context.headers["Allow"] = ", ".join(endpoints)
             raise WrongMethod(f"This route takes {' or '.join(endpoints)}.")
-        return await endpoint(exchange)
+        return await endpoint(context)
     except ConnectionError:
         raise
     except ConfigError as error:
         log_exception(f"The gateway cannot use Redis as it is set up: {error}", error)
     except ChatWorkerError as error:
-        return await exchange.fail(error)
+        return await context.fail(error)
     except Exception as error:
         log_exception(f"{request.method} {route} failed", error)
-    return await exchange.fail(ChatWorkerError("The gateway failed on this request."))
+    return await context.fail(ChatWorkerError("The gateway failed on this request."))
 
 
 def _preflight(request: web.Request, methods: list[str]) -> web.Response:

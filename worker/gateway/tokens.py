@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from worker.protocol import GeneratedTextResponse, ScoredToken, TokenResponse
 
-LOWEST_LOGPROB = -9999.0
+MIN_LOGPROB = -9999.0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -24,10 +24,10 @@ class ShownToken:
 
 def as_number(logprob: float | None) -> float:
     """Clients want a float on every token, and JSON has no infinity."""
-    return 0.0 if logprob is None else max(LOWEST_LOGPROB, logprob)
+    return 0.0 if logprob is None else max(MIN_LOGPROB, logprob)
 
 
-class Screen:
+class TokenRedactor:
     """Feed it one reply's tokens, in order.
 
     A token's id and rivals spell out its own text. Where other text is shown in its place, a hook may
@@ -56,7 +56,7 @@ class Screen:
 
 
 @dataclass(kw_only=True)
-class Outcome:
+class WholeReply:
     """A whole reply."""
 
     final: GeneratedTextResponse
@@ -69,7 +69,7 @@ class Outcome:
         return sum(known) / len(known) if known else -math.inf
 
 
-def best_first(outcomes: Iterable[Outcome]) -> list[Outcome]:
+def best_first(outcomes: Iterable[WholeReply]) -> list[WholeReply]:
     return sorted(outcomes, key=lambda outcome: outcome.mean_logprob, reverse=True)
 
 

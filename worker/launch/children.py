@@ -15,7 +15,7 @@ from time import monotonic
 
 from loguru import logger
 
-from worker.background import Background
+from worker._util.background import Background
 from worker.errors import ConfigError, FatalError
 from worker.launch.entry import BAD_CONFIGURATION, as_main
 from worker.launch.process import run_async
@@ -23,7 +23,7 @@ from worker.settings import Settings, load_settings
 from worker.settings.sources import PREFIX
 
 SHORT_LIFE = 60.0
-MOST_EARLY_FAILURES = 5
+MAX_EARLY_FAILURES = 5
 FIRST_RESTART_DELAY = 0.25
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
@@ -80,7 +80,7 @@ class Children:
             # Any other signal is somebody's doing, and says nothing about whether a worker can start.
             has_failed = status > 0 or -status in _CRASHES
             failures = failures + 1 if has_failed and monotonic() - started < SHORT_LIFE else 0
-            if failures == MOST_EARLY_FAILURES:
+            if failures == MAX_EARLY_FAILURES:
                 raise FatalError(f"A worker failed {failures} times in a row: see its messages above.")
             ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
             logger.warning("The worker with pid {} {}, and is being replaced", pid, ending)
@@ -122,7 +122,7 @@ def _die_with_parent() -> None:
 def _be_a_worker() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with as_main():
-        from worker.launch.service import serve
+        from worker.launch.serve import serve
 
         settings = load_settings({}, os.environ)
         run_async(serve(settings), settings)

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from worker.coordinators.base import Coordinator
-from worker.coordinators.redis.address import RedisAddress
 from worker.coordinators.redis.coordinator import RedisCoordinator, check_redis
-from worker.coordinators.redis.layout import Queue
-from worker.coordinators.redis.servers import Servers
 from worker.errors import ConfigError
 from worker.launch.model import runs_locally
+from worker.queue.connection.address import RedisAddress
+from worker.queue.connection.servers import Servers
+from worker.queue.layout import Queue
 from worker.settings import Settings
 
 if TYPE_CHECKING:

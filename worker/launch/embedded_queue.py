@@ -17,8 +17,8 @@ from worker.errors import ConfigError
 
 START_TIMEOUT = 30.0
 STOP_TIMEOUT = 5.0
-_KEEPER = Path(__file__).with_name("queue_keeper.py")
-_LONGEST_TEMP_PATH = 70  # a Unix socket's whole path has room for about 100 bytes
+_KEEPER = Path(__file__).with_name("embedded_redis_main.py")
+_MAX_TEMP_PATH_BYTES = 70  # a Unix socket's whole path has room for about 100 bytes
 
 
 @asynccontextmanager
@@ -34,7 +34,7 @@ async def embedded_queue() -> AsyncIterator[str]:
             "There is no queue to use. Install redis-server 7 or later, or run "
             "`pip install 'fakeredis[lua]'`, or name a Redis with --coordinator."
         )
-    too_deep = len(tempfile.gettempdir().encode()) > _LONGEST_TEMP_PATH
+    too_deep = len(tempfile.gettempdir().encode()) > _MAX_TEMP_PATH_BYTES
     folder = tempfile.mkdtemp(prefix="chat-worker-", dir="/tmp" if too_deep else None)  # mode 0700
     path = f"{folder}/queue"
     try:

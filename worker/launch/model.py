@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from loguru import logger
 
+from worker._util.backoff import jittered_delays
 from worker.backends.base import Backend, BackendOptions
 from worker.backends.registry import create_backend
-from worker.backoff import jittered_delays
 from worker.errors import BackendError, ConfigError
 from worker.interface import Capabilities
 from worker.net.endpoint import parse_url, printable

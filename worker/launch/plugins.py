@@ -13,34 +13,34 @@ from worker.plugins.base import Hooks, Toolbox
 from worker.plugins.loading import open_toolbox
 from worker.plugins.openapi.policy import Policy
 from worker.plugins.sources import read_sources
-from worker.plugins.toolbox import PluginToolbox
+from worker.plugins.toolbox import LoadedToolbox
 from worker.settings import Settings
 
 
 @dataclass(frozen=True)
-class Plugins:
+class LoadedPlugins:
     toolbox: Toolbox
     tool_names: tuple[str, ...]
     hooks: Hooks
 
 
 @asynccontextmanager
-async def open_plugins(settings: Settings) -> AsyncIterator[Plugins]:
+async def open_plugins(settings: Settings) -> AsyncIterator[LoadedPlugins]:
     async with AsyncExitStack() as stack:
         toolbox = await stack.enter_async_context(toolbox_of(settings))
         hooks = toolbox.hooks
         if settings.safety_url:
-            from worker.plugins.safety import SafetyHook
+            from worker.coordinators.oasst.safety import SafetyHook
 
             safety = await stack.enter_async_context(SafetyHook(settings.safety_url))
             # First, since the prompt that it reports is stored for the end user to see.
             hooks = replace(hooks, before_prompt=[safety, *hooks.before_prompt])
         if toolbox.tools:
             logger.info("Tools: {}", ", ".join(toolbox.tools))
-        yield Plugins(toolbox, tuple(toolbox.tools), hooks)
+        yield LoadedPlugins(toolbox, tuple(toolbox.tools), hooks)
 
 
-def toolbox_of(settings: Settings) -> AbstractAsyncContextManager[PluginToolbox]:
+def toolbox_of(settings: Settings) -> AbstractAsyncContextManager[LoadedToolbox]:
     options = {name: _expanded(name, value) for name, value in settings.tool_option.items()}
     policy = Policy(settings.allow_plugin_url, settings.allow_plugin_network)
     return open_toolbox(read_sources(settings.tools, options), policy, by_url=settings.is_open_assistant)

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from worker.client import Client
 from worker.errors import ChatWorkerError
-from worker.launch.assembly import Worker
+from worker.launch.worker import Worker
 from worker.net.server import serve_http
 from worker.settings import Settings
 from worker.telemetry import metrics

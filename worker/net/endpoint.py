@@ -9,7 +9,7 @@ from yarl import URL
 
 from worker.errors import ConfigError
 
-_LONGEST_QUOTE = 400
+_MAX_QUOTE_CHARS = 400
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OUR_HEADERS = ("connection", "content-length", "content-type", "transfer-encoding", "upgrade")
 # A word that is not the name in a `name=value`.
@@ -114,6 +114,6 @@ class Endpoint:
         """The server's own words as one short line, without the credentials or addresses in them."""
         for secret in self._secrets:
             text = text.replace(secret, "[hidden]")
-        text = self._host.sub("[address]", _ADDRESS.sub("[address]", text[: 4 * _LONGEST_QUOTE]))
+        text = self._host.sub("[address]", _ADDRESS.sub("[address]", text[: 4 * _MAX_QUOTE_CHARS]))
         text = " ".join("".join(char if char.isprintable() else " " for char in text).split())
-        return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+        return text if len(text) <= _MAX_QUOTE_CHARS else f"{text[:_MAX_QUOTE_CHARS]}..."

@@ -35,14 +35,14 @@ class Tool(Protocol):
 
 
 @dataclass(frozen=True)
-class Selection:
+class SelectedTools:
     tools: Mapping[str, Tool] = field(default_factory=dict)
     incomplete: bool = False
     """Some plugin that the end user named is not allowed, or could not be loaded."""
 
 
 class Toolbox(Protocol):
-    async def select(self, request: WorkRequest) -> Selection:
+    async def select(self, request: WorkRequest) -> SelectedTools:
         """The tools behind the request's `plugins`. Raises `InvalidRequest` for an unknown name."""
         ...
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from worker.errors import ConfigError
 from worker.plugins.openapi.policy import Policy
 from worker.plugins.sources import Plugin, Source
-from worker.plugins.toolbox import PluginToolbox
+from worker.plugins.toolbox import LoadedToolbox
 
 if TYPE_CHECKING:
     from aiohttp.abc import AbstractResolver
@@ -24,7 +24,7 @@ async def open_toolbox(
     *,
     by_url: bool = False,
     resolver: "AbstractResolver | None" = None,
-) -> AsyncIterator[PluginToolbox]:
+) -> AsyncIterator[LoadedToolbox]:
     """Sets plugins up in order, and tears them down in reverse. Raises `ConfigError`."""
     policy = policy or Policy()
     async with AsyncExitStack() as stack:
@@ -43,10 +43,10 @@ async def open_toolbox(
             if source.kind == "mcp":
                 if find_spec("mcp") is None:
                     raise ConfigError.missing_extra(f"The plugin {source.name}", "mcp")
-                from worker.plugins.mcp import open_mcp
+                from worker.plugins.mcp.tools import open_mcp
 
                 return await stack.enter_async_context(open_mcp(source))
-            from worker.plugins.modules import import_target, open_python
+            from worker.plugins.python.modules import import_target, open_python
 
             return await stack.enter_async_context(open_python(source, import_target(source)))
 
@@ -56,4 +56,4 @@ async def open_toolbox(
             from worker.plugins.openapi.discovery import Discovery
 
             discovery = await stack.enter_async_context(Discovery(web()))
-        yield PluginToolbox(plugins, discovery, by_url=by_url)
+        yield LoadedToolbox(plugins, discovery, by_url=by_url)

@@ -8,12 +8,12 @@ from typing import NoReturn
 
 import jsonschema_rs
 
-from worker.argument_check import ArgumentCheck
 from worker.plugins.base import Tool
-from worker.plugins.marks import as_tool_name
+from worker.plugins.decorators import as_tool_name
 from worker.plugins.sources import Source
-from worker.plugins.toolbox import Respecified
+from worker.plugins.toolbox import RenamedTool
 from worker.protocol import JsonObject
+from worker.protocol.argument_check import ArgumentCheck
 
 _SHARED = ("only", "prefix", "timeout", "idempotent")
 
@@ -70,7 +70,7 @@ class RemoteOptions:
             "timeout": self._timeout,
             "idempotent": spec.idempotent if self._idempotent is None else spec.name in self._idempotent,
         }
-        return Respecified(spec.model_copy(update=changes), tool)
+        return RenamedTool(spec.model_copy(update=changes), tool)
 
     def _names(self, option: str) -> list[str] | None:
         """Written between commas, or as a list in a TOML file."""

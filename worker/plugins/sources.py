@@ -9,7 +9,7 @@ from typing import Literal, Self
 from worker.errors import ConfigError
 from worker.net.endpoint import parse_url
 from worker.plugins.base import Hooks, Tool
-from worker.plugins.marks import as_tool_name
+from worker.plugins.decorators import as_tool_name
 
 _NAMED = re.compile(r"([A-Za-z0-9_-]+)=(.+)", re.DOTALL)
 _WEB = re.compile("https?://", re.IGNORECASE)

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MOST_THREADS = 64
+MAX_THREADS = 64
 """For one function. A thread cannot be stopped, so one that hangs keeps its place."""
 
 
@@ -85,14 +85,14 @@ class PluginLoop:
                     runner.get_loop().run_forever()
 
 
-class Offloaded:
+class ThreadedCall:
     """A plugin's function, sync or async, as something that the worker can await."""
 
     def __init__(self, function: Callable[..., Any], loop: PluginLoop, *, is_async: bool) -> None:
         self._function = function
         self._is_async = is_async
         self._loop = loop
-        self._places = asyncio.Semaphore(MOST_THREADS)
+        self._places = asyncio.Semaphore(MAX_THREADS)
 
     async def __call__(self, arguments: dict[str, Any]) -> Any:
         if self._is_async:

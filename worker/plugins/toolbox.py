@@ -4,19 +4,19 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, fields
 
 from worker.errors import ConfigError, UnknownTool
-from worker.plugins.base import CallContext, Hooks, Selection, Tool, ToolSpec
-from worker.plugins.marks import unused_name
+from worker.plugins.base import CallContext, Hooks, SelectedTools, Tool, ToolSpec
+from worker.plugins.decorators import unused_name
 from worker.plugins.sources import Plugin
 from worker.protocol import JsonObject, WorkRequest
 
-MOST_URLS = 8
+MAX_URLS = 8
 """In one request."""
 
 Discover = Callable[[Sequence[str]], Awaitable[Sequence[Sequence[Tool] | None]]]
 """The tools behind each of an end user's URLs, or `None` for one that is not allowed or does not load."""
 
 
-class PluginToolbox:
+class LoadedToolbox:
     """With `by_url`, an entry that has the URL or name of one of the operator's plugins gets that plugin.
 
     That is for Open-Assistant, which names no tools. Elsewhere it would be a way around a key's limits.
@@ -49,7 +49,7 @@ class PluginToolbox:
             }
         )
 
-    async def select(self, request: WorkRequest) -> Selection:
+    async def select(self, request: WorkRequest) -> SelectedTools:
         chosen: dict[str, Tool] = {}
         urls = []
         for wanted in request.parameters.plugins:
@@ -62,19 +62,19 @@ class PluginToolbox:
             elif wanted.enabled and wanted.url not in urls:
                 urls.append(wanted.url)
         if not (urls and self._discover):
-            return Selection(chosen, incomplete=bool(urls))
+            return SelectedTools(chosen, incomplete=bool(urls))
 
-        found = await self._discover(urls[:MOST_URLS])
+        found = await self._discover(urls[:MAX_URLS])
         # Hooks know a tool by its name, so an end user's tool never takes the name of an operator's.
         taken = {*self.tools, *(tool.name for tool in request.parameters.tools)}
         for tool in (tool for tools in found for tool in tools or ()):
             taken.add(name := unused_name(tool.spec.name, taken.__contains__))
-            chosen[name] = Respecified(tool.spec.model_copy(update={"name": name}), tool)
-        return Selection(chosen, incomplete=len(urls) > MOST_URLS or None in found)
+            chosen[name] = RenamedTool(tool.spec.model_copy(update={"name": name}), tool)
+        return SelectedTools(chosen, incomplete=len(urls) > MAX_URLS or None in found)
 
 
 @dataclass
-class Respecified:
+class RenamedTool:
     """A tool under another name, or with other limits."""
 
     spec: ToolSpec

@@ -10,19 +10,20 @@ from pydantic_core import to_json
 
 from worker.errors import InvalidRequest
 from worker.interface import Capabilities
-from worker.prompting import fitting, tool_format
-from worker.prompting.fitting import Room
-from worker.prompting.responses import BareCallReader, MarkupReader, ResponseReader
+from worker.prompting import fitting
+from worker.prompting.fitting import TokenLimits
+from worker.prompting.formats import tools as tool_format
+from worker.prompting.formats.responses import BareCallReader, MarkupReader, ResponseReader
 from worker.prompting.template import ChatTemplate
 from worker.protocol import Grammar, Message, ToolDefinition, WorkParameters
 
 # No text averages this many characters a token, so anything longer need not be tokenized to be refused.
-_LONGEST_TOKEN = 64
+_MAX_TOKEN_CHARS = 64
 _MUST_CALL = "Use a tool now."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class PromptRequest:
     """What one pass of the model is to answer."""
 
     input: str | list[Message]
@@ -44,7 +45,7 @@ class Question:
         """A model that has seen calls may write more, even when no tool is on offer."""
         return bool(self.tools) or (not isinstance(self.input, str) and tool_format.has_calls(self.input))
 
-    def halved(self) -> "Question | None":
+    def halved(self) -> "PromptRequest | None":
         """A shorter one, for a server that refused this one as too long. `None` if there is none."""
         if not isinstance(self.input, str) and (turns := fitting.count_turns(self.input)) > 1:
             return replace(self, input=fitting.last_turns(self.input, turns // 2))
@@ -85,7 +86,7 @@ def _can_lead(template: ChatTemplate, capabilities: Capabilities) -> bool:
 def _size_of(chat: Sequence[Message]) -> int:
     """Even an empty message costs a token."""
     return sum(
-        _LONGEST_TOKEN
+        _MAX_TOKEN_CHARS
         + len(message.content)
         + (len(to_json(message.tool_calls)) if message.tool_calls else 0)
         for message in chat
@@ -96,7 +97,7 @@ class PromptBuilder:
     """`build` blocks."""
 
     def __init__(
-        self, template: ChatTemplate, question: Question, capabilities: Capabilities, room: Room
+        self, template: ChatTemplate, question: PromptRequest, capabilities: Capabilities, room: TokenLimits
     ) -> None:
         self._template = template
         self._question = question
@@ -114,7 +115,7 @@ class PromptBuilder:
 
     @cached_property
     def _tools(self) -> list[ToolDefinition]:
-        return [self._template.defuser.tool(tool) for tool in self._question.tools]
+        return [self._template.escaper.tool(tool) for tool in self._question.tools]
 
     def build(self) -> Prompt:
         input = self._question.input
@@ -128,7 +129,7 @@ class PromptBuilder:
             return Prompt(inputs=text)
         cut = self._question.parameters.on_overflow == "cut"
         keep = min(self._truncate or math.inf, self._room.prompt if cut else math.inf)
-        most_characters = min(keep, self._room.prompt + 1) * _LONGEST_TOKEN
+        most_characters = min(keep, self._room.prompt + 1) * _MAX_TOKEN_CHARS
         ids = self._template.encode(text[-int(min(len(text), most_characters)) :])
         if min(len(ids), keep) > self._room.prompt:
             raise self._room.overflow("the prompt")
@@ -141,7 +142,7 @@ class PromptBuilder:
         if self._template.tokenizer is None:
             prompt = Prompt(inputs=self._written(chat))
         elif self._truncate and self._form != "messages":
-            ids = self._ids(fitting.keep_ends(chat, self._truncate * _LONGEST_TOKEN))[-self._truncate :]
+            ids = self._ids(fitting.keep_ends(chat, self._truncate * _MAX_TOKEN_CHARS))[-self._truncate :]
             if len(ids) > self._room.prompt:
                 raise self._room.overflow("what `truncate` leaves")
             prompt = self._from_ids(ids)
@@ -181,8 +182,8 @@ class PromptBuilder:
         notes = [question.parameters.tool_prompt, _MUST_CALL if self._forced else None]
         if question.tools and (text := "\n\n".join(filter(None, notes))):
             chat = tool_format.with_instructions(chat, text)
-        prose = template.defuser_for_ids if for_ids else template.defuser
-        chat = [template.defuser.message(prose.message(message), content=False) for message in chat]
+        prose = template.escaper_for_ids if for_ids else template.escaper
+        chat = [template.escaper.message(prose.message(message), content=False) for message in chat]
         if self._server_knows_tools or self._template_knows_tools:
             return chat
         return tool_format.without_tool_roles(chat, self._tools)
@@ -198,7 +199,7 @@ class PromptBuilder:
         return self._template.text(self._prepared(chat), self._template_tools) + self._lead
 
     def _count(self, chat: Sequence[Message]) -> float:
-        if _size_of(chat) + self._question.tools_size > self._room.prompt * _LONGEST_TOKEN:
+        if _size_of(chat) + self._question.tools_size > self._room.prompt * _MAX_TOKEN_CHARS:
             return math.inf
         self._counted = chat, self._ids(chat)
         return len(self._counted[1])

@@ -17,7 +17,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 _RESERVED = regex.compile("[\U000f0000\U000f0001]")
 
 
-class Defuser:
+class MarkerEscaper:
     """Breaks each marker with an invisible character. Removing a marker could form another."""
 
     def __init__(self, markers: Iterable[str] = (), *, by_shape: bool = False) -> None:

@@ -11,13 +11,13 @@ from worker.interface import ANSWER_SHARE, Capabilities
 from worker.protocol import Message
 
 _CUT_MARK = "\n[The rest was cut.]"
-_SHORTEST_RESULT = 100
+_MIN_RESULT_CHARS = 100
 
-Count = Callable[[Sequence[Message]], float]
+TokenCounter = Callable[[Sequence[Message]], float]
 
 
 @dataclass(frozen=True)
-class Room:
+class TokenLimits:
     """In tokens, and infinite where no limit is known."""
 
     prompt: float
@@ -34,7 +34,9 @@ class Room:
         )
 
 
-def fit(chat: Sequence[Message], count: Count, room: Room, *, answer: int, cut: bool) -> list[Message]:
+def fit(
+    chat: Sequence[Message], count: TokenCounter, room: TokenLimits, *, answer: int, cut: bool
+) -> list[Message]:
     """Drop the oldest whole turns. If the last alone is too long, `cut` it or raise `ContextOverflow`."""
     wanted = min(room.prompt, room.total - min(answer, room.total / ANSWER_SHARE))
     if count(chat) <= wanted:
@@ -85,7 +87,7 @@ def marked_cut(text: str, characters: int) -> str:
 def halve_results(chat: Sequence[Message]) -> list[Message]:
     """The chat with its tool results cut to half of the longest."""
     longest = max((len(message.content) for message in chat if message.role == "tool"), default=0)
-    characters = max(longest // 2, _SHORTEST_RESULT)
+    characters = max(longest // 2, _MIN_RESULT_CHARS)
     return [
         message.model_copy(update={"content": marked_cut(message.content, characters)})
         if message.role == "tool"

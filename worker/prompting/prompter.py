@@ -4,8 +4,8 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 from worker.interface import Capabilities
-from worker.prompting.builder import Prompt, PromptBuilder, Question
-from worker.prompting.fitting import Room
+from worker.prompting.builder import Prompt, PromptBuilder, PromptRequest
+from worker.prompting.fitting import TokenLimits
 from worker.prompting.template import ChatTemplate
 from worker.protocol import Message, WorkParameters
 
@@ -31,13 +31,15 @@ class Prompter:
         for thread in self._threads.values():
             thread.shutdown(wait=False, cancel_futures=True)
 
-    async def build(self, question: Question, capabilities: Capabilities) -> Prompt:
+    async def build(self, question: PromptRequest, capabilities: Capabilities) -> Prompt:
         """Raises `InvalidRequest`, or its subclass `ContextOverflow`."""
-        builder = PromptBuilder(self.template, question, capabilities, Room.of(capabilities, *self._limits))
+        builder = PromptBuilder(
+            self.template, question, capabilities, TokenLimits.of(capabilities, *self._limits)
+        )
         thread = self._threads[question.size > _LONG_INPUT]
         return await asyncio.get_running_loop().run_in_executor(thread, builder.build)
 
     async def render(self, input: str | list[Message]) -> str:
         """The input as the text that the model would read."""
-        question = Question(input=input, parameters=WorkParameters(on_overflow="cut"))
+        question = PromptRequest(input=input, parameters=WorkParameters(on_overflow="cut"))
         return str((await self.build(question, Capabilities(input="text"))).inputs)

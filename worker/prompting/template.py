@@ -10,15 +10,15 @@ from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from worker.errors import ConfigError, InvalidRequest
-from worker.prompting.escaping import MARKER_SHAPES, Defuser
-from worker.prompting.formats import FALLBACK_EOS, FORMATS
+from worker.prompting.escaping import MARKER_SHAPES, MarkerEscaper
+from worker.prompting.formats.chat import FALLBACK_EOS, FORMATS
 from worker.protocol import Message, ToolDefinition
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _PROBE = "\ue000"
-_LONGEST_HEADING = 32
+_MAX_HEADING_CHARS = 32
 _PROBE_CHAT = (
     Message(role="system", content=_PROBE),
     Message(role="user", content=_PROBE),
@@ -50,8 +50,8 @@ class ChatTemplate:
         source = self._source or str(getattr(tokenizer, "chat_template", ""))
         control_tokens = self._control_tokens(source)
         markers = control_tokens | _markers_in(source, probe, control_tokens)
-        self.defuser = Defuser(markers, by_shape=tokenizer is None)
-        self.defuser_for_ids = Defuser(markers - control_tokens)
+        self.escaper = MarkerEscaper(markers, by_shape=tokenizer is None)
+        self.escaper_for_ids = MarkerEscaper(markers - control_tokens)
         """Leaves alone what `ids` encodes as plain text."""
 
         self._bos = self._added_bos()
@@ -151,7 +151,7 @@ def _markers_in(source: str, probe: str, control_tokens: set[str]) -> set[str]:
     known = "".join(f"{re.escape(marker)}|" for marker in markers | control_tokens)
     for piece in map(str.strip, re.split(f"{known}{_PROBE}|\n", probe)):
         # A bare word, such as the role after `<|im_start|>`, is too common to be defused.
-        if len(piece) <= _LONGEST_HEADING and re.search(r"\w.*[:>\]]$|^#+ ?\w", piece):
+        if len(piece) <= _MAX_HEADING_CHARS and re.search(r"\w.*[:>\]]$|^#+ ?\w", piece):
             markers.add(piece)
     return markers
 

@@ -11,8 +11,8 @@ from time import monotonic
 
 from loguru import logger
 
+from worker._util.backoff import jittered_delays
 from worker.backends.base import Backend
-from worker.backoff import jittered_delays
 from worker.errors import BackendError, BackendOverloaded, InvalidRequest, StreamBroken
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.plugins.base import Hooks
@@ -28,19 +28,19 @@ from worker.protocol import (
 )
 from worker.reply import hooks
 from worker.reply.journal import Journal
+from worker.reply.output import OutputParser
 from worker.reply.replay import Diverged, Replay, without_half_made_character
-from worker.reply.shaper import Shaper
 from worker.reply.watchdog import Watchdog
 from worker.telemetry import metrics
 
-MOST_CHARACTERS = 2**22
+MAX_PASS_CHARS = 2**22
 
 Vet = Callable[[Sequence[UncheckedCall]], tuple[UncheckedCall, ...] | None]
 """Picks the calls to act on. With `None` the pass counts as having made none."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patience:
+class Timeouts:
     """In seconds."""
 
     first_token: float = 120.0
@@ -61,7 +61,7 @@ class Generation:
         *,
         hooks: Hooks,
         vet: Vet,
-        patience: Patience,
+        timeouts: Timeouts,
         on_trouble: Callable[[], None],
     ) -> None:
         self._journal = journal
@@ -70,13 +70,13 @@ class Generation:
         self._prompt = prompt
         self._hooks = hooks
         self._vet = vet
-        self._patience = patience
+        self._timeouts = timeouts
         self._on_trouble = on_trouble
         self._budget = request.parameters.max_new_tokens
         self._stops = journal.job.request.parameters.stop
         constrained = request.parameters.grammar is not None and not capabilities.continues_grammar
         self._continues_from = None if constrained else capabilities.continues_from
-        self._shaper = self._new_shaper()
+        self._parser = self._new_parser()
         self._characters = self._reasoning_ahead = 0
         self._ended = False
 
@@ -99,10 +99,10 @@ class Generation:
                 # Only getting further than ever counts, or a reply that breaks after each reset never ends.
                 if failing_since is None or journal.open_tokens > progress:
                     failing_since, progress = monotonic(), journal.open_tokens
-                    delays = jittered_delays(self._patience.first_retry, 2.0)
+                    delays = jittered_delays(self._timeouts.first_retry, 2.0)
                 asked = error.retry_after if isinstance(error, BackendOverloaded) else None
                 delay = max(next(delays), asked or 0)
-                if monotonic() + delay - failing_since > self._patience.retry:
+                if monotonic() + delay - failing_since > self._timeouts.retry:
                     raise
                 # A server's message may quote the chat.
                 logger.warning("The backend failed with {}. Trying again in {:.2f} s.", error.code, delay)
@@ -110,14 +110,14 @@ class Generation:
                 metrics.RETRIES.labels(error.code).inc()
                 await asyncio.sleep(delay)
 
-    def _new_shaper(self) -> Shaper:
+    def _new_parser(self) -> OutputParser:
         new_reader = self._prompt.new_reader
-        return Shaper(self._stops, new_reader and new_reader(), by_sentence=bool(self._hooks.on_text))
+        return OutputParser(self._stops, new_reader and new_reader(), by_sentence=bool(self._hooks.on_text))
 
     async def _catch_up(self) -> None:
         journal = self._journal
         await journal.restore_settled_text()
-        thoughts = [reasoning for _, reasoning in map(self._shaper.feed, journal.raw_tokens()) if reasoning]
+        thoughts = [reasoning for _, reasoning in map(self._parser.feed, journal.raw_tokens()) if reasoning]
         # A worker can die between a token and its reasoning, which come in either order.
         self._reasoning_ahead = max(journal.reasoning_events - len(thoughts), 0)
         for reasoning in thoughts[journal.reasoning_events :]:
@@ -148,7 +148,7 @@ class Generation:
     async def _stream(self, request: GenerateStreamRequest, repeated: Sequence[Token]) -> None:
         replay = Replay(repeated) if repeated else None
         already_counted = self._journal.open_tokens - len(repeated)
-        watchdog = Watchdog(self._patience.first_token, self._patience.stall)
+        watchdog = Watchdog(self._timeouts.first_token, self._timeouts.stall)
         async with watchdog.watching(), aclosing(self._backend.stream(request)) as stream:
             async for response in stream:
                 watchdog.waiting_since = None
@@ -190,7 +190,7 @@ class Generation:
             await self._journal.restart_pass()
         logger.warning("The backend wrote something else this time, so the reader is told to start over")
         metrics.RESETS.inc()
-        self._shaper, self._characters, self._reasoning_ahead = self._new_shaper(), 0, 0
+        self._parser, self._characters, self._reasoning_ahead = self._new_parser(), 0, 0
         for earlier in replay.seen if token is None else replay.seen[:-1]:
             if not self._ended:
                 await self._emit(earlier)
@@ -208,22 +208,22 @@ class Generation:
         calls: Sequence[UncheckedCall] = (),
         counted: Usage | None = None,
     ) -> None:
-        journal, shaper = self._journal, self._shaper
+        journal, parser = self._journal, self._parser
         if token is not None and journal.open_tokens >= self._budget:
             token, reason = None, "length"
         if token is None:
             event, reasoning = TokenResponse(request_id=journal.id, text="", generated=False), ""
         else:
             self._characters += len(token.text)
-            if self._characters > MOST_CHARACTERS:
-                raise BackendError(f"The backend's reply is longer than {MOST_CHARACTERS} characters.")
+            if self._characters > MAX_PASS_CHARS:
+                raise BackendError(f"The backend's reply is longer than {MAX_PASS_CHARS} characters.")
             event = token.to_token_response(journal.id)
-            event.text, reasoning = shaper.feed(token)
-        if reason is not None or shaper.ended:
+            event.text, reasoning = parser.feed(token)
+        if reason is not None or parser.ended:
             if counted is not None:
                 unseen = counted.completion_tokens - journal.open_tokens - event.generated
-                event.unseen_tokens = 0 if shaper.ended else max(unseen, 0)
-                event.prompt_tokens = None if journal.tally.prompt_tokens else counted.prompt_tokens
+                event.unseen_tokens = 0 if parser.ended else max(unseen, 0)
+                event.prompt_tokens = None if journal.state.prompt_tokens else counted.prompt_tokens
             reasoning += self._close(event, reason, calls)
         if reasoning and (self._ended or event.text):
             await self._show_reasoning(reasoning)
@@ -244,15 +244,15 @@ class Generation:
     ) -> str:
         """Make the event the pass's ending. Returns the reasoning that was held back."""
         self._ended = True
-        shaper = self._shaper
-        cut_short = reason == "length" and not shaper.ended
-        answer, reasoning = shaper.finish()
+        parser = self._parser
+        cut_short = reason == "length" and not parser.ended
+        answer, reasoning = parser.finish()
         event.text += answer
-        if shaper.stopped and not (event.special and reason == "eos_token"):
+        if parser.stopped and not (event.special and reason == "eos_token"):
             event.finish_reason = "stop_sequence"
         elif cut_short:
             event.finish_reason = "length"
-        elif (written := [*calls, *shaper.calls]) and (vetted := self._vet(written)) is not None:
+        elif (written := [*calls, *parser.calls]) and (vetted := self._vet(written)) is not None:
             event.finish_reason, event.calls = "tool_calls", vetted
         else:
             event.finish_reason = "stop_sequence" if reason == "stop_sequence" else "eos_token"

@@ -31,7 +31,7 @@ async def before_prompt(
 ) -> str | list[Message]:
     """The job's input after all hooks. What an earlier worker logged is not decided again."""
     request = journal.job.request
-    pending = list(hooks.before_prompt) if journal.tally.attempt is None else []
+    pending = list(hooks.before_prompt) if journal.state.attempt is None else []
     names = [hook.name for hook in pending]
     if journal.rewrite is not None and journal.rewrite.hook in names:
         pending = pending[names.index(journal.rewrite.hook) + 1 :]

@@ -19,7 +19,7 @@ from worker.protocol import (
     RewrittenPromptResponse,
     TokenResponse,
 )
-from worker.tally import Tally
+from worker.protocol.state import ReplyState
 
 
 class Journal:
@@ -28,7 +28,7 @@ class Journal:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.id = job.request.id
-        self.tally = Tally(self.id)
+        self.state = ReplyState(self.id)
         self.rewrite: RewrittenPromptResponse | None = None
         self.has_prompt_tokens = False
         self.ending: TokenResponse | None = None
@@ -59,8 +59,8 @@ class Journal:
 
     def note(self, event: Event) -> None:
         """Take an event into account without sending it."""
-        earlier_attempt = self.tally.attempt
-        self.tally.add(event)
+        earlier_attempt = self.state.attempt
+        self.state.add(event)
         match event:
             case TokenResponse(finish_reason=None):
                 if event.generated:
@@ -68,8 +68,8 @@ class Journal:
                     self._raw += (text, event.token_id, event.special, event.reasoning)
                     self.open_tokens += 1
             case TokenResponse():
-                self.last_turn_spoke = bool(self.tally.text[len(self._settled_text) :].strip())
-                self.ending, self._settled_text = event, self.tally.text
+                self.last_turn_spoke = bool(self.state.text[len(self._settled_text) :].strip())
+                self.ending, self._settled_text = event, self.state.text
                 self.rounds += bool(event.calls)
                 self._open_new_pass()
             case ResetResponse():
@@ -96,14 +96,14 @@ class Journal:
 
     async def restart_pass(self) -> None:
         """Raises `ReplyDiverged` if its reader has text of this pass, and cannot be told to discard it."""
-        if not self.job.can_reset and self.tally.text != self._settled_text:
+        if not self.job.can_reset and self.state.text != self._settled_text:
             raise ReplyDiverged
         await self.send(ResetResponse(request_id=self.id))
         await self.restore_settled_text()
 
     async def restore_settled_text(self) -> None:
         """A reset makes readers discard all text, but what came before a tool call stands."""
-        if self._settled_text and not self.tally.text:
+        if self._settled_text and not self.state.text:
             event = TokenResponse(request_id=self.id, text=self._settled_text, generated=False)
             if self.job.can_reset:
                 await self.send(event)

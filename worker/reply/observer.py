@@ -15,8 +15,8 @@ from worker.telemetry.traces import Attributes, span
 @contextmanager
 def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
     """Covers this worker's part of the reply. Yields a function to call with the final event."""
-    job, tally = journal.job, journal.tally
-    request, began, inherited = job.request, monotonic(), tally.tokens
+    job, state = journal.job, journal.state
+    request, began, inherited = job.request, monotonic(), state.tokens
     operation = "text_completion" if isinstance(request.input, str) else "chat"
     attributes: Attributes = {
         "gen_ai.operation.name": operation,
@@ -35,11 +35,11 @@ def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
             metrics.ERRORS.labels(final.code).inc()
             annotate({"error.type": final.code})
         else:
-            logger.debug("Ended by {} after {} tokens", final.finish_reason, tally.tokens)
+            logger.debug("Ended by {} after {} tokens", final.finish_reason, state.tokens)
             metrics.REPLIES.labels(final.finish_reason).inc()
             annotate({"gen_ai.response.finish_reasons": [final.finish_reason]})
         annotate(
-            {"gen_ai.usage.input_tokens": tally.prompt_tokens, "gen_ai.usage.output_tokens": tally.tokens}
+            {"gen_ai.usage.input_tokens": state.prompt_tokens, "gen_ai.usage.output_tokens": state.tokens}
         )
 
     with logger.contextualize(reply_id=request.id), metrics.RUNNING.track_inprogress():
@@ -54,13 +54,13 @@ def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
                         metrics.QUEUE_WAIT.observe(job.waited)
                 yield record
         finally:
-            _count_tokens(journal, began, made=max(tally.tokens - inherited, 0))
+            _count_tokens(journal, began, made=max(state.tokens - inherited, 0))
 
 
 def _count_tokens(journal: Journal, began: float, made: int) -> None:
     metrics.GENERATED_TOKENS.inc(made)
     if not journal.job.history:
-        metrics.PROMPT_TOKENS.inc(journal.tally.prompt_tokens or 0)
+        metrics.PROMPT_TOKENS.inc(journal.state.prompt_tokens or 0)
     if journal.first_token_at is not None:
         metrics.FIRST_TOKEN.observe(journal.first_token_at - began)
         if made > 1 and not journal.rounds:

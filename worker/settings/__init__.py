@@ -10,31 +10,37 @@ from pydantic import ValidationError
 from worker.errors import ConfigError
 from worker.settings import groups, open_assistant, sources
 from worker.settings.base import Group
-from worker.settings.gateway import Fleet, Gateway
-from worker.settings.plugins import Plugins
+from worker.settings.gateway import FleetSettings, GatewaySettings
+from worker.settings.plugins import PluginSettings
 from worker.settings.sources import PREFIX, Given
 
 WORKER_GROUPS: tuple[type[Group], ...] = (
-    *(groups.Work, groups.Backend, groups.Model, groups.Prompting, groups.Engine),
-    *(Plugins, groups.Telemetry),
+    *(
+        groups.WorkSettings,
+        groups.BackendSettings,
+        groups.ModelSettings,
+        groups.PromptingSettings,
+        groups.EngineSettings,
+    ),
+    *(PluginSettings, groups.TelemetrySettings),
 )
 
 
 class Settings(
-    groups.Queue,
-    groups.Work,
-    groups.Backend,
-    groups.Model,
-    groups.Prompting,
-    groups.Engine,
-    groups.Gpus,
-    groups.OpenAssistant,
-    groups.Listening,
-    groups.Chat,
-    groups.Telemetry,
-    Plugins,
-    Gateway,
-    Fleet,
+    groups.QueueSettings,
+    groups.WorkSettings,
+    groups.BackendSettings,
+    groups.ModelSettings,
+    groups.PromptingSettings,
+    groups.EngineSettings,
+    groups.GpuSettings,
+    groups.OpenAssistantSettings,
+    groups.HttpSettings,
+    groups.ChatSettings,
+    groups.TelemetrySettings,
+    PluginSettings,
+    GatewaySettings,
+    FleetSettings,
 ):
     """Every command's settings, so that all of them can share one file."""
 

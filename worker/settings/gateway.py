@@ -7,7 +7,7 @@ from pydantic import Field
 from worker.settings.base import Bytes, Count, Group, Items
 
 
-class Gateway(Group):
+class GatewaySettings(Group):
     """Gateway"""
 
     keys_file: str | None = None
@@ -28,7 +28,7 @@ class Gateway(Group):
     """Seconds that a stopping gateway gives to the requests that cannot move to another."""
 
 
-class Fleet(Group):
+class FleetSettings(Group):
     """Work"""
 
     workers: Annotated[Count, Field(le=256)] = 1

@@ -17,7 +17,7 @@ def _host_name(host: str) -> str:
         raise ValueError("write an IP address or a host name") from None
 
 
-class Queue(Group):
+class QueueSettings(Group):
     """Queue"""
 
     coordinator: str | None = Field(None, repr=False)
@@ -27,7 +27,7 @@ class Queue(Group):
     """The Redis password, or the Open-Assistant API key."""
 
 
-class Work(Group):
+class WorkSettings(Group):
     """Work"""
 
     concurrency: Count = 16
@@ -42,7 +42,7 @@ class Work(Group):
     """Seconds to wait at start for the backend, and for an Open-Assistant server."""
 
 
-class Backend(Group):
+class BackendSettings(Group):
     """Backend"""
 
     backend: Annotated[str | None, AnyCase] = None
@@ -72,7 +72,7 @@ class Backend(Group):
     """Seconds for which a failing backend is tried again before the reply fails."""
 
 
-class Model(Group):
+class ModelSettings(Group):
     """Model"""
 
     model: str | None = None
@@ -81,7 +81,7 @@ class Model(Group):
     """The name that callers use, which names the queue. Without it: the model."""
 
 
-class Prompting(Group):
+class PromptingSettings(Group):
     """Model"""
 
     revision: str | None = None
@@ -96,7 +96,7 @@ class Prompting(Group):
     """Run the Python code that a model ships."""
 
 
-class Engine(Group):
+class EngineSettings(Group):
     """Local engine"""
 
     device: Annotated[str, AnyCase] = "auto"
@@ -111,14 +111,14 @@ class Engine(Group):
     """CPU threads. Without it: the cores that this process may use."""
 
 
-class Gpus(Group):
+class GpuSettings(Group):
     """Local engine"""
 
     per_gpu: bool = False
     """Unless a model server is named, run one worker with the local engine for each visible GPU."""
 
 
-class OpenAssistant(Group):
+class OpenAssistantSettings(Group):
     """Open-Assistant"""
 
     model_config_name: str | None = None
@@ -131,7 +131,7 @@ class OpenAssistant(Group):
     """A safety server, asked about each job whose safety level is above 0."""
 
 
-class Listening(Group):
+class HttpSettings(Group):
     """HTTP"""
 
     host: Annotated[str, AfterValidator(_host_name)] = "127.0.0.1"
@@ -141,7 +141,7 @@ class Listening(Group):
     is given. A gateway takes 8000."""
 
 
-class Chat(Group):
+class ChatSettings(Group):
     """Chat"""
 
     system: str | None = None
@@ -154,7 +154,7 @@ class Chat(Group):
     """With required, each answer starts with a call to one of --tools. A small model needs that."""
 
 
-class Telemetry(Group):
+class TelemetrySettings(Group):
     """Telemetry"""
 
     log_level: Annotated[Literal["trace", "debug", "info", "warning", "error"], AnyCase] = "info"

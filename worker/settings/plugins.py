@@ -21,7 +21,7 @@ def _flattened(value: Any, prefix: str = "") -> Any:
     return flat
 
 
-class Plugins(Group):
+class PluginSettings(Group):
     """Tools"""
 
     tools: Items = Field([], repr=False)

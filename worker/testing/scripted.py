@@ -11,13 +11,13 @@ from typing import Any
 from pydantic_core import to_json
 
 from worker.backends.base import Backend
+from worker.coordinators.memory import MemoryJob
 from worker.errors import BackendError, ReplyFailed
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.plugins.loading import open_toolbox
-from worker.plugins.modules import open_python
+from worker.plugins.python.modules import open_python
 from worker.plugins.sources import Plugin, Source
-from worker.plugins.toolbox import PluginToolbox
-from worker.plugins.trial import TrialJob
+from worker.plugins.toolbox import LoadedToolbox
 from worker.prompting.prompter import Prompter
 from worker.prompting.template import ChatTemplate
 from worker.protocol import (
@@ -28,7 +28,7 @@ from worker.protocol import (
     UncheckedCall,
     WorkRequest,
 )
-from worker.reply.pipeline import Pipeline, Reply
+from worker.reply.run import ReplyRun, ReplyServices
 
 Output = str | UncheckedCall | Sequence[str | UncheckedCall]
 Turn = Output | Callable[[list[Message]], Output]
@@ -107,15 +107,15 @@ async def run_reply(
     """
     backend = ScriptedBackend(*turns)
     async with AsyncExitStack() as stack:
-        toolbox = PluginToolbox([await _load(stack, plugin, options or {})])
+        toolbox = LoadedToolbox([await _load(stack, plugin, options or {})])
         chat = [{"role": "user", "content": ask}] if isinstance(ask, str) else ask
         parameters = {"plugins": list(toolbox.tools), "do_sample": False, **request.pop("parameters", {})}
-        job = TrialJob(
+        job = MemoryJob(
             WorkRequest.model_validate({"id": "test", "input": chat, "parameters": parameters, **request})
         )
         prompter = stack.enter_context(closing(Prompter(ChatTemplate(None, "chatml"))))
-        pipeline = Pipeline(backend=backend, prompter=prompter, toolbox=toolbox, hooks=toolbox.hooks)
-        await Reply(pipeline, await backend.ready(), job).run()
+        services = ReplyServices(backend=backend, prompter=prompter, toolbox=toolbox, hooks=toolbox.hooks)
+        await ReplyRun(services, await backend.ready(), job).run()
 
     final = job.events[-1]
     if isinstance(final, ErrorResponse):

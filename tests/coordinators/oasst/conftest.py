@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.oasst_server import OasstServer
-from tests.support.waiting import DEADLINE, SECOND
+from harness.oasst_server import OasstServer
+from harness.waiting import DEADLINE, SECOND
 from worker.coordinators.oasst import MODEL_CONFIGS, OasstCoordinator
 from worker.coordinators.oasst.connection import Timing
 

@@ -4,8 +4,8 @@ import json
 import jsonschema
 import pytest
 
+from harness.waiting import SECOND, soon, until
 from tests.support.recordings import recording
-from tests.support.waiting import SECOND, soon, until
 from worker.coordinators.base import Interruption
 from worker.coordinators.oasst import MODEL_CONFIGS, OasstCoordinator, connection
 from worker.errors import ConfigError, FatalError, JobLost

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from tests.support.waiting import soon, until
+from harness.waiting import soon, until
 from worker.coordinators.oasst import hardware
 
 

@@ -3,11 +3,11 @@ import json
 import jsonschema
 import pytest
 
-from tests.support.oasst_server import work_frame
+from harness.oasst_server import work_frame
+from harness.waiting import soon
 from tests.support.recordings import recording
-from tests.support.waiting import soon
 from worker.protocol import AttemptStarted, TokenResponse, ToolCall, ToolCallResponse, ToolResultResponse
-from worker.tally import Tally
+from worker.protocol.state import ReplyState
 
 WEATHER = {"url": "https://plugin.example/ai-plugin.json", "plugin_config": {"name_for_human": "Weather"}}
 
@@ -24,7 +24,7 @@ def script(job, rounds, *, answer="Sunny.", arguments=None, failed=False, droppe
             ToolResultResponse(**ours, call_id=call.id, content=result, failed=failed),
         ]
     events.append(TokenResponse(**ours, text=answer))
-    return [*events, Tally(job.request.id, events).success("eos_token")]
+    return [*events, ReplyState(job.request.id, events).success("eos_token")]
 
 
 @pytest.fixture

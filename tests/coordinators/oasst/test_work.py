@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.oasst_server import work_frame
+from harness.oasst_server import work_frame
 from worker.coordinators.oasst.work import read_work
 from worker.errors import InvalidRequest
 from worker.protocol import PluginEntry

@@ -6,8 +6,8 @@ from contextlib import aclosing
 
 import pytest
 
-from tests.coordinators.redis.harness import claim, claims_nothing, events_of, finish, say, text_of, token
-from tests.support.waiting import DEADLINE, soon, until
+from harness.waiting import DEADLINE, soon, until
+from tests.support.queues import claim, claims_nothing, events_of, finish, say, text_of, token
 from worker.coordinators.base import Interruption
 from worker.errors import (
     IdempotencyConflict,
@@ -20,7 +20,7 @@ from worker.errors import (
     UnknownTool,
 )
 from worker.protocol import AttemptStarted, GeneratedTextResponse, Usage
-from worker.tally import Tally
+from worker.protocol.state import ReplyState
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ async def test_long_reply_and_large_token_arrive_whole(site):
 
 async def test_result_raises_the_error_that_ended_the_reply(site):
     reply, job = await site.running()
-    await job.send(Tally(reply.id).failure(StreamBroken("It broke.")))
+    await job.send(ReplyState(reply.id).failure(StreamBroken("It broke.")))
     with pytest.raises(ReplyFailed, match="It broke") as failure:
         await soon(reply.result())
     assert (failure.value.code, failure.value.retryable) == ("stream_broken", True)

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.coordinators.redis.harness import Harness, claim, events_of, finish, say, text_of, token
-from tests.coordinators.redis.proxy import Proxy
-from tests.support.redis_servers import HOST, RedisCluster, RedisSentinel, RedisServer, wait_for
-from tests.support.waiting import SECOND, soon, until
+from harness.redis_servers import HOST, RedisCluster, RedisSentinel, RedisServer, wait_for
+from harness.waiting import SECOND, soon, until
+from tests.support.proxy import Proxy
+from tests.support.queues import QueueRig, claim, events_of, finish, say, text_of, token
 from worker.coordinators.base import Interruption
-from worker.coordinators.redis.address import RedisAddress
 from worker.coordinators.redis.coordinator import RedisCoordinator
-from worker.coordinators.redis.servers import Servers
 from worker.errors import ConfigError, QueueFull, QueueUnavailable, ReplyFailed, ReplyNotFound
+from worker.queue.connection.address import RedisAddress
+from worker.queue.connection.servers import Servers
 
 
 def deaths_of(site, reply):
@@ -170,7 +170,7 @@ async def test_client_gives_up_on_a_dead_server_and_works_again_after(here):
 async def test_worker_cut_off_from_redis_loses_its_job_without_blame(here):
     async with (
         Proxy(here.redis.port) as proxy,
-        Harness(SimpleNamespace(url=f"redis://{HOST}:{proxy.port}")) as far,
+        QueueRig(SimpleNamespace(url=f"redis://{HOST}:{proxy.port}")) as far,
     ):
         worker, reply = await far.worker(model=here.model), await here.submit()
         job = await claim(worker)
@@ -185,7 +185,7 @@ async def test_worker_cut_off_from_redis_loses_its_job_without_blame(here):
 async def test_write_whose_answer_was_lost_is_not_repeated(here):
     async with (
         Proxy(here.redis.port) as proxy,
-        Harness(SimpleNamespace(url=f"redis://{HOST}:{proxy.port}")) as far,
+        QueueRig(SimpleNamespace(url=f"redis://{HOST}:{proxy.port}")) as far,
     ):
         proxy.lose_answer_to(b"my prompt")
         reply = await far.submit("my prompt", model=here.model)
@@ -202,7 +202,7 @@ async def test_write_whose_answer_was_lost_is_not_repeated(here):
 @pytest.fixture
 async def replicated():
     with RedisSentinel(down_after=0.5 * SECOND) as redis:
-        async with Harness(redis) as site:
+        async with QueueRig(redis) as site:
             yield site
 
 
@@ -264,7 +264,7 @@ async def test_queue_follows_its_slot_to_another_server_of_the_cluster():
             server.call("CLUSTER", "SETSLOT", slot, "NODE", target_id)
 
     with RedisCluster() as cluster:
-        async with Harness(cluster) as site:
+        async with QueueRig(cluster) as site:
             await assert_reply_is_undisturbed_by(site, lambda: asyncio.to_thread(move_slot))
 
 
@@ -276,7 +276,7 @@ async def test_failover_in_a_cluster_disturbs_nothing():
         replica.call("CLUSTER", "FAILOVER", "TAKEOVER")
 
     with RedisCluster() as cluster:
-        async with Harness(cluster) as site:
+        async with QueueRig(cluster) as site:
             await assert_reply_is_undisturbed_by(site, lambda: asyncio.to_thread(kill_master))
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.coordinators.redis.harness import claim
-from tests.support.waiting import soon, until
+from harness.waiting import soon, until
+from tests.support.queues import claim
 from worker.coordinators.base import Interruption
 from worker.errors import QueueFull, ReplyFailed
 from worker.protocol import ToolCall, ToolCallResponse, ToolResultResponse

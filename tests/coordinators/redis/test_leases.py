@@ -4,15 +4,15 @@ import asyncio
 
 import pytest
 
-from tests.coordinators.redis.harness import claim, claims_nothing, events_of, finish, say, text_of
-from tests.support.waiting import SECOND, soon, until
+from harness.waiting import SECOND, soon, until
+from tests.support.queues import claim, claims_nothing, events_of, finish, say, text_of
 from worker.coordinators.base import Interruption
 from worker.errors import FatalError, JobLost, ReplyFailed
 
 
 def renewals_held_up(worker):
     """To Redis, a worker that keeps its connections and renews nothing is frozen."""
-    return worker._books
+    return worker._lease_lock
 
 
 async def test_job_that_outlasts_the_lease_runs_once(here):

@@ -174,13 +174,13 @@ class Connection:
 
     async def _receive(self) -> Frame:
         """The next frame; empty if it is not a JSON object."""
-        since, patience = time.monotonic(), self._timing.ping_timeout
+        since, timeouts = time.monotonic(), self._timing.ping_timeout
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience / 10):
+                async with asyncio.timeout(timeouts / 10):
                     message = await self._socket.recv()
                     break
-            if self._ledger.winding_down and min(time.monotonic() - since, self.outbox.quiet_for) >= patience:
+            if self._ledger.winding_down and min(time.monotonic() - since, self.outbox.quiet_for) >= timeouts:
                 return {"request_type": "ping"}
         with suppress(ValueError, RecursionError):
             if isinstance(frame := json.loads(message), dict):

@@ -11,7 +11,7 @@ from loguru import logger
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from worker.backoff import jittered_delays
+from worker._util.backoff import jittered_delays
 from worker.coordinators.base import Job
 from worker.coordinators.oasst import frames
 from worker.coordinators.oasst.connection import Connection, Ending, Timing

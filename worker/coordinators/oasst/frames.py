@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import Any
 
 from worker.coordinators.oasst.model_configs import ModelConfig
-from worker.coordinators.oasst.plugin_report import LONGEST_TEXT, PluginReport
+from worker.coordinators.oasst.plugin_report import MAX_REPORTED_CHARS, PluginReport
 from worker.protocol import (
     ErrorResponse,
     Event,
@@ -22,8 +22,8 @@ from worker.protocol import (
 )
 
 # A character takes up to 12 bytes when escaped, and the server's limit is 16 MiB a frame.
-MAX_TEXT = 2**20
-_MAX_NOTE = 4096
+MAX_TEXT_CHARS = 2**20
+_MAX_NOTE_CHARS = 4096
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _FINISH_REASONS = {"length": "length", "stop_sequence": "stop_sequence", "cancelled": "stop_sequence"}
 
@@ -38,7 +38,7 @@ def handshake(model_config: ModelConfig, concurrency: int, hardware: JsonObject)
 def pong(ping_id: object, metrics: JsonObject) -> str:
     frame: JsonObject = {"response_type": "pong", "metrics": metrics}
     if isinstance(ping_id, str):
-        frame["request_id"] = ping_id[:_MAX_NOTE]
+        frame["request_id"] = ping_id[:_MAX_NOTE_CHARS]
     return _encode(frame)
 
 
@@ -53,7 +53,7 @@ def from_event(
             if event.log_prob is not None and math.isfinite(event.log_prob):
                 frame["log_prob"] = event.log_prob
         case GeneratedTextResponse():
-            reason = "length" if len(event.text) > MAX_TEXT else event.finish_reason
+            reason = "length" if len(event.text) > MAX_TEXT_CHARS else event.finish_reason
             frame = {
                 "response_type": "generated_text",
                 "text": _storable(event.text),
@@ -63,7 +63,11 @@ def from_event(
             if report is not None and (used := report.used_plugin(event)):
                 frame["used_plugin"] = _storable_throughout(used)
         case ErrorResponse():
-            frame = {"response_type": "error", "error": _storable(event.error, _MAX_NOTE), "metrics": metrics}
+            frame = {
+                "response_type": "error",
+                "error": _storable(event.error, _MAX_NOTE_CHARS),
+                "metrics": metrics,
+            }
         case RewrittenPromptResponse(hook="safety", details={"level": int(level), **details}) if (
             0 <= level <= 9
         ):
@@ -71,8 +75,8 @@ def from_event(
                 "response_type": "safe_prompt",
                 "safe_prompt": _storable(str(details.get("prompt", ""))),
                 "safety_parameters": {"level": level},
-                "safety_label": _storable(str(details.get("label", "")), _MAX_NOTE),
-                "safety_rots": _storable(str(details.get("rots", "")), _MAX_NOTE),
+                "safety_label": _storable(str(details.get("label", "")), _MAX_NOTE_CHARS),
+                "safety_rots": _storable(str(details.get("rots", "")), _MAX_NOTE_CHARS),
             }
         case _ if report is not None and (progress := report.progress(event)):
             frame = {"response_type": "plugin_intermediate", **_storable_throughout(progress)}
@@ -87,8 +91,8 @@ def _storable_throughout(value: Any) -> Any:
         return {name: _storable_throughout(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_storable_throughout(item) for item in value]
-    return _storable(value, LONGEST_TEXT) if isinstance(value, str) else value
+    return _storable(value, MAX_REPORTED_CHARS) if isinstance(value, str) else value
 
 
-def _storable(text: str, most: int = MAX_TEXT) -> str:
+def _storable(text: str, most: int = MAX_TEXT_CHARS) -> str:
     return _UNSTORABLE.sub("\ufffd", text[:most])

@@ -11,15 +11,15 @@ slot, and loses finished replies that it has not read yet. So to wind down:
 
 from typing import Generic, TypeVar
 
-Work = TypeVar("Work")
+T = TypeVar("T")
 
 
-class Ledger(Generic[Work]):
+class Ledger(Generic[T]):
     """One connection's open requests. There is no clock or socket in here."""
 
     def __init__(self, slots: int) -> None:
         self.winding_down = False
-        self.held: dict[str, Work] = {}
+        self.held: dict[str, T] = {}
         self.started: set[str] = set()
         self._slots = slots
         # How many of the oldest held requests must be served in spite of winding down.
@@ -32,10 +32,10 @@ class Ledger(Generic[Work]):
     def can_start(self) -> bool:
         return bool(self._due if self.winding_down else self.held)
 
-    def arrive(self, request_id: str, work: Work) -> None:
+    def arrive(self, request_id: str, work: T) -> None:
         self.held[request_id] = work
 
-    def start(self) -> tuple[str, Work]:
+    def start(self) -> tuple[str, T]:
         """The oldest held request. Check `can_start` first."""
         request_id = next(iter(self.held))
         self._due = max(self._due - 1, 0)

@@ -15,12 +15,12 @@ from worker.protocol import (
 )
 
 # These keep `used_plugin` within what the longest reply leaves of a frame.
-LONGEST_TEXT = 2048
-MOST_MONOLOGUE_ENTRIES = 64
+MAX_REPORTED_CHARS = 2048
+MAX_MONOLOGUE_ENTRIES = 64
 
 
 class PluginReport:
-    """Follows one job's events. Its texts have yet to be cut to `LONGEST_TEXT` and made fit to store."""
+    """Follows the events of one job. Its texts have yet to be cut short and made fit to store."""
 
     def __init__(self, request: WorkRequest) -> None:
         plugins = request.parameters.plugins
@@ -63,7 +63,7 @@ class PluginReport:
             "url": self._plugins[0].url,
             "trusted": False,  # The entry's own flag is the end user's claim, which we cannot vouch for.
             "execution_details": {
-                "inner_monologue": monologue[-MOST_MONOLOGUE_ENTRIES:],
+                "inner_monologue": monologue[-MAX_MONOLOGUE_ENTRIES:],
                 "final_tool_output": last.content if last else "",
                 # The whole prompt may hold what the operator's hooks added, which is not for end users.
                 "final_prompt": self._question,

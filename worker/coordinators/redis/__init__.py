@@ -1,1 +1,1 @@
-"""The Redis queue and reply log. docs/guarantees.md has the layout and what it promises."""
+"""A worker's side of the Redis queue."""

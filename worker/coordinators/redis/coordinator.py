@@ -13,23 +13,24 @@ from typing import NoReturn, Self
 from loguru import logger
 from pydantic import ValidationError
 
-from worker.background import Background
+from worker._util.background import Background
 from worker.coordinators.base import Coordinator, Interruption, Job
-from worker.coordinators.redis import layout, scripts, suspicion
-from worker.coordinators.redis.address import RedisAddress
+from worker.coordinators.redis import poison
 from worker.coordinators.redis.job import RedisJob
-from worker.coordinators.redis.layout import ATTEMPT_ID_LENGTH, DIRECTORY, Queue, milliseconds
-from worker.coordinators.redis.log import Entry, events_of
-from worker.coordinators.redis.node import Command
-from worker.coordinators.redis.reader import end_overdue
-from worker.coordinators.redis.servers import Servers, persistently
 from worker.coordinators.redis.writer import Lease, LogWriter
 from worker.errors import ConfigError, InvalidRequest, QueueUnavailable, ReplyDamaged
 from worker.protocol import WorkRequest
-from worker.tally import Tally
+from worker.protocol.state import ReplyState
+from worker.queue import layout, scripts
+from worker.queue.connection.address import RedisAddress
+from worker.queue.connection.node import Command
+from worker.queue.connection.servers import Servers, persistently
+from worker.queue.layout import ATTEMPT_ID_LENGTH, DIRECTORY, Queue, milliseconds
+from worker.queue.log import Entry, events_of
+from worker.queue.reader import end_overdue
 
 DEFAULT_LEASE = 5.0
-TEND_INTERVAL = 0.15
+HEARTBEAT_INTERVAL = 0.15
 LISTING_INTERVAL = 1.0
 LISTING_LIFETIME = 5.0
 CONNECT_TIMEOUT = 5.0
@@ -75,7 +76,7 @@ class RedisCoordinator(Coordinator):
         self._leases: dict[str, Lease] = {}
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
         # A claim between Redis's list of our jobs and ours would look like a job that we forgot.
-        self._books = asyncio.Lock()
+        self._lease_lock = asyncio.Lock()
         self._changed = asyncio.Event()
         self._background = Background(on_failure=self._give_up)
         self._draining = self._paused = self._connected = False
@@ -107,8 +108,8 @@ class RedisCoordinator(Coordinator):
             await self._servers.close()
             raise
         self._background.start(self._writer.run())
-        self._background.start(self._keep_tending())
-        self._background.start(self._keep_house())
+        self._background.start(self._keep_beating())
+        self._background.start(self._housekeeping())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -153,18 +154,18 @@ class RedisCoordinator(Coordinator):
 
     async def _take(self) -> tuple[Lease, bool] | None:
         """A lease on the next job, and whether that job is poison."""
-        async with self._books:
-            most_deaths = suspicion.most_deaths_to_claim([lease.deaths for lease in self._leases.values()])
-            if self._paused or self._draining or most_deaths is None:
+        async with self._lease_lock:
+            max_deaths = poison.max_deaths_to_claim([lease.deaths for lease in self._leases.values()])
+            if self._paused or self._draining or max_deaths is None:
                 return None
             attempt = layout.new_attempt_id(self.worker_id)
-            arguments = (attempt, milliseconds(self._lease), most_deaths, self._tools)
+            arguments = (attempt, milliseconds(self._lease), max_deaths, self._tools)
             claimed = await self._servers.run(scripts.CLAIM, self._queue, arguments, timeout=self._lease / 2)
             if not claimed:
                 return None
             reply_id, deaths, strikes, waited = claimed
             lease = self._leases[attempt] = Lease(reply_id.decode(), attempt, deaths, waited / 1000)
-            return lease, suspicion.is_poison(deaths, strikes)
+            return lease, poison.is_poison(deaths, strikes)
 
     async def _open(self, lease: Lease, poison: bool) -> Job | None:
         job = None
@@ -182,7 +183,7 @@ class RedisCoordinator(Coordinator):
     async def _make_way(self, lease: Lease) -> bool:
         """Let other jobs finish before one that has to run alone. False if it cannot start here."""
         while lease.is_open and not (self._draining or self._paused):
-            if len(self._leases) == 1 or not suspicion.must_run_alone(lease.deaths):
+            if len(self._leases) == 1 or not poison.must_run_alone(lease.deaths):
                 return True
             self._background.raise_failure()
             self._changed.clear()
@@ -206,7 +207,7 @@ class RedisCoordinator(Coordinator):
             await self._end(lease, "lost")
             return None
         except ValidationError as error:
-            lease.add(Tally(lease.reply_id, history).failure(InvalidRequest.from_validation(error)))
+            lease.add(ReplyState(lease.reply_id, history).failure(InvalidRequest.from_validation(error)))
             self._writer.schedule(lease, urgent=True)
             return None
         if lease.closed:
@@ -258,15 +259,15 @@ class RedisCoordinator(Coordinator):
         elif lease := self._leases.get(attempt):
             self._close(lease, _INTERRUPTIONS.get(verdict, Interruption.LOST))
 
-    async def _keep_tending(self) -> NoReturn:
+    async def _keep_beating(self) -> NoReturn:
         while True:
-            await asyncio.sleep(min(TEND_INTERVAL, self._lease / 4))
+            await asyncio.sleep(min(HEARTBEAT_INTERVAL, self._lease / 4))
             await self._renew()
 
     async def _renew(self) -> None:
         try:
-            async with self._books:
-                await self._tend()
+            async with self._lease_lock:
+                await self._heartbeat()
             if not self._connected and self._last_fault > -math.inf:
                 logger.info("Redis is back")
             self._connected = True
@@ -275,7 +276,7 @@ class RedisCoordinator(Coordinator):
                 logger.warning("{} Replies go on, and are stored once it is back.", error)
             self._connected, self._last_fault = False, time.monotonic()
 
-    async def _keep_house(self) -> NoReturn:
+    async def _housekeeping(self) -> NoReturn:
         while True:
             await asyncio.sleep(LISTING_INTERVAL)
             await self._list_model()
@@ -292,7 +293,7 @@ class RedisCoordinator(Coordinator):
         if not await self._servers.run(scripts.LEAVE, self._queue, (self.worker_id, int(failed))):
             await self._servers.execute(DIRECTORY, ("ZREM", *DIRECTORY.keys, self._model))
 
-    async def _tend(self) -> None:
+    async def _heartbeat(self) -> None:
         server = (await self._servers.master(self._queue)).info.get("run_id", "")
         activity = "draining" if self._draining else "paused" if self._paused else "ready"
         pardons, self._pardons = self._pardons, []
@@ -307,7 +308,7 @@ class RedisCoordinator(Coordinator):
             ),
         )
         jobs_wait, peer_is_ready, members = await self._servers.run(
-            scripts.TEND, self._queue, arguments, timeout=self._lease / 2
+            scripts.HEARTBEAT, self._queue, arguments, timeout=self._lease / 2
         )
         held = {member[:ATTEMPT_ID_LENGTH].decode(): member[ATTEMPT_ID_LENGTH:] for member in members}
         for attempt in held.keys() - self._leases.keys():

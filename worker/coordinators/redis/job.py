@@ -15,7 +15,7 @@ from worker.protocol import (
     WorkRequest,
 )
 
-MOST_UNSTORED_EVENTS = 1024
+MAX_UNSTORED_EVENTS = 1024
 
 
 class RedisJob(Job):
@@ -39,8 +39,8 @@ class RedisJob(Job):
         if isinstance(event, TokenResponse):
             self._writer.tokens += event.generated
         self._writer.schedule(lease, urgent=self._is_awaited(event))
-        if lease.length - lease.stored > MOST_UNSTORED_EVENTS:
-            await lease.wait_until(lambda: lease.length - lease.stored <= MOST_UNSTORED_EVENTS)
+        if lease.length - lease.stored > MAX_UNSTORED_EVENTS:
+            await lease.wait_until(lambda: lease.length - lease.stored <= MAX_UNSTORED_EVENTS)
 
     def _is_awaited(self, event: Event) -> bool:
         """The first reasoning, the first text and the end go out without waiting for other writes."""

@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Literal, NoReturn
 
 from worker.coordinators.base import Interruption
-from worker.coordinators.redis import scripts
-from worker.coordinators.redis.layout import Queue, milliseconds
-from worker.coordinators.redis.log import Entry
-from worker.coordinators.redis.servers import Servers, retry_delays
 from worker.errors import QueueUnavailable
 from worker.protocol import Event, Final, encode_event
+from worker.queue import scripts
+from worker.queue.connection.servers import Servers, retry_delays
+from worker.queue.layout import Queue, milliseconds
+from worker.queue.log import Entry
 
 GATHER_TIME = 0.02
 """The least time between the starts of two writes, unless one is urgent. It is about one frame of a

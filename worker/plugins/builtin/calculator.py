@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from worker.errors import ToolError
-from worker.plugins.marks import tool
+from worker.plugins.decorators import tool
 
-LONGEST_EXPRESSION = 500
-MOST_BITS = 3000
+MAX_EXPRESSION_CHARS = 500
+MAX_BITS = 3000
 
 Number = int | float
 
@@ -27,8 +27,8 @@ def calculator(expression: str) -> str:
     Args:
         expression: Such as (2 + 3) * 4 ^ 2 or sqrt(2) / 3.
     """
-    if len(expression) > LONGEST_EXPRESSION:
-        raise ToolError(f"The expression is longer than {LONGEST_EXPRESSION} characters.")
+    if len(expression) > MAX_EXPRESSION_CHARS:
+        raise ToolError(f"The expression is longer than {MAX_EXPRESSION_CHARS} characters.")
     try:
         text = " ".join(expression.translate(_SPELLINGS).split()).rstrip("= ")
         value = _evaluate(ast.parse(text, mode="eval").body)
@@ -59,7 +59,7 @@ def _evaluate(node: ast.expr) -> Number:
             value = _FUNCTIONS[name](*map(_evaluate, arguments))
         case _:
             raise SyntaxError
-    if value.bit_length() > MOST_BITS if isinstance(value, int) else not math.isfinite(value):
+    if value.bit_length() > MAX_BITS if isinstance(value, int) else not math.isfinite(value):
         raise OverflowError
     return value
 
@@ -67,19 +67,19 @@ def _evaluate(node: ast.expr) -> Number:
 def _power(base: Number, exponent: Number) -> Number:
     if not (isinstance(base, int) and isinstance(exponent, int) and exponent >= 0):
         return math.pow(base, exponent)
-    if abs(base) > 1 and (abs(base).bit_length() - 1) * exponent > MOST_BITS:
+    if abs(base) > 1 and (abs(base).bit_length() - 1) * exponent > MAX_BITS:
         raise OverflowError
     return int(base**exponent)
 
 
 def _factorial(number: int) -> int:
-    if number > MOST_BITS:
+    if number > MAX_BITS:
         raise OverflowError
     return math.factorial(number)
 
 
 def _round(number: Number, digits: int = 0) -> Number:
-    if abs(digits) > MOST_BITS:  # Rounding an integer works out 10 to that power.
+    if abs(digits) > MAX_BITS:  # Rounding an integer works out 10 to that power.
         raise OverflowError
     return round(number, digits)
 

@@ -5,7 +5,7 @@ from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from worker.errors import ToolError
-from worker.plugins.marks import tool
+from worker.plugins.decorators import tool
 
 
 @tool(idempotent=True, timeout=5)

@@ -12,23 +12,23 @@ from worker.errors import ToolError
 from worker.plugins.base import CallContext, ToolSpec
 from worker.plugins.openapi import documents
 from worker.plugins.openapi.operations import (
-    LONGEST_DESCRIPTION,
+    MAX_DESCRIPTION_CHARS,
     Operation,
     OperationReader,
     Rules,
     methods_by_path,
 )
 from worker.plugins.openapi.requests import build_request
-from worker.plugins.openapi.schemas import MissingDocument, Node, References
-from worker.plugins.openapi.web import SAFE_METHODS, Request, Response, Site, Web, join
+from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode
+from worker.plugins.openapi.web import SAFE_METHODS, Site, Web, WebRequest, WebResponse, join
 from worker.plugins.threads import in_thread
 from worker.protocol import JsonObject
 
-LARGEST_RESPONSE = 256 * 2**10
+MAX_RESPONSE_BYTES = 256 * 2**10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class CallLimits:
     """For one plugin's description, all of its documents together."""
 
     seconds: float
@@ -58,7 +58,7 @@ class ApiTool:
         request = build_request(self.operation, arguments, self.paths)
         if request.method not in SAFE_METHODS:
             request = replace(request, headers={**request.headers, "Idempotency-Key": context.call_id})
-        response = await self.web.send(request, most_bytes=LARGEST_RESPONSE, sites=self.access.sites)
+        response = await self.web.send(request, most_bytes=MAX_RESPONSE_BYTES, sites=self.access.sites)
         text = _readable(response)
         for secret in self.access.secrets:  # An error page may quote the request.
             text = text.replace(secret, "[hidden]")
@@ -70,15 +70,15 @@ class ApiTool:
 class Description:
     """One attempt to read one API. Its methods raise `ToolError`."""
 
-    def __init__(self, web: Web, limits: Limits, sites: tuple[Site, ...] = ()) -> None:
+    def __init__(self, web: Web, limits: CallLimits, sites: tuple[Site, ...] = ()) -> None:
         self.skipped: dict[str, str] = {}
         self._web = web
         self._limits = limits
         self._sites = sites
-        self._documents: dict[URL, Node] = {}
+        self._documents: dict[URL, SchemaNode] = {}
         self._fetched = self._bytes = 0
         self._deadline = asyncio.get_running_loop().time() + limits.seconds
-        self.manifest = self.document = Node(None, URL())
+        self.manifest = self.document = SchemaNode(None, URL())
 
     async def fetch(self, url: URL, permits: Callable[[URL], bool] = lambda url: True) -> None:
         """`url` is that of an OpenAPI document, or of a manifest that points to one."""
@@ -107,7 +107,7 @@ class Description:
     def tools(self, operations: list[Operation], access: Access) -> list[ApiTool]:
         paths, tools = methods_by_path(self.document), []
         # What a manifest tells the model about the whole plugin is said once, with the first tool.
-        about = self.manifest["description_for_model"].text[:LONGEST_DESCRIPTION]
+        about = self.manifest["description_for_model"].text[:MAX_DESCRIPTION_CHARS]
         for operation in operations:
             definition = operation.definition
             spec = ToolSpec(
@@ -126,7 +126,7 @@ class Description:
             raise ToolError(f"It has more than {self._limits.operations} operations.")
         return operations
 
-    async def _fetch(self, url: URL, permits: Callable[[URL], bool] = lambda url: True) -> Node:
+    async def _fetch(self, url: URL, permits: Callable[[URL], bool] = lambda url: True) -> SchemaNode:
         limits = self._limits
         self._fetched += 1
         if self._fetched > limits.documents:
@@ -134,7 +134,7 @@ class Description:
         try:
             async with asyncio.timeout_at(self._deadline):
                 response = await self._web.send(
-                    Request(url=url),
+                    WebRequest(url=url),
                     most_bytes=limits.bytes - self._bytes,
                     sites=self._sites,
                     permits=permits,
@@ -145,14 +145,14 @@ class Description:
                 if response.is_cut:
                     raise ToolError(f"Its description is larger than {limits.bytes // 2**20} MiB.")
                 async with self._web.reading:
-                    node = Node(await in_thread(lambda: documents.parse(response.text)), response.url)
+                    node = SchemaNode(await in_thread(lambda: documents.parse(response.text)), response.url)
         except TimeoutError:
             raise ToolError(f"Its description did not load within {limits.seconds:g} s.") from None
         self._documents[url] = self._documents[response.url] = node
         return node
 
 
-def _readable(response: Response) -> str:
+def _readable(response: WebResponse) -> str:
     text = response.text
     if "\0" in text or text.count("\ufffd") > 1 + len(text) // 10:
         size = f"{'over ' if response.is_cut else ''}{len(response.body)} bytes"

@@ -11,18 +11,18 @@ from yarl import URL
 
 from worker.errors import ToolError
 from worker.net.endpoint import Endpoint, header_value, parse_url, printable
-from worker.plugins.openapi.api import Access, Description, Limits
+from worker.plugins.openapi.api import Access, CallLimits, Description
 from worker.plugins.openapi.operations import Rules
 from worker.plugins.openapi.policy import origin_of
-from worker.plugins.openapi.schemas import Node
+from worker.plugins.openapi.schemas import SchemaNode
 from worker.plugins.openapi.web import AddressRefused, Site, Web
 from worker.plugins.remote import RemoteOptions
 from worker.plugins.sources import Plugin, Source
 
-LIMITS = Limits(seconds=60, bytes=32 * 2**20, documents=128, effort=20_000_000, operations=2048)
+LIMITS = CallLimits(seconds=60, bytes=32 * 2**20, documents=128, effort=20_000_000, operations=2048)
 
 _HOLDS_A_SECRET = re.compile("auth|cookie|credential|key|pass|secret|session|sig|token", re.IGNORECASE)
-_SHORTEST_SECRET = 6
+_MIN_SECRET_CHARS = 6
 
 
 async def load_api(source: Source, web: Web) -> Plugin:
@@ -77,17 +77,17 @@ async def _load(source: Source, web: Web) -> Plugin:
     return Plugin(source, options.apply(description.tools(operations, access)))
 
 
-def _scheme(description: Description) -> Node:
+def _scheme(description: Description) -> SchemaNode:
     """The security scheme that the API asks for, or else the first that it has."""
     document = description.document
     schemes = document["components"]["securitySchemes"]
     asked = [name for choice in document["security"].items for name in choice.keys]
-    default = Node({"scheme": description.manifest["auth"]["authorization_type"].text}, document.base)
+    default = SchemaNode({"scheme": description.manifest["auth"]["authorization_type"].text}, document.base)
     return next((schemes[name] for name in [*asked, *schemes.keys] if schemes[name].keys), default)
 
 
 def _with_key(
-    headers: dict[str, str], query: dict[str, str], key: str, scheme: Node | None = None
+    headers: dict[str, str], query: dict[str, str], key: str, scheme: SchemaNode | None = None
 ) -> tuple[dict[str, str], dict[str, str]]:
     if not key:
         return headers, query
@@ -116,7 +116,9 @@ def _secrets(key: str, site: Site) -> tuple[str, ...]:
         *(part for value in given for part in re.split(r"^\w+ |; *", value)),
     }
     spellings = {text for part in parts for text in _spellings(part)}
-    return tuple(sorted((text for text in spellings if len(text) >= _SHORTEST_SECRET), key=len, reverse=True))
+    return tuple(
+        sorted((text for text in spellings if len(text) >= _MIN_SECRET_CHARS), key=len, reverse=True)
+    )
 
 
 def _spellings(secret: str) -> tuple[str, ...]:

@@ -9,18 +9,18 @@ from typing import Self
 from loguru import logger
 from yarl import URL
 
-from worker.background import Background
+from worker._util.background import Background
 from worker.errors import ToolError
 from worker.net.endpoint import printable
 from worker.plugins.base import Tool
-from worker.plugins.openapi.api import Access, Description, Limits
+from worker.plugins.openapi.api import Access, CallLimits, Description
 from worker.plugins.openapi.operations import Rules
 from worker.plugins.openapi.web import Web
 from worker.telemetry.logs import log_exception
 
-LIMITS = Limits(seconds=10, bytes=2**20, documents=8, effort=200_000, operations=64)
-LONGEST_URL = 2048
-MOST_CACHED = 64
+LIMITS = CallLimits(seconds=10, bytes=2**20, documents=8, effort=200_000, operations=64)
+MAX_URL_CHARS = 2048
+MAX_CACHED_PLUGINS = 64
 CACHE_SECONDS = 300.0
 FAILURE_CACHE_SECONDS = 5.0
 
@@ -55,14 +55,16 @@ class Discovery:
 
     async def __call__(self, urls: Sequence[str]) -> list[Sequence[Tool] | None]:
         # Shielded, since other replies may be waiting for the same description.
-        return await asyncio.gather(*(asyncio.shield(self._loading(url[: LONGEST_URL + 1])) for url in urls))
+        return await asyncio.gather(
+            *(asyncio.shield(self._loading(url[: MAX_URL_CHARS + 1])) for url in urls)
+        )
 
     def _loading(self, url: str) -> asyncio.Task[Sequence[Tool] | None]:
         cached = self._cache.pop(url, None)
         if cached is None or cached.is_stale:
             cached = _Cached(self._background.start(self._load(url)), time.monotonic())
         self._cache[url] = cached  # The end of the dict is the most recently used.
-        if len(self._cache) > MOST_CACHED:
+        if len(self._cache) > MAX_CACHED_PLUGINS:
             del self._cache[next(iter(self._cache))]
         return cached.loading
 
@@ -73,7 +75,7 @@ class Discovery:
         except ValueError:
             url, shown = URL(), ""
         try:
-            if len(text) > LONGEST_URL:
+            if len(text) > MAX_URL_CHARS:
                 raise ToolError("Its URL is too long.")
             description = Description(self._web, LIMITS)
             await description.fetch(url, self._web.policy.allows_url)

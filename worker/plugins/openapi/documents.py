@@ -10,8 +10,8 @@ from pydantic_core import from_json
 
 from worker.errors import ToolError
 
-DEEPEST = 100
-MOST_VALUES = 1_000_000
+MAX_DEPTH = 100
+MAX_VALUES = 1_000_000
 """With every YAML alias written out."""
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -83,7 +83,7 @@ def _from_yaml(text: str) -> Any:
             value, size = anchors[event.anchor]
             top.items.append(value)
             values += size
-        if values > MOST_VALUES or len(stack) > DEEPEST:
+        if values > MAX_VALUES or len(stack) > MAX_DEPTH:
             raise ToolError("Its description is too large or too deeply nested.")
     return stack[0].items[0] if len(stack[0].items) == 1 else None
 

@@ -10,16 +10,23 @@ from yarl import URL
 
 from worker.errors import ToolError
 from worker.net.endpoint import HEADER_NAME
-from worker.plugins.marks import as_tool_name, unused_name
-from worker.plugins.openapi.schemas import LONGEST_NOTE, Node, References, SchemaWriter, TooLarge, Unusable
+from worker.plugins.decorators import as_tool_name, unused_name
+from worker.plugins.openapi.schemas import (
+    MAX_NOTE_CHARS,
+    References,
+    SchemaNode,
+    SchemaWriter,
+    TooLarge,
+    Unusable,
+)
 from worker.plugins.openapi.web import join
 from worker.plugins.remote import check_schema
 from worker.protocol import ToolDefinition
 
 FORM = "application/x-www-form-urlencoded"
-LONGEST_DESCRIPTION = 512
-LONGEST_PATH = 1024
-LARGEST_SCHEMA = 12_000
+MAX_DESCRIPTION_CHARS = 512
+MAX_PATH_CHARS = 1024
+MAX_SCHEMA_SIZE = 12_000
 """In characters, roughly. A larger one loses its deepest levels, and then its descriptions."""
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 
@@ -84,7 +91,7 @@ class _Arguments:
 class OperationReader:
     """Raises `MissingDocument`, and `ToolError` for a document that is of no use."""
 
-    def __init__(self, document: Node, references: References, rules: Rules) -> None:
+    def __init__(self, document: SchemaNode, references: References, rules: Rules) -> None:
         self.skipped: dict[str, str] = {}
         """Why, by name."""
         self._document = document
@@ -102,7 +109,7 @@ class OperationReader:
                 self.skipped[as_tool_name(path)] = str(problem)
                 continue
             for method in (method for method in _METHODS if isinstance(item[method].value, dict)):
-                name = as_tool_name((item[method]["operationId"].text or f"{method}{path}")[:LONGEST_PATH])
+                name = as_tool_name((item[method]["operationId"].text or f"{method}{path}")[:MAX_PATH_CHARS])
                 self._references.spend(len(names) if name in names else 1)
                 names.add(name := unused_name(name, names.__contains__))
                 if self._rules.wanted(name):
@@ -111,10 +118,14 @@ class OperationReader:
                     except Unusable as problem:
                         self.skipped[name] = str(problem)
 
-    def _shallow_enough(self, name: str, method: str, path: str, item: Node) -> Operation:
-        for depth, notes in [*((depth, LONGEST_NOTE) for depth in (12, 6, 4, 2, 1)), (1, 64), (1, 0)]:
+    def _shallow_enough(self, name: str, method: str, path: str, item: SchemaNode) -> Operation:
+        for depth, notes in [*((depth, MAX_NOTE_CHARS) for depth in (12, 6, 4, 2, 1)), (1, 64), (1, 0)]:
             writer = SchemaWriter(
-                self._references, depth=depth, room=LARGEST_SCHEMA, notes=notes, patterns=self._rules.patterns
+                self._references,
+                depth=depth,
+                room=MAX_SCHEMA_SIZE,
+                notes=notes,
+                patterns=self._rules.patterns,
             )
             try:
                 return self._operation(name, method, path, item, writer)
@@ -122,8 +133,10 @@ class OperationReader:
                 continue
         raise Unusable("its schema is too large")
 
-    def _operation(self, name: str, method: str, path: str, item: Node, writer: SchemaWriter) -> Operation:
-        if len(path) > LONGEST_PATH:
+    def _operation(
+        self, name: str, method: str, path: str, item: SchemaNode, writer: SchemaWriter
+    ) -> Operation:
+        if len(path) > MAX_PATH_CHARS:
             raise Unusable("its path is too long")
         given, arguments = item[method], _Arguments()
         for (place, parameter_name), node in self._declared(path, item, given).items():
@@ -133,12 +146,12 @@ class OperationReader:
         schema: dict[str, Any] = {"type": "object", "properties": arguments.properties}
         schema |= {"required": arguments.required} if arguments.required else {}
         notes = dict.fromkeys(
-            given[key].text[:LONGEST_DESCRIPTION].strip() for key in ("summary", "description")
+            given[key].text[:MAX_DESCRIPTION_CHARS].strip() for key in ("summary", "description")
         )
         try:
             definition = ToolDefinition(
                 name=name,
-                description="\n".join(filter(None, notes))[:LONGEST_DESCRIPTION],
+                description="\n".join(filter(None, notes))[:MAX_DESCRIPTION_CHARS],
                 parameters=schema | {"additionalProperties": False},
             )
             check_schema(definition.parameters)
@@ -154,18 +167,18 @@ class OperationReader:
             needs_body=body["required"].value is True,
         )
 
-    def _declared(self, path: str, item: Node, given: Node) -> dict[tuple[str, str], Node]:
+    def _declared(self, path: str, item: SchemaNode, given: SchemaNode) -> dict[tuple[str, str], SchemaNode]:
         """An operation's parameter replaces its path's. A placeholder is one even if nobody declared it."""
         in_path = PLACEHOLDER.findall(path)
-        declared = {("path", name): Node({"schema": {"type": "string"}}, item.base) for name in in_path}
+        declared = {("path", name): SchemaNode({"schema": {"type": "string"}}, item.base) for name in in_path}
         for node in map(self._references.follow, chain(item["parameters"].items, given["parameters"].items)):
             place, name = node["in"].text, node["name"].text
-            if 0 < len(name) <= LONGEST_NOTE and (place != "path" or name in in_path):
+            if 0 < len(name) <= MAX_NOTE_CHARS and (place != "path" or name in in_path):
                 declared[place, name] = node
         return declared
 
     def _add_parameter(
-        self, arguments: _Arguments, place: str, name: str, node: Node, writer: SchemaWriter
+        self, arguments: _Arguments, place: str, name: str, node: SchemaNode, writer: SchemaWriter
     ) -> None:
         required = place == "path" or node["required"].value is True
         if (place, name.lower()) in self._rules.supplied:
@@ -185,19 +198,19 @@ class OperationReader:
         parameter = Parameter(name=name, place=place, style=style, explode=explode, as_json=bool(content))
         arguments.add(parameter, schema, required)
 
-    def _server(self, *levels: Node) -> URL:
+    def _server(self, *levels: SchemaNode) -> URL:
         """The first of the nearest `servers`, or else the document's origin."""
         server = next((server for level in levels for server in level["servers"].items), None)
         if server is None:
             return self._document.base.origin()
         url = PLACEHOLDER.sub(
-            lambda found: str(_scalar(server["variables"][found[1]]["default"]))[:LONGEST_NOTE],
-            server["url"].text[:LONGEST_PATH],
+            lambda found: str(_scalar(server["variables"][found[1]]["default"]))[:MAX_NOTE_CHARS],
+            server["url"].text[:MAX_PATH_CHARS],
         )
         return join(server.base, url or "/").with_query(None).with_fragment(None)
 
 
-def methods_by_path(document: Node) -> dict[str, tuple[str, ...]]:
+def methods_by_path(document: SchemaNode) -> dict[str, tuple[str, ...]]:
     """Those that are no tools included. A path that is a reference is taken to have every method."""
     return {
         path: methods
@@ -207,14 +220,14 @@ def methods_by_path(document: Node) -> dict[str, tuple[str, ...]]:
     }
 
 
-def _scalar(node: Node) -> object:
+def _scalar(node: SchemaNode) -> object:
     return node.value if isinstance(node.value, str | int) else ""
 
 
-def _add_body(arguments: _Arguments, body: Node, writer: SchemaWriter) -> str | None:
+def _add_body(arguments: _Arguments, body: SchemaNode, writer: SchemaWriter) -> str | None:
     """Returns its media type."""
     offered = {
-        kind[:LONGEST_NOTE].partition(";")[0].strip().lower(): kind
+        kind[:MAX_NOTE_CHARS].partition(";")[0].strip().lower(): kind
         for kind in islice(body["content"].keys, 32)
     }
     usable = [*filter(_JSON.fullmatch, offered), *(kind for kind in ("*/*", FORM) if kind in offered)]

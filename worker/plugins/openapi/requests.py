@@ -10,15 +10,15 @@ from yarl import URL
 from worker.errors import ToolError
 from worker.plugins.openapi.operations import FORM, PLACEHOLDER, Operation, Parameter
 from worker.plugins.openapi.policy import leaves_its_place
-from worker.plugins.openapi.web import Request
+from worker.plugins.openapi.web import WebRequest
 
-LONGEST_FILLED_PATH = 8192
+MAX_FILLED_PATH_CHARS = 8192
 _SEPARATORS = {"spaceDelimited": " ", "pipeDelimited": "|"}
 
 
 def build_request(
     operation: Operation, arguments: Mapping[str, Any], paths: Mapping[str, Collection[str]]
-) -> Request:
+) -> WebRequest:
     """`paths` gives each path's methods. Raises `ToolError` for a value that is more than text."""
     template, _, fixed_query = operation.path.partition("?")
     in_query = {other.name for other in operation.parameters.values() if other.place == "query"}
@@ -59,10 +59,10 @@ def build_request(
         encoded=True,
     )
     if body is None or operation.media_type is None:
-        return Request(method=operation.method, url=url, headers=headers)
+        return WebRequest(method=operation.method, url=url, headers=headers)
     headers["Content-Type"] = operation.media_type
     encoded = _form(body) if operation.media_type == FORM else json.dumps(body, ensure_ascii=False)
-    return Request(method=operation.method, url=url, headers=headers, body=encoded.encode())
+    return WebRequest(method=operation.method, url=url, headers=headers, body=encoded.encode())
 
 
 def _filled(
@@ -72,7 +72,7 @@ def _filled(
     for name in pieces[1::2]:
         if not values.get(name):
             raise ToolError(f"Invalid {name}: it must not be empty.")
-    if sum(len(values[name]) for name in pieces[1::2]) > LONGEST_FILLED_PATH:
+    if sum(len(values[name]) for name in pieces[1::2]) > MAX_FILLED_PATH_CHARS:
         raise ToolError(f"Invalid {' or '.join(values)}: it is too long.")
     path = "".join(
         quote(values[piece], safe="") if index % 2 else quote(piece, safe="/%:@!$&'()*+,;=")

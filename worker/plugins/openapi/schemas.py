@@ -10,10 +10,10 @@ from yarl import URL
 from worker.errors import ToolError
 from worker.plugins.openapi.web import join
 
-LONGEST_CHAIN = 32
+MAX_CHAINED_REFS = 32
 """Of references to references."""
-LONGEST_NOTE = 256
-MOST_CHOICES = 512
+MAX_NOTE_CHARS = 256
+MAX_CHOICES = 512
 
 _TYPES = ("null", "boolean", "object", "array", "number", "integer", "string")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -38,22 +38,22 @@ class TooLarge(Unusable):
 
 
 @dataclass(frozen=True)
-class Node:
+class SchemaNode:
     """A part of a document, of any shape, and that document's URL. No accessor copies a large part."""
 
     value: Any
     base: URL
 
-    def __getitem__(self, key: str) -> "Node":
-        return Node(self.value.get(key) if isinstance(self.value, dict) else None, self.base)
+    def __getitem__(self, key: str) -> "SchemaNode":
+        return SchemaNode(self.value.get(key) if isinstance(self.value, dict) else None, self.base)
 
     @property
     def text(self) -> str:
         return self.value if isinstance(self.value, str) else ""
 
     @property
-    def items(self) -> Iterator["Node"]:
-        return (Node(item, self.base) for item in (self.value if isinstance(self.value, list) else ()))
+    def items(self) -> Iterator["SchemaNode"]:
+        return (SchemaNode(item, self.base) for item in (self.value if isinstance(self.value, list) else ()))
 
     @property
     def keys(self) -> Collection[str]:
@@ -63,7 +63,7 @@ class Node:
 class References:
     """`documents` are by the URL that was asked for. All work on them is paid for from `effort`."""
 
-    def __init__(self, documents: Mapping[URL, Node], effort: int) -> None:
+    def __init__(self, documents: Mapping[URL, SchemaNode], effort: int) -> None:
         self._documents = documents
         self._effort = effort
 
@@ -72,8 +72,8 @@ class References:
         if self._effort < 0:
             raise ToolError("Its description is too complex.")
 
-    def follow(self, node: Node) -> Node:
-        for _ in range(LONGEST_CHAIN):
+    def follow(self, node: SchemaNode) -> SchemaNode:
+        for _ in range(MAX_CHAINED_REFS):
             reference = node["$ref"].text
             self.spend(1 + len(reference) // 64)
             if not reference:
@@ -85,7 +85,9 @@ class References:
             node = self._documents[url]
             for step in unquote(pointer).split("/")[1:]:
                 if isinstance(node.value, list) and step.isdecimal() and len(step) < 9:
-                    node = Node(node.value[int(step)] if int(step) < len(node.value) else None, node.base)
+                    node = SchemaNode(
+                        node.value[int(step)] if int(step) < len(node.value) else None, node.base
+                    )
                 else:
                     node = node[step.replace("~1", "/").replace("~0", "~")]
             if node.value is None or pointer[:1] not in ("", "/"):
@@ -108,7 +110,7 @@ class SchemaWriter:
         self._notes = notes
         self._patterns = patterns
 
-    def write(self, node: Node, within: tuple[int, ...] = ()) -> dict[str, Any]:
+    def write(self, node: SchemaNode, within: tuple[int, ...] = ()) -> dict[str, Any]:
         target = self._references.follow(node)
         schema = self._own_keywords(target)
         self.describe(schema, node["description"].text or target["description"].text)
@@ -133,7 +135,7 @@ class SchemaWriter:
             self.take(len(note))
             schema["description"] = note
 
-    def _add_properties(self, schema: dict[str, Any], target: Node, within: tuple[int, ...]) -> None:
+    def _add_properties(self, schema: dict[str, Any], target: SchemaNode, within: tuple[int, ...]) -> None:
         properties, hidden = target["properties"], set()
         for name in properties.keys:
             self.take(len(name) + 4)
@@ -149,7 +151,7 @@ class SchemaWriter:
         elif isinstance(others.value, bool) and not target["patternProperties"].keys:
             schema["additionalProperties"] = others.value
 
-    def _own_keywords(self, target: Node) -> dict[str, Any]:
+    def _own_keywords(self, target: SchemaNode) -> dict[str, Any]:
         given = target.value if isinstance(target.value, dict) else {}
         schema: dict[str, Any] = {}
         kinds = given["type"][:8] if isinstance(given.get("type"), list) else [given.get("type")]
@@ -164,7 +166,7 @@ class SchemaWriter:
             schema["format"] = given["format"]
         if self._patterns and target["pattern"].text:
             schema["pattern"] = given["pattern"]
-        if isinstance(given.get("enum"), list) and 0 < len(given["enum"]) <= MOST_CHOICES:
+        if isinstance(given.get("enum"), list) and 0 < len(given["enum"]) <= MAX_CHOICES:
             schema["enum"] = given["enum"]
         schema |= {key: given[key] for key in ("const", "default") if given.get(key) is not None}
         return {key: self._literal(value) for key, value in schema.items()}

@@ -17,7 +17,7 @@ from worker.plugins.openapi.policy import Policy, origin_of
 from worker.plugins.threads import in_thread
 
 CONNECT_TIMEOUT = 10.0
-MOST_REDIRECTS = 5
+MAX_REDIRECTS = 5
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _CHARSETS = ("iso-8859-1", "iso-8859-15", "windows-1252", "utf-16", "shift_jis", "euc-kr", "gbk", "big5")
 
@@ -36,7 +36,7 @@ class Site:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class WebRequest:
     url: URL
     method: str = "GET"
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Request:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Response:
+class WebResponse:
     url: URL
     status: int
     content_type: str
@@ -80,16 +80,16 @@ class Web:
 
     async def send(
         self,
-        request: Request,
+        request: WebRequest,
         *,
         most_bytes: int,
         sites: tuple[Site, ...] = (),
         permits: Callable[[URL], bool] = lambda url: True,
-    ) -> Response:
+    ) -> WebResponse:
         """Follows redirects, checking each. Raises `ToolError`."""
         was_taken = False
         try:
-            for _ in range(MOST_REDIRECTS + 1):
+            for _ in range(MAX_REDIRECTS + 1):
                 url = request.url
                 if url.scheme not in ("http", "https") or not url.host:
                     raise ToolError("Only http and https URLs can be used.")
@@ -117,7 +117,9 @@ class Web:
                 ) from None
             raise
 
-    async def _send_once(self, request: Request, site: Site | None, most: int) -> tuple[Response, str | None]:
+    async def _send_once(
+        self, request: WebRequest, site: Site | None, most: int
+    ) -> tuple[WebResponse, str | None]:
         url, headers = request.url.with_user(None), dict(request.headers)
         if site is not None:
             url = url.update_query(site.query) if site.query else url
@@ -131,7 +133,7 @@ class Web:
                 body = bytearray()
                 while location is None and len(body) <= most and (chunk := await answer.content.read(2**16)):
                     body += chunk
-                return Response(
+                return WebResponse(
                     url=request.url,
                     status=answer.status,
                     content_type=answer.content_type,
@@ -213,7 +215,7 @@ def _broke_off() -> ToolError:
     return ToolError("The server broke off its answer. The request may have taken effect.")
 
 
-def _redirected(request: Request, status: int, url: URL) -> Request:
+def _redirected(request: WebRequest, status: int, url: URL) -> WebRequest:
     if request.url.scheme == "https" and url.scheme == "http":
         raise ToolError("The server redirects from https to http.")
     if status in (307, 308) or request.method in SAFE_METHODS:
@@ -221,4 +223,4 @@ def _redirected(request: Request, status: int, url: URL) -> Request:
     if status != 303 and (status, request.method) != (302, "POST"):
         # A GET in its place would answer 200, and the model would think that the change was made.
         raise ToolError(f"HTTP {status}: a redirect that this request cannot follow.")
-    return Request(url=url)
+    return WebRequest(url=url)

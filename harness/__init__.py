@@ -1,0 +1,1 @@
+"""Real processes, stand-in servers and small models, for tests and benchmarks alike."""

@@ -1,0 +1,218 @@
+"""Stand-ins for the OpenAI-compatible servers. Each refuses, and misreads, what the real one does.
+
+async with OpenAiServer(flavor="vllm") as server:
+    ...                 # `Received.inputs` is the text that the model saw, and `parameters` the whole body
+"""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp import web
+
+from harness.model_server import ErrorEvent, HttpError, ModelServer, Received, document, sse
+
+FLAVORS = ("vllm", "sglang", "ollama", "tgi", "webui", "openai")
+DONE = b"data: [DONE]\n\n"
+
+_OWNERS = {"vllm": "vllm", "sglang": "sglang", "ollama": "library", "webui": "user", "openai": "system"}
+_OPENAI_FIELDS = {
+    *("model", "messages", "prompt", "stream", "stream_options", "max_tokens", "max_completion_tokens"),
+    *("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "stop", "user"),
+    *("logprobs", "top_logprobs", "response_format", "tools", "tool_choice", "parallel_tool_calls"),
+}
+
+
+@dataclass(kw_only=True)
+class OpenAiServer(ModelServer):
+    flavor: str = "vllm"
+    other_models: tuple = ()
+    prefix: str = "/v1"
+    echoes: bool = False
+    """Begin a continuation with the text that it was given, as some releases do."""
+    version: tuple = (3, 3, 0)
+    """TGI's."""
+
+    def _routes(self):
+        own = {
+            "vllm": [document("/health", dict)],
+            "ollama": [document("/api/version", lambda: {"version": "0.12.0"})],
+            "webui": [document("/v1/internal/health", lambda: {"status": "ok"})],
+            "tgi": [document("/health", dict), document("/info", self._info)],
+        }
+        return [
+            *own.get(self.flavor, ()),
+            document(f"{self.prefix}/models", self._models),
+            web.post(f"{self.prefix}/chat/completions", partial(self._complete, chat=True)),
+            web.post(f"{self.prefix}/completions", partial(self._complete, chat=False)),
+        ]
+
+    def _info(self):
+        version = ".".join(map(str, self.version))
+        return {"model_id": self.model_id, "version": version, "max_total_tokens": self.max_total_tokens}
+
+    def _models(self):
+        limit = {"max_model_len": self.max_total_tokens} if self.flavor in ("vllm", "sglang") else {}
+        owner = _OWNERS.get(self.flavor, self.model_id)
+        names = (self.model_id, *self.other_models)
+        return {"object": "list", "data": [{"id": name, "owned_by": owner} | limit for name in names]}
+
+    async def _complete(self, request, *, chat):
+        body = await request.json()
+        if not body.get("messages" if chat else "prompt"):
+            return web.json_response(self._error("the input is missing", 400), status=400)
+        inputs, prefill = self._render(body) if chat else (body["prompt"], "")
+        if not chat and self.flavor == "ollama":
+            inputs = f"user: {inputs}\nassistant:"
+        limit = body.get("max_completion_tokens" if chat and self.flavor == "openai" else "max_tokens")
+        limit = limit or body.get("max_tokens") or 16
+        received = Received(inputs, body, dict(request.headers))
+        refusal = self._refusal(body, self.count_tokens(inputs), limit)
+        return await self._answer(request, received, refusal, self._events(received, limit, prefill, chat))
+
+    def _render(self, body):
+        """The prompt, and the reply so far if this server takes the last message for that."""
+        *turns, last = body["messages"]
+        continues = {
+            "vllm": body.get("continue_final_message"),
+            "sglang": body.get("continue_final_message"),
+            "webui": body.get("continue_"),
+            "tgi": self.version >= (3, 0),
+            "openai": False,
+        }.get(self.flavor, True)
+        prefill = ""
+        if last["role"] == "assistant" and continues:
+            prefill = last["content"].rstrip()
+        else:
+            turns.append(last | {"role": "user"} if self.flavor == "sglang" else last)
+        return "".join(
+            f"{turn['role']}: {turn['content']}\n" for turn in turns
+        ) + f"assistant:{prefill}", prefill
+
+    def _refusal(self, body, length, limit):
+        flavor, most = self.flavor, self.max_total_tokens
+        if flavor in ("vllm", "ollama", "openai") and body.get("model") not in (
+            self.model_id,
+            *self.other_models,
+        ):
+            return HttpError(404, json.dumps(self._error("The model does not exist.", 404)))
+        problem = next(self._problems(body), None)
+        if flavor == "tgi":
+            if length + limit > most:
+                problem = (
+                    f"`inputs` tokens + `max_new_tokens` must be <= {most}. "
+                    f"Given: {length} `inputs` tokens and {limit} `max_new_tokens`"
+                )
+            return problem and ErrorEvent("validation", f"Input validation error: {problem}")
+        context = f"This model's maximum context length is {most} tokens"
+        if flavor == "vllm" and limit > most:
+            problem = f"max_tokens={limit} cannot be greater than max_model_len={most}."
+        elif flavor == "vllm" and length >= most:
+            problem = f"{context}. However, your prompt contains {length} input tokens."
+        elif flavor == "sglang" and length + limit > most:
+            problem = f"{context} on this server. You requested a total of {length + limit} tokens."
+        elif flavor == "openai" and length + limit > most:
+            problem = f"{context}. However, you requested {length + limit} tokens."
+        return problem and HttpError(400, json.dumps(self._error(problem, 400)))
+
+    def _problems(self, body):
+        flavor, chat = self.flavor, "messages" in body
+        if body.get("stream") is not True:
+            yield "this stand-in only streams"
+        if not 0 <= body.get("seed", 0) < 2 ** (64 if flavor == "tgi" else 63):
+            yield "seed is out of range"
+        if "top_logprobs" in body and body.get("logprobs") is not True:
+            yield "top_logprobs needs logprobs"
+        if "logprobs" in body and (type(body["logprobs"]) is bool) != chat:
+            yield "logprobs has the wrong type"
+        if "tools" not in body and body.keys() & {"tool_choice", "parallel_tool_calls"}:
+            yield "tool_choice needs tools"
+        for message in body.get("messages", ()):
+            if message["role"] == "tool" and "tool_call_id" not in message:
+                yield "a tool message needs tool_call_id"
+            if any(
+                not isinstance(call["function"]["arguments"], str) for call in message.get("tool_calls", ())
+            ):
+                yield "arguments must be a string"
+        if flavor in ("vllm", "openai") and body.get("temperature", 1) > 2:
+            yield "temperature must be in [0, 2]"
+        if flavor == "sglang" and body.get("repetition_penalty", 1) > 2:
+            yield "repetition_penalty must be in (0, 2]"
+        if flavor == "openai" and (form := body.get("response_format", {}).get("json_schema", {})).get(
+            "strict"
+        ):
+            schema = form["schema"]
+            if schema.get("additionalProperties") is not False:
+                yield "'additionalProperties' is required to be supplied and to be false"
+            if set(schema.get("required", ())) != set(schema.get("properties", ())):
+                yield "'required' must name every property"
+        if flavor == "openai" and (unknown := body.keys() - _OPENAI_FIELDS):
+            yield f"Unrecognized request argument supplied: {min(unknown)}"
+        if (
+            flavor == "vllm"
+            and body.get("continue_final_message")
+            and body.get("add_generation_prompt", True)
+        ):
+            yield "Cannot set both `continue_final_message` and `add_generation_prompt` to True."
+        if flavor == "sglang" and (body.get("top_k") == 0 or (chat and body.get("return_token_ids"))):
+            yield "top_k must be -1 or at least 1, and chat streams have no token ids"
+        if flavor == "tgi":
+            if not 0 < body.get("top_p", 0.5) < 1:
+                yield "`top_p` must be > 0.0 and < 1.0"
+            if body.get("presence_penalty", 0) + 2 <= 0:
+                yield "`repetition_penalty` must be strictly positive"
+            if "response_format" in body and ("tools" in body or "value" not in body["response_format"]):
+                yield "`response_format` needs a value, and no tools"
+
+    def _error(self, message, status):
+        if self.flavor == "sglang":
+            return {"object": "error", "message": message, "code": status}
+        return {"error": {"message": message, "type": "Error", "code": status}}
+
+    def _error_event(self, fault):
+        status = {"validation": 400, "overloaded": 503}.get(fault.error_type, 500)
+        if self.flavor == "ollama":
+            return sse({"choices": [{"index": 0, "delta": {"content": ""}, "finish_reason": None}]})
+        if self.flavor == "tgi":
+            return sse({"error": {"message": fault.message, "http_status_code": 422}}) + DONE
+        return sse({"error": {"message": fault.message, "type": "Error", "code": status}}) + DONE
+
+    def _events(self, received, limit, prefill, chat):
+        """One item for each token, so that faults and holds count tokens."""
+        body, tgi = received.parameters, self.flavor == "tgi"
+        opening = {"role": "assistant", "content": prefill if self.echoes else ""}
+        pending = sse({"choices": [{"index": 0, "delta": opening}]}) if chat else b""
+        # The webui takes the reply so far for part of its answer: in the text, the count and the reason.
+        echo = prefill if self.flavor == "webui" else ""
+        echoed = self.count_tokens(echo)
+        for index, token, reason in self._tokens(received.inputs, body, limit):
+            text = "" if token["special"] and (chat or not tgi) else token["text"]
+            text, echo, count = echo + text, "", echoed + index
+            reason = "length" if reason and count >= limit else reason
+            choice = {"index": 0} | ({"delta": {"content": text}} if chat else {"text": text})
+            if tgi and not chat:
+                choice["finish_reason"] = reason or ""
+            else:
+                choice["finish_reason"] = "stop" if reason == "eos_token" else reason
+            if body.get("logprobs") and (chat or not tgi):
+                choice["logprobs"] = _logprobs(token, body, chat, listed=chat or self.flavor == "ollama")
+            if body.get("return_token_ids") and self.flavor == "vllm":
+                choice["token_ids"] = [token["id"]]
+            pending += sse({"choices": [choice]})
+            if reason and body.get("stream_options", {}).get("include_usage"):
+                usage = {"prompt_tokens": self.count_tokens(received.inputs), "completion_tokens": count}
+                pending += sse({"choices": [], "usage": usage})
+            yield pending + (DONE if reason else b"")
+            pending = b""
+
+
+def _logprobs(token, body, chat, *, listed):
+    text, logprob = token["text"], token["logprob"]
+    top = {
+        text + "?" * rank: logprob - rank
+        for rank in range(body.get("top_logprobs" if chat else "logprobs", 0))
+    }
+    if not listed:
+        return {"tokens": [text], "token_logprobs": [logprob], "top_logprobs": [top]}
+    others = [{"token": other, "logprob": value} for other, value in top.items()]
+    return {"content": [{"token": text, "logprob": logprob, "top_logprobs": others}]}

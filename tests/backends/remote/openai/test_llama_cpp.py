@@ -1,0 +1,142 @@
+"""The OpenAI backend against a real llama-server with SmolLM2."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager, closing, suppress
+
+import pytest
+from yarl import URL
+
+from harness.processes import worker
+from harness.redis_servers import RedisServer
+from harness.waiting import DEADLINE, soon, until
+from tests.backends.helpers import chat, collect, connect, text_of, tokens_of
+from tests.support import peers
+from worker import Client
+from worker.backends.base import BackendOptions
+from worker.backends.registry import create_backend
+from worker.errors import ConfigError, ContextOverflow, InvalidRequest
+from worker.protocol import ResetResponse, TokenResponse
+from worker.testing.backend_contract import BackendContract
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def url():
+    with peers.llama_server() as url:
+        yield url
+
+
+@pytest.fixture
+async def backend(url):
+    async with await create_backend(None, BackendOptions(urls=(url,), key=peers.LLAMA_KEY)) as backend:
+        yield backend
+
+
+class TestRealLlamaServer(BackendContract):
+    prompt = QUESTION
+    budget = 4
+
+    @pytest.fixture(autouse=True)
+    def _remember(self, url):
+        self.url = url
+
+    def running(self):
+        return sum(
+            slot["is_processing"] for slot in peers.fetch_json(f"{self.url}/slots", key=peers.LLAMA_KEY)
+        )
+
+
+async def test_it_is_recognized_with_its_limit_and_without_tools_that_the_template_lacks(backend):
+    found = await backend.ready()
+    assert (found.max_total_tokens, found.continues_from) == (peers.LLAMA_CONTEXT, "text")
+    assert ("typical_p" in found.options, "tools" in found.options) == (True, False)
+
+
+async def test_a_wrong_key_is_found_at_start(url):
+    async with connect("openai", f"{url}/v1", key="wrong") as backend:
+        with pytest.raises(ConfigError, match="refused the credentials"):
+            await backend.ready()
+
+
+async def test_a_chat_ends_with_its_usage(backend):
+    items = await collect(backend, chat(QUESTION), do_sample=False)
+    details = items[-1].details
+    assert text_of(items) == "The capital of France is Paris."
+    assert (details.finish_reason, details.generated_tokens, details.prompt_tokens) == ("eos_token", 8, 37)
+
+
+async def test_options_take_effect(backend):
+    the = 504
+    items = await collect(backend, "a", logit_bias={the: 100}, max_new_tokens=2, top_n_tokens=3)
+    assert [(token.id, token.text, len(token.top)) for token in tokens_of(items)] == [(the, "The", 3)] * 2
+    for inputs in ("a", chat(QUESTION)):
+        grammar = {"type": "json", "value": {"enum": ["yes"]}}
+        items = await collect(backend, inputs, grammar=grammar, do_sample=False, max_new_tokens=30)
+        assert json.loads(text_of(items)) == "yes"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "given", "kind"),
+    [
+        (chat("a " * peers.LLAMA_CONTEXT), {}, ContextOverflow),
+        ("a " * peers.LLAMA_CONTEXT, {}, ContextOverflow),
+        ("a", {"grammar": {"type": "json", "value": {"type": "none"}}}, InvalidRequest),
+    ],
+    ids=["long chat", "long prompt", "bad schema"],
+)
+async def test_a_bad_request_is_the_jobs_fault(backend, inputs, given, kind):
+    with pytest.raises(InvalidRequest) as caught:
+        await collect(backend, inputs, **given)
+    assert type(caught.value) is kind
+
+
+@asynccontextmanager
+async def holding_proxy(url, *, events):
+    """Passes on so many events of a stream and no more, so that no reply can end before its worker does."""
+
+    async def pipe(reader, writer, allowance):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                if allowance > 0:
+                    *passed, rest = data.split(b"data: ", allowance + 1)
+                    writer.write(data if len(passed) <= allowance else data[: -len(rest)])
+                    allowance -= len(passed)
+
+    async def join(reader, writer):
+        answers, requests = await asyncio.open_connection("127.0.0.1", URL(url).port)
+        await asyncio.gather(pipe(reader, requests, 2**30), pipe(answers, writer, events))
+
+    with closing(await asyncio.start_server(join, "127.0.0.1", 0)) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+async def test_another_worker_finishes_the_same_reply_after_kill_9(url):
+    with RedisServer() as redis:
+        fleet = {"coordinator": redis.url, "served_name": "smol", "lease": 1, "backend_key": peers.LLAMA_KEY}
+        job = {"input": [{"role": "user", "content": QUESTION}], "model": "smol", "do_sample": False}
+        events = []
+
+        async def read(reply):
+            async for event in reply:
+                events.append(event)
+
+        async with Client(redis.url) as client, holding_proxy(url, events=4) as held_url:
+            async with worker(backend_url=held_url, **fleet) as first:
+                reply = await client.submit(**job)
+                reader = asyncio.create_task(read(reply))
+                await until(lambda: len(events) == 3)
+                await first.kill()
+            async with worker(backend_url=url, **fleet) as second:
+                await soon(reader, deadline=2 * DEADLINE)
+                undisturbed = await soon((await client.submit(**job)).result())
+                log = second.log
+
+    tokens = [event for event in events if isinstance(event, TokenResponse)]
+    assert "".join(token.text for token in tokens) == events[-1].text == undisturbed.text
+    assert (events[-1].finish_reason, events[-1].usage.completion_tokens) == ("eos_token", 8)
+    assert tokens[2].worker != tokens[3].worker
+    assert not any(isinstance(event, ResetResponse) for event in events)
+    assert "made again" not in log
+    assert peers.LLAMA_KEY not in log

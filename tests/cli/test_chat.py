@@ -1,0 +1,107 @@
+"""`chat-worker chat`."""
+
+import asyncio
+import os
+import pty
+import signal
+import sys
+
+from harness.models import SMOLLM
+from harness.processes import clean_environment, run_to_end, worker
+from harness.tgi_server import ErrorEvent, TgiServer, says
+from harness.waiting import soon, until
+
+LOREM = {"backend": "lorem", "backend_option": ["delay=0", "words=5"]}
+SUM = '{"name": "calculator", "arguments": {"expression": "6*7"}}'
+
+
+async def test_the_real_model_answers_through_the_embedded_queue():
+    outcome = await run_to_end(
+        "chat", "What is the capital of France?", model=SMOLLM, temperature=0, max_tokens=12, threads=1
+    )
+    assert (outcome.returncode, outcome.stdout.partition(".")[0]) == (0, "The capital of France is Paris")
+
+
+async def test_without_redis_server_it_runs_on_fakeredis_and_reads_stdin_and_dotenv(tmp_path):
+    (tmp_path / ".env").write_text("CHAT_WORKER_BACKEND=lorem\nCHAT_WORKER_MAX_TOKENS=2")
+    outcome = await run_to_end("chat", stdin="Hi", env={"PATH": str(tmp_path)}, cwd=tmp_path)
+    assert (outcome.returncode, len(outcome.stdout.split()), outcome.stderr) == (0, 2, "")
+
+
+async def test_on_a_fleet_it_finds_the_only_model_and_refuses_another(redis):
+    async with worker(coordinator=redis.url, **LOREM):
+        found = await run_to_end("chat", "Hi", coordinator=redis.url)
+        wrong = await run_to_end("chat", "Hi", coordinator=redis.url, model="other")
+    assert (found.returncode, len(found.stdout.split())) == (0, 5)
+    assert (wrong.returncode, wrong.stderr) == (
+        2,
+        "chat-worker: No worker serves other. Served now: lorem.\n",
+    )
+
+
+async def test_a_required_call_without_tools_is_refused_in_terms_of_flags():
+    outcome = await run_to_end("chat", "Hi", tool_choice="required", **LOREM)
+    assert (outcome.returncode, outcome.stderr) == (2, "chat-worker: --tool-choice required needs --tools.\n")
+
+
+async def test_a_failed_reply_exits_non_zero_and_a_model_cannot_drive_the_terminal():
+    async with TgiServer(generate=says("a\x1b[2J", "b"), faults=[ErrorEvent("generation", "Boom", 1)]) as tgi:
+        outcome = await run_to_end("chat", "Hi", backend_url=tgi.url, tokenizer="none", retry_timeout=0)
+    assert (outcome.returncode, outcome.stdout, outcome.stderr.endswith("Boom\n")) == (1, "a[2J\n", True)
+
+
+async def test_on_a_terminal_it_keeps_the_chat_and_ctrl_c_stops_only_the_answer(tmp_path):
+    ours, theirs = pty.openpty()
+    screen = bytearray()
+    loop = asyncio.get_running_loop()
+    loop.add_reader(ours, lambda: screen.extend(os.read(ours, 4096)))
+    async with TgiServer(generate=says("Alpha", " beta"), hold_after=1) as tgi:
+        process = await asyncio.create_subprocess_exec(
+            *(
+                sys.executable,
+                "-m",
+                "worker",
+                "chat",
+                "--stay",
+                "First",
+                "--backend-url",
+                tgi.url,
+                "--tokenizer=none",
+            ),
+            **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+            env=clean_environment(),
+            cwd=tmp_path,
+        )
+        try:
+            await until(lambda: b"Alpha" in screen)
+            process.send_signal(signal.SIGINT)
+            await until(lambda: screen.endswith(b"> ") and tgi.disconnects == 1)
+            tgi.release()
+            os.write(ours, b"Second\n")
+            await until(lambda: b"Alpha beta" in screen and screen.endswith(b"> "))
+            os.write(ours, b"\x04")
+            assert await soon(process.wait()) == 0
+        finally:
+            loop.remove_reader(ours)
+            os.close(ours)
+            os.close(theirs)
+            if process.returncode is None:
+                process.kill()
+    assert "First<|endoftext|><|assistant|>Alpha<|endoftext|><|prompter|>Second" in tgi.requests[1].inputs
+    assert b"Traceback" not in screen
+
+
+async def test_tool_steps_are_shown_apart_from_the_answer():
+    def model(inputs, parameters):
+        return ["It is 42."] if "<tool_response>\n" in inputs else [SUM]
+
+    async with TgiServer(generate=model) as tgi:
+        options = {
+            "backend_url": tgi.url,
+            "tokenizer": "none",
+            "tools": "calculator",
+            "tool_choice": "required",
+        }
+        outcome = await run_to_end("chat", "6 times 7?", **options)
+    assert outcome.stdout == "It is 42.\n"
+    assert outcome.stderr.endswith('[tool] calculator {"expression": "6*7"}\n[result] 42\n')

@@ -1,5 +1,0 @@
-"""text-generation-webui of April 2023, through the queue of Gradio 3."""
-
-from worker.backends.gradio.backend import GradioBackend
-
-__all__ = ["GradioBackend"]

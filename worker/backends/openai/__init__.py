@@ -1,5 +1,0 @@
-"""Servers that speak OpenAI's API. `dialects` holds all that differs between them."""
-
-from worker.backends.openai.backend import OpenAiBackend
-
-__all__ = ["OpenAiBackend"]

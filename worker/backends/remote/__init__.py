@@ -1,0 +1,1 @@
+"""Backends for model servers that are reached over HTTP."""

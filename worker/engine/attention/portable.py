@@ -1,0 +1,176 @@
+"""Attention over a paged cache, for the packed tokens of many sequences.
+
+The model sees one row of tokens. transformers lets us replace its attention function, and hands
+that function any extra argument of the forward call, which is how a step's `Batch` gets there.
+
+A slot is `page * page_size + offset`. A sequence reads only slots that it has written itself, even
+as padding. Masking would not be enough: a stale NaN times a weight of zero is still NaN.
+"""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from worker.engine.devices import upload
+from worker.engine.sequence import Chunk
+
+IMPLEMENTATION = "chat_worker_packed"
+
+# Bounds the copy of keys and values that a group of several sequences makes.
+_GROUP_TOKENS = 65_536
+# Padding up to this length costs less than another group would.
+_SHORT = 256
+# Fused kernels want aligned masks, and some compile once per shape.
+_ALIGNMENT = 16
+
+
+class Layer(NamedTuple):
+    """How one attention layer scores its keys."""
+
+    number: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Attender(Protocol):
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Takes and returns tensors of shape [token, head, dim]."""
+        ...
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    attender: Attender,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    layer = Layer(module.layer_idx, scaling, sliding_window, softcap)
+    output = attender.attend(layer, *(states[0].transpose(0, 1) for states in (query, key, value)))
+    return output[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+class _Reads(NamedTuple):
+    slots: Tensor
+    """[chunk * key], flat."""
+    mask: Tensor
+    """[chunk, 1, query, key], to be added to the scores."""
+
+
+class Batch:
+    """One step's chunks, packed so that those which share an attention call lie side by side."""
+
+    def __init__(self, chunks: list[Chunk], cache: list[Tensor], page_size: int) -> None:
+        """`cache` has a tensor of shape [slot, key or value, head, dim] for each layer."""
+        self._cache = cache
+        self._page_size = page_size
+        self._groups = group_chunks(chunks)
+        self._group_sizes = [len(group) * group[0].length for group in self._groups]
+        self.chunks = [chunk for group in self._groups for chunk in group]
+        # Layers on one device with one window share these, so each is made once a step.
+        self._writes: dict[torch.device, Tensor] = {}
+        self._reads: dict[tuple[int, torch.device, int | None], _Reads] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        cache = self._cache[layer.number]
+        device = cache.device
+        if device not in self._writes:
+            self._writes[device] = upload(self._written_slots(), device)
+        cache.index_put_((self._writes[device],), torch.stack((key, value), 1))
+
+        outputs = []
+        for number, queries in enumerate(query.split_with_sizes(self._group_sizes)):
+            group = self._groups[number]
+            if (reads := self._reads.get((number, device, layer.window))) is None:
+                reads = self._plan_reads(group, layer.window, cache)
+                self._reads[number, device, layer.window] = reads
+            stored = cache.index_select(0, reads.slots).view(len(group), -1, *cache.shape[1:])
+            keys, values = stored.permute(2, 0, 3, 1, 4).unbind()
+            attend = _decode if group[0].length == 1 else _prefill
+            outputs.append(attend(layer, queries, keys, values, reads.mask))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _written_slots(self) -> list[int]:
+        size = self._page_size
+        return [
+            sequence.pages[position // size] * size + position % size
+            for sequence, start, end in self.chunks
+            for position in range(start, end)
+        ]
+
+    def _plan_reads(self, group: list[Chunk], window: int | None, cache: Tensor) -> _Reads:
+        device, size = cache.device, self._page_size
+        firsts = [max(0, chunk.start - window + 1) if window else 0 for chunk in group]
+        width = max(chunk.end - first for chunk, first in zip(group, firsts, strict=True))
+        width += -width % _ALIGNMENT
+
+        table = np.zeros((len(group), 2 + max(len(chunk.sequence.pages) for chunk in group)), np.int64)
+        for row, chunk, first in zip(table, group, firsts, strict=True):
+            row[: 2 + len(chunk.sequence.pages)] = [first, chunk.start, *chunk.sequence.pages]
+        first_key, first_query, pages = upload(table, device).tensor_split((1, 2), dim=1)
+
+        key_positions = first_key + torch.arange(width, device=device)
+        query_positions = first_query + torch.arange(group[0].length, device=device)
+        written = key_positions.minimum(query_positions[:, -1:])
+        slots = pages.gather(1, written // size) * size + written % size
+
+        keys, queries = key_positions[:, None, None, :], query_positions[:, None, :, None]
+        hidden = keys > queries
+        if window:
+            hidden |= keys <= queries - window
+        return _Reads(slots.flatten(), cache.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf))
+
+
+def group_chunks(chunks: list[Chunk]) -> list[list[Chunk]]:
+    """Single tokens share a group with others of a like context length. Longer chunks are alone."""
+    groups: list[list[Chunk]] = []
+    for chunk in sorted((chunk for chunk in chunks if chunk.length == 1), key=lambda chunk: -chunk.end):
+        if groups and _fits(chunk, groups[-1]):
+            groups[-1].append(chunk)
+        else:
+            groups.append([chunk])
+    return groups + [[chunk] for chunk in chunks if chunk.length > 1]
+
+
+def _fits(chunk: Chunk, group: list[Chunk]) -> bool:
+    padded = group[0].end
+    return padded <= max(2 * chunk.end, _SHORT) and padded * (len(group) + 1) <= _GROUP_TOKENS
+
+
+# Keys and values are [chunk, head, key, dim] below. Several query heads may share each of their
+# heads. Both layouts avoid copying them for that, and `enable_gqa`, which with a mask is slow on CUDA.
+
+
+def _decode(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """One token of each sequence. The query heads that share a key head act as its queries."""
+    shared = queries.unflatten(1, (keys.shape[1], -1))
+    return _weigh(layer, shared, keys, values, mask).flatten(1, 2)
+
+
+def _prefill(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Many tokens of one sequence. The key heads act as the batch."""
+    shared = queries.unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
+    keys, values = (states.transpose(0, 1).expand(-1, shared.shape[1], -1, -1) for states in (keys, values))
+    return _weigh(layer, shared, keys, values, mask).permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _weigh(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    if layer.softcap is None:
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=layer.scale)
+    scores = (queries @ keys.mT).mul_(layer.scale / layer.softcap).tanh_().mul_(layer.softcap).add_(mask)
+    return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values

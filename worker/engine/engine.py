@@ -1,0 +1,122 @@
+"""The step: choose work, run the model, record the results. No threads and no I/O."""
+
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from loguru import logger
+
+from worker.engine import devices
+from worker.engine.sampling.sampler import Draw, sample, score
+from worker.engine.scheduler import Scheduler
+from worker.engine.sequence import Chunk, RunnerLimits, Sequence
+from worker.errors import BackendError, BackendOverloaded, ChatWorkerError, FatalError, InvalidRequest
+
+
+class ModelRunner(Protocol):
+    limits: RunnerLimits
+    devices: frozenset[torch.device]
+
+    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
+        """Compute the chunks, and return the rows of logits for their `outputs`, in order.
+
+        If the limits allow several chunks or partial ones, a failed call must be safe to repeat.
+        """
+        ...
+
+    def forget(self, sequence: Sequence) -> None:
+        """Drop whatever is kept for the sequence besides its pages."""
+
+
+class Generated(NamedTuple):
+    draw: Draw
+    finish_reason: Literal["length", "eos_token"] | None
+
+
+StepResult = tuple[Sequence, Generated | ChatWorkerError]
+
+
+class Engine:
+    def __init__(self, runner: ModelRunner, *, share_prefixes: bool = True) -> None:
+        self.runner = runner
+        self.scheduler = Scheduler(runner.limits, share_prefixes=share_prefixes)
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Stop working on a sequence. Harmless if it has ended."""
+        self.scheduler.remove(sequence)
+        self.runner.forget(sequence)
+
+    @torch.inference_mode()
+    def step(self) -> list[StepResult]:
+        """Advance the running sequences. Raises `FatalError` if a device can no longer be used."""
+        chunks = self.scheduler.schedule()
+        return self._run(chunks) if chunks else []
+
+    def _run(self, chunks: list[Chunk]) -> list[StepResult]:
+        due = [chunk.sequence for chunk in chunks if chunk.yields_token]
+        try:
+            draws = self._compute(chunks, due)
+        except Exception as error:
+            failure = self._diagnose(error)
+        else:
+            for chunk in chunks:
+                self.scheduler.complete(chunk)
+            return [self._record(sequence, draw) for sequence, draw in zip(due, draws, strict=True)]
+        # Past the handler, the traceback no longer keeps the failed step's tensors alive.
+        return self._retry_in_halves(chunks, failure)
+
+    def _compute(self, chunks: list[Chunk], due: list[Sequence]) -> list[Draw | None]:
+        logits = self.runner.forward(chunks)
+        if any(chunk.outputs > chunk.yields_token for chunk in chunks):
+            parts = zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True)
+            logits = torch.cat([_score_prompt(chunk, rows) for chunk, rows in parts])
+        return sample(logits, due) if due else []
+
+    def _record(self, sequence: Sequence, draw: Draw | None) -> StepResult:
+        if draw is None:
+            self.scheduler.pool.withdraw(sequence)
+            self.remove(sequence)
+            return sequence, BackendError("The model's output was not a number. Another --dtype may help.")
+        sequence.tokens.append(draw.token_id)
+        if finish_reason := sequence.finish_reason:
+            self.remove(sequence)
+        elif sequence.constraint is not None:
+            try:
+                sequence.constraint.advance(draw.token_id)
+            except InvalidRequest as error:
+                self.remove(sequence)
+                return sequence, error
+        return sequence, Generated(draw, finish_reason)
+
+    def _diagnose(self, error: Exception) -> BackendError:
+        if devices.is_broken(error, self.runner.devices):
+            raise FatalError(f"The device failed: {devices.first_line(error)}") from error
+        if devices.is_out_of_memory(error):
+            logger.warning("A step ran out of memory. If this recurs, lower --kv-memory or --concurrency.")
+            return BackendOverloaded("The model ran out of memory.")
+        logger.error("A step failed: {}: {}", type(error).__name__, devices.first_line(error))
+        return BackendError(f"The model failed on this request ({type(error).__name__}).")
+
+    def _retry_in_halves(self, chunks: list[Chunk], failure: BackendError) -> list[StepResult]:
+        """Smaller steps need less memory, and single out the request that is at fault."""
+        if len(chunks) > 1:
+            half = len(chunks) // 2
+            return self._run(chunks[:half]) + self._run(chunks[half:])
+        sequence, start, end = chunks[0]
+        if isinstance(failure, BackendOverloaded) and end - start > 1 and self.runner.limits.prefill_tokens:
+            middle = (start + end) // 2
+            # The first half yields no token, so any outcome of it is the sequence's failure.
+            return self._run([Chunk(sequence, start, middle)]) or self._run([Chunk(sequence, middle, end)])
+        self.remove(sequence)
+        return [(sequence, failure)]
+
+
+def _score_prompt(chunk: Chunk, logits: torch.Tensor) -> torch.Tensor:
+    """Use up the rows that predict a token of the prompt. Returns the row to draw from, if any."""
+    sequence, count = chunk.sequence, len(logits) - chunk.yields_token
+    if count and sequence.prompt_logprobs is not None:
+        known = len(sequence.prompt_logprobs)
+        sequence.prompt_logprobs += score(logits[:count], sequence.tokens[known : known + count])
+    return logits[count:]

@@ -1,0 +1,1 @@
+"""Loads a model, and chooses how to run it."""

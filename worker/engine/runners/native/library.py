@@ -1,0 +1,74 @@
+"""Chooses and loads the compiled kernel. The structures mirror those of model.h."""
+
+import ctypes
+from ctypes import c_float, c_int, c_void_p
+from pathlib import Path
+
+from worker._util import host
+from worker.engine.runners.native import build
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int, "inputs outputs"))
+
+
+class LayerWeights(ctypes.Structure):
+    _fields_ = (
+        *_fields(Matrix, "query_key_value attention_output gate_up down"),
+        *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm cache"),
+        *_fields(c_int, "window"),
+    )
+
+
+class ModelWeights(ctypes.Structure):
+    _fields_ = (
+        *_fields(ctypes.POINTER(LayerWeights), "layers"),
+        *_fields(c_void_p, "embeddings final_norm rope_frequencies"),
+        *_fields(Matrix, "head"),
+        *_fields(c_int, "layer_count hidden_size heads kv_heads head_size is_int8"),
+        *_fields(c_float, "norm_epsilon rope_scale"),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "rows pages output_rows logits"),
+        *_fields(c_int, "row_count output_count threads"),
+    )
+
+
+class Unavailable(Exception):
+    """The native path cannot be used. The message is a clause that says why."""
+
+
+class Kernel:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self._library = ctypes.CDLL(str(path))
+        self._library.run_step.restype = ctypes.c_bool
+        self.lanes: int = self._library.vector_lanes()
+
+    def run(self, model: ModelWeights, step: Step) -> None:
+        """Releases the GIL while it works."""
+        if not self._library.run_step(ctypes.byref(model), ctypes.byref(step)):
+            raise MemoryError
+
+
+def load_kernel(wanted: str = "auto") -> Kernel:
+    """The named instruction set, or the fastest that this CPU has. Raises `Unavailable`."""
+    features = host.cpu_features()
+    names = list(build.INSTRUCTION_SETS) if wanted == "auto" else [wanted]
+    usable = [name for name in names if features.issuperset(build.INSTRUCTION_SETS[name].features)]
+    if not usable:
+        raise Unavailable(f"the kernel needs Linux and a CPU with {' or '.join(names)}")
+    for name in usable:
+        if (path := build.library_path(name)).exists():
+            try:
+                return Kernel(name, path)
+            except OSError as error:
+                raise Unavailable(f"the kernel does not load: {error}") from error
+    raise Unavailable(f"the kernel is not built (install g++, then run: python {build.__file__})")

@@ -1,0 +1,86 @@
+"""The batched path: transformers' own model, with our attention over a paged cache."""
+
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from worker.engine import cache
+from worker.engine.attention import portable
+from worker.engine.devices import upload
+from worker.engine.runners.prepack import prepack_linears
+from worker.engine.sequence import Chunk, RunnerLimits, Sequence
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# Per step. Enough to keep the device busy, and few enough that running chats keep flowing.
+_PREFILL_TOKENS = {"cuda": 2048}
+_DEFAULT_PREFILL_TOKENS = 512
+
+
+class PagedRunner:
+    """Takes the model over: afterwards it can only be called through this runner."""
+
+    def __init__(self, model: "PreTrainedModel", *, budget: cache.Budget, prefill_tokens: int | None) -> None:
+        self._model = model
+        self._device = model.get_input_embeddings().get_parameter("weight").device
+        model.set_attn_implementation(portable.IMPLEMENTATION)
+        prepack_linears(model)
+        self._head = model.get_output_embeddings()
+
+        probe = _Probe()
+        with torch.inference_mode():
+            self._call_model([0], [0], [0], probe)
+        pages = cache.count_pages(probe.layers, budget)
+        self.cache = cache.allocate(probe.layers, pages)
+        self.devices = frozenset(layer.device for layer in probe.layers)
+        self.limits = RunnerLimits(
+            sequences=budget.concurrency,
+            pages=pages,
+            page_size=cache.PAGE_SIZE,
+            prefill_tokens=prefill_tokens or _PREFILL_TOKENS.get(self._device.type, _DEFAULT_PREFILL_TOKENS),
+        )
+
+    def forward(self, chunks: list[Chunk]) -> Tensor:
+        batch = portable.Batch(chunks, self.cache, cache.PAGE_SIZE)
+        tokens = [token for chunk in batch.chunks for token in chunk.tokens]
+        positions = [position for chunk in batch.chunks for position in range(chunk.start, chunk.end)]
+        ends = dict(zip(batch.chunks, accumulate(chunk.length for chunk in batch.chunks), strict=True))
+        rows = [row for chunk in chunks for row in range(ends[chunk] - chunk.outputs, ends[chunk])]
+        # Not every kernel takes an empty input.
+        return self._call_model(tokens, positions, rows or [0], batch)[: len(rows)]
+
+    def forget(self, sequence: Sequence) -> None:
+        """A sequence has nothing here but its pages."""
+
+    def _call_model(
+        self, tokens: list[int], positions: list[int], rows: list[int], attender: portable.Attender
+    ) -> Tensor:
+        """The logits of `rows`."""
+
+        # Not `logits_to_keep`: across GPUs, accelerate moves that to the first, away from the head.
+        def keep_rows(_: object, arguments: tuple[Tensor]) -> Tensor:
+            (hidden,) = arguments
+            return hidden.index_select(1, upload(rows, hidden.device))
+
+        ids, position_ids = upload([[tokens], [positions]], self._device)
+        with self._head.register_forward_pre_hook(keep_rows):
+            output = self._model(input_ids=ids, position_ids=position_ids, use_cache=False, attender=attender)
+        logits: Tensor = output.logits[0]
+        return logits
+
+
+class _Probe:
+    """Learns each layer's shape and device from the tensors it makes, which no configuration states."""
+
+    def __init__(self) -> None:
+        self.layers: list[cache.LayerShape] = []
+
+    def attend(self, layer: portable.Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.number != len(self.layers) or key.shape != value.shape:
+            raise ValueError("its attention layers do not fit the paged cache")
+        _, heads, head_size = key.shape
+        self.layers.append(cache.LayerShape(heads, head_size, key.dtype, key.device))
+        return torch.zeros_like(query)

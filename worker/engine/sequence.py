@@ -1,0 +1,131 @@
+"""The types that the scheduler, the runners and the sampler share. None of them holds a tensor."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol, Self
+
+from worker.interface import GenerateStreamParameters
+
+
+class Constraint(Protocol):
+    allowed: bytes
+    """A bit for each token that may come next, lowest first."""
+
+    def advance(self, token_id: int) -> None:
+        """Raises `InvalidRequest`."""
+
+
+class TokenCounts:
+    """The distinct ids in a growing text, and how often each occurs. A step pays only for its new token."""
+
+    def __init__(self) -> None:
+        self.ids, self.counts = array("q"), array("q")
+        self._places: dict[int, int] = {}
+        self._counted = 0
+
+    def update(self, tokens: list[int], start: int) -> Self:
+        """Count `tokens[start:]`. Each call has the same `start`, and the earlier tokens as a prefix."""
+        for token in tokens[max(start, self._counted) :]:
+            place = self._places.setdefault(token, len(self.ids))
+            if place == len(self.ids):
+                self.ids.append(token)
+                self.counts.append(0)
+            self.counts[place] += 1
+        self._counted = len(tokens)
+        return self
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Sequence:
+    """One request. Once it is submitted, only the engine's thread may touch it."""
+
+    tokens: list[int]
+    """The prompt, then the reply so far."""
+    prompt_length: int
+    max_length: int
+    parameters: GenerateStreamParameters
+    """Normalized, and with a seed if it samples."""
+    end_ids: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
+    """Set exactly if the parameters have a grammar."""
+    prompt_logprobs: list[float | None] | None = None
+    """If wanted, those known so far, starting with `None` for the first token. Complete, and safe to
+    read, once the reply has a token."""
+
+    computed: int = 0
+    """How many leading tokens have their keys and values in the cache."""
+    pages: list[int] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
+    """Those worked out so far; see pages.py."""
+    was_preempted: bool = False
+    _text_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
+    _reply_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def text_counts(self) -> TokenCounts:
+        return self._text_counts.update(self.tokens, 0)
+
+    @property
+    def reply_counts(self) -> TokenCounts:
+        return self._reply_counts.update(self.tokens, self.prompt_length)
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still needed."""
+        if self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:
+            return len(self.prompt_logprobs) - 1
+        return len(self.tokens) - 1
+
+    @property
+    def finish_reason(self) -> Literal["length", "eos_token"] | None:
+        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.end_ids:
+            return "eos_token"
+        return "length" if len(self.tokens) >= self.max_length else None
+
+
+class Chunk(NamedTuple):
+    """The positions `start` to `end` of a sequence, to be computed in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence.tokens[self.start : self.end]
+
+    @property
+    def outputs(self) -> int:
+        """For how many of its last positions the logits are needed."""
+        return max(0, self.end - max(self.start, self.sequence.first_output))
+
+    @property
+    def yields_token(self) -> bool:
+        return self.end == len(self.sequence.tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerLimits:
+    """What a runner can hold and do at once."""
+
+    sequences: int
+    pages: int
+    page_size: int
+    prefill_tokens: int | None
+    """Per step. `None` if a prompt cannot be computed in parts."""
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.pages * self.page_size

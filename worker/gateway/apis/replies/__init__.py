@@ -1,0 +1,1 @@
+"""Our own API, for replies that outlive their connection."""

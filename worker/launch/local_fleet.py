@@ -1,0 +1,74 @@
+"""A client and a model to talk to: an existing fleet's, or those of a queue and worker of our own."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from loguru import logger
+
+from worker.client import Client
+from worker.errors import ConfigError
+from worker.launch.coordinator import reach_redis
+from worker.launch.embedded_queue import embedded_queue
+from worker.launch.worker import open_worker
+from worker.settings import Settings
+
+
+@dataclass(frozen=True)
+class FleetAccess:
+    client: Client
+    model: str
+    tools: tuple[str, ...]
+    own_worker: asyncio.Task[None] | None = None
+
+    async def unless_worker_fails(self, work: Coroutine[Any, Any, None]) -> None:
+        """Nobody would take over from our own worker, so its failure has to end the wait."""
+        task = asyncio.create_task(work)
+        try:
+            done, _ = await asyncio.wait(
+                filter(None, [task, self.own_worker]), return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        done.pop().result()
+
+
+@asynccontextmanager
+async def reach_fleet(settings: Settings, *, say: Callable[[str], None]) -> AsyncIterator[FleetAccess]:
+    async with AsyncExitStack() as stack:
+        if settings.coordinator is not None:
+            await reach_redis(settings)
+            client = await stack.enter_async_context(
+                Client(settings.redis_url(), password=settings.coordinator_key)
+            )
+            yield await _existing(client, settings)
+            return
+        say("Starting a queue and a worker...")
+        url = await stack.enter_async_context(embedded_queue())
+        own = settings.model_copy(update={"coordinator": url, "coordinator_key": None, "drain_timeout": 0})
+        worker = await stack.enter_async_context(open_worker(own))
+        running = asyncio.create_task(worker.runner.run())
+        try:
+            client = await stack.enter_async_context(Client(url))
+            yield FleetAccess(client, worker.served_name, worker.tool_names, running)
+        finally:
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
+
+
+async def _existing(client: Client, settings: Settings) -> FleetAccess:
+    """On a fleet, `--tools` names tools that its workers have."""
+    queues = {queue.model: queue for queue in await client.status() if queue.workers}
+    served = f"Served now: {', '.join(queues) or 'nothing'}."
+    if (model := settings.served_name or settings.model) is None:
+        if len(queues) != 1:
+            raise ConfigError(f"Name a model with --model. {served}")
+        [model] = queues
+    elif model not in queues:
+        if queues:
+            raise ConfigError(f"No worker serves {model}. {served}")
+        logger.warning("No worker serves {} yet, so the answer waits for one", model)
+    return FleetAccess(client, model, tuple(settings.tools))

@@ -1,0 +1,71 @@
+"""Puts one worker together."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from loguru import logger
+
+from worker.backends.base import Backend
+from worker.errors import ConfigError
+from worker.launch.coordinator import create_coordinator, model_config_of, reach_redis, with_model_config
+from worker.launch.model import load_template, open_backend
+from worker.launch.plugins import open_plugins
+from worker.prompting.prompter import Prompter
+from worker.reply.generation import Timeouts
+from worker.reply.run import ReplyServices
+from worker.reply.runner import Runner
+from worker.settings import Settings
+
+
+@dataclass(frozen=True)
+class Worker:
+    runner: Runner
+    backend: Backend
+    served_name: str
+    tool_names: tuple[str, ...]
+
+
+@asynccontextmanager
+async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
+    """A worker that takes jobs once its runner is run. What is quick to check is checked first."""
+    settings = with_model_config(settings)
+    if (config := model_config_of(settings)) is None:
+        await reach_redis(settings)
+    async with AsyncExitStack() as stack:
+        plugins = await stack.enter_async_context(open_plugins(settings))
+        backend, capabilities = await stack.enter_async_context(open_backend(settings))
+        if (served_name := settings.served_name or settings.model or capabilities.model_id) is None:
+            raise ConfigError("The server does not say which model it runs. Name it with --model.")
+
+        template = await load_template(settings, capabilities)
+        max_input = config.max_input_length if config else None
+        prompter = Prompter(template, max_input=max_input, max_total=settings.max_context)
+        stack.callback(prompter.close)
+        timeouts = Timeouts(
+            first_token=settings.first_token_timeout,
+            stall=settings.stall_timeout,
+            retry=settings.retry_timeout,
+        )
+        services = ReplyServices(
+            backend=backend,
+            prompter=prompter,
+            model=served_name,
+            toolbox=plugins.toolbox,
+            hooks=plugins.hooks,
+            timeouts=timeouts,
+        )
+        coordinator = await stack.enter_async_context(
+            create_coordinator(
+                settings, served_name=served_name, tools=plugins.tool_names, markers=template.turn_markers
+            )
+        )
+        runner = Runner(
+            coordinator,
+            services,
+            capabilities,
+            concurrency=settings.concurrency,
+            drain_timeout=settings.drain_timeout,
+        )
+        logger.info("Serving {} with {} slots", served_name, settings.concurrency)
+        yield Worker(runner, backend, served_name, plugins.tool_names)

@@ -1,0 +1,115 @@
+"""Marked functions, as the tools and hooks that the reply pipeline runs."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from copy import deepcopy
+from typing import Any, get_args
+
+import docstring_parser
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from worker.errors import ToolError, describe_validation
+from worker.plugins.base import CallContext, PromptContext, Rewrite, ToolSpec
+from worker.plugins.decorators import HookMark, ToolMark
+from worker.plugins.python.signatures import Arguments, named_parameters
+from worker.plugins.threads import PluginLoop, ThreadedCall
+from worker.protocol import JsonObject, ToolCall, WorkRequest
+
+_OFFERED = {
+    "before_prompt": ("input", "request"),
+    "before_call": ("call", "context"),
+    "after_call": ("call", "result", "context"),
+    "on_text": ("text", "request"),
+}
+
+
+class FunctionTool:
+    def __init__(self, function: Callable[..., Any], mark: ToolMark, loop: PluginLoop) -> None:
+        parameters = named_parameters(function)
+        self._context_names = [parameter.name for parameter in parameters if _is_context(parameter)]
+        self._arguments = Arguments(parameter for parameter in parameters if not _is_context(parameter))
+        self._function = function
+        # Validators and lazy results are the plugin's code too, so they run where the function does.
+        self._threaded = ThreadedCall(self._run, loop, is_async=inspect.iscoroutinefunction(function))
+        docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+        descriptions = {item.arg_name: item.description for item in docstring.params if item.description}
+        self.spec = ToolSpec(
+            name=mark.name,
+            description=(docstring.description or "").strip()
+            if mark.description is None
+            else mark.description,
+            parameters=self._arguments.schema(descriptions),
+            idempotent=mark.idempotent,
+            timeout=mark.timeout,
+        )
+
+    async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
+        text: str = await self._threaded({"arguments": arguments, "context": context})
+        return text
+
+    def _run(self, arguments: JsonObject, context: CallContext) -> str | Awaitable[str]:
+        try:
+            values = self._arguments.read(arguments)
+        except ValidationError as error:  # A validator can ask more than the schema says.
+            raise ToolError(f"Invalid {describe_validation(error)}") from None
+        result = self._function(**values, **{name: deepcopy(context) for name in self._context_names})
+        return _as_text_later(result) if inspect.isawaitable(result) else _as_text(result)
+
+
+class FunctionHook:
+    """Serves one stage. It hands out copies, so that a change made in place is logged like any other."""
+
+    def __init__(self, name: str, function: Callable[..., Any], mark: HookMark, loop: PluginLoop) -> None:
+        self.name = name
+        self.stage = mark.stage
+        self._function = ThreadedCall(function, loop, is_async=inspect.iscoroutinefunction(function))
+        self._wanted = list(inspect.signature(function).parameters)
+        if unknown := [name for name in self._wanted if name not in _OFFERED[mark.stage]]:
+            raise TypeError(f"{mark.stage} offers {', '.join(_OFFERED[mark.stage])}, but not {unknown[0]}")
+
+    async def before_prompt(self, context: PromptContext) -> Rewrite | None:
+        input = deepcopy(context.input)
+        returned = await self._run(input=input, request=context.request)
+        if isinstance(returned, Rewrite):
+            return returned
+        input = input if returned is None else returned
+        if isinstance(input, str) and not isinstance(context.input, str):
+            raise TypeError("a chat must stay a list of messages: as text it would skip the chat template")
+        return None if input == context.input else Rewrite(input)
+
+    async def before_call(self, call: ToolCall, context: CallContext) -> JsonObject | None:
+        call = call.model_copy(deep=True)
+        returned: JsonObject | None = await self._run(call=call, context=context)
+        return call.arguments if returned is None else returned
+
+    async def after_call(self, call: ToolCall, result: str, context: CallContext) -> str | None:
+        returned: str | None = await self._run(
+            call=call.model_copy(deep=True), result=result, context=context
+        )
+        return returned
+
+    async def on_text(self, text: str, request: WorkRequest) -> str | None:
+        returned: str | None = await self._run(text=text, request=request)
+        return returned
+
+    async def _run(self, **offered: object) -> Any:
+        return await self._function({name: offered[name] for name in self._wanted})
+
+
+def _as_text(result: object) -> str:
+    if result is None:
+        return "Done."
+    if isinstance(result, bytes):
+        return result.decode(errors="replace")
+    return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+
+
+async def _as_text_later(result: Awaitable[object]) -> str:
+    return _as_text(await result)
+
+
+def _is_context(parameter: inspect.Parameter) -> bool:
+    if parameter.annotation is parameter.empty:
+        return parameter.name == "context"
+    return CallContext in (parameter.annotation, *get_args(parameter.annotation))

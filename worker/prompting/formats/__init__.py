@@ -1,0 +1,1 @@
+"""How chats, tool calls and reasoning are spelled in a model's text."""

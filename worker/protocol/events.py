@@ -1,0 +1,182 @@
+"""The events of a reply. They are plain dataclasses, because one is built for every token."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from worker.protocol.messages import Message, ToolCall
+from worker.protocol.values import JsonObject
+
+FinishReason = Literal["length", "eos_token", "stop_sequence", "tool_calls", "cancelled"]
+
+
+@dataclass(slots=True, frozen=True)
+class Usage:
+    prompt_tokens: int | None = None
+    """`None` where neither a tokenizer nor the backend counted them."""
+    completion_tokens: int = 0
+
+
+@dataclass(slots=True, frozen=True, kw_only=True)
+class ScoredToken:
+    """A token of the prompt, or one that might have been drawn."""
+
+    text: str
+    log_prob: float | None = None
+    token_id: int = -1
+    special: bool = False
+
+
+@dataclass(slots=True, frozen=True, kw_only=True)
+class UncheckedCall:
+    """A tool call as the model wrote it."""
+
+    name: str
+    arguments: str
+    """Meant to be a JSON object."""
+
+
+@dataclass(slots=True, kw_only=True)
+class _Event:
+    type: ClassVar[str]
+    request_id: str
+    # The client fills these two in as it reads.
+    cursor: str | None = field(default=None, compare=False, repr=False)
+    worker: str | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(slots=True, kw_only=True)
+class AttemptStarted(_Event):
+    """A worker took the job up. Kept for the next worker, and not shown to readers."""
+
+    type: ClassVar[str] = "attempt"
+    fingerprint: str
+    seed: int | None = None
+    prompt_tokens: int | None = None
+    dropped_options: tuple[str, ...] = ()
+
+
+@dataclass(slots=True, kw_only=True)
+class TokenResponse(_Event):
+    """One generated token, and the text that may be shown because of it, which can be empty.
+
+    The fields from `raw_text` on are for the next worker. Never show them: no hook has seen them.
+    """
+
+    type: ClassVar[str] = "token"
+    text: str
+    log_prob: float | None = None
+    token_id: int = -1
+    special: bool = False
+    top_tokens: tuple[ScoredToken, ...] = ()
+    raw_text: str | None = None
+    """The token's own text, where it differs from what is shown."""
+    generated: bool = True
+    """False for an event that only lets held-back text go."""
+    reasoning: bool = False
+    """The backend gave `raw_text` as reasoning."""
+    finish_reason: FinishReason | None = None
+    """Set on the event that ended a pass of the model."""
+    unseen_tokens: int = 0
+    """How many more tokens that pass had than events, as when a server sends several at once."""
+    prompt_tokens: int | None = None
+    """The server's count, where the worker had none."""
+    calls: tuple[UncheckedCall, ...] = ()
+    """What that pass asked for. With none, the reason `tool_calls` means that it has to ask again."""
+
+
+@dataclass(slots=True, kw_only=True)
+class PromptTokensResponse(_Event):
+    """The prompt's log-probabilities, sent before the first token to a job that asked for them."""
+
+    type: ClassVar[str] = "prompt_tokens"
+    tokens: tuple[ScoredToken, ...]
+
+
+@dataclass(slots=True, kw_only=True)
+class ReasoningResponse(_Event):
+    type: ClassVar[str] = "reasoning"
+    text: str
+
+
+@dataclass(slots=True, kw_only=True)
+class ToolCallResponse(_Event):
+    """The worker is about to run a tool of its own. Calls to the caller's tools are in the final event."""
+
+    type: ClassVar[str] = "tool_call"
+    call: ToolCall
+    refusal: str | None = None
+    """Why it will not run after all."""
+
+
+@dataclass(slots=True, kw_only=True)
+class ToolResultResponse(_Event):
+    type: ClassVar[str] = "tool_result"
+    call_id: str
+    content: str
+    failed: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class RewrittenPromptResponse(_Event):
+    """A hook replaced the job's input."""
+
+    type: ClassVar[str] = "rewritten_prompt"
+    hook: str
+    input: str | list[Message]
+    details: JsonObject = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True)
+class ResetResponse(_Event):
+    """Discard the text so far."""
+
+    type: ClassVar[str] = "reset"
+
+
+@dataclass(slots=True, kw_only=True)
+class _Final(_Event):
+    text: str = ""
+    usage: Usage = Usage()
+    seed: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class GeneratedTextResponse(_Final):
+    type: ClassVar[str] = "generated_text"
+    finish_reason: FinishReason
+    dropped_options: tuple[str, ...] = ()
+    """Options that were asked for, and that the backend lacks."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Calls to the caller's own tools, which the caller is to run."""
+    steps: tuple[Message, ...] = ()
+    """The turns before the last: calls to the worker's tools, and their results."""
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """What this reply adds to the chat. Append it to your history for the next turn."""
+        said = sum(len(step.content) for step in self.steps if step.role == "assistant")
+        last = Message(role="assistant", content=self.text[said:], tool_calls=list(self.tool_calls))
+        return [message.model_dump(exclude_defaults=True) for message in (*self.steps, last)]
+
+
+@dataclass(slots=True, kw_only=True)
+class ErrorResponse(_Final):
+    type: ClassVar[str] = "error"
+    error: str
+    code: str
+    retryable: bool = False
+
+
+Final = GeneratedTextResponse | ErrorResponse
+Event = (
+    AttemptStarted
+    | TokenResponse
+    | PromptTokensResponse
+    | ReasoningResponse
+    | ToolCallResponse
+    | ToolResultResponse
+    | RewrittenPromptResponse
+    | ResetResponse
+    | Final
+)

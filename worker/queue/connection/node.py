@@ -1,0 +1,182 @@
+"""Connections to one Redis server. Replies are raw RESP2, and redis-py's errors end here."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from hiredis import pack_command
+from redis import exceptions
+from redis.asyncio import ConnectionPool
+from redis.asyncio.connection import AbstractConnection
+
+from worker.errors import ConfigError, QueueFull, QueueUnavailable
+from worker.queue.connection.address import HostPort
+
+Command = Sequence[bytes | str | int | float]
+
+CONNECT_TIMEOUT = 2.0
+COMMAND_TIMEOUT = 5.0
+SUBSCRIPTION_PING_INTERVAL = 2.0
+POOL_SIZE = 6
+# A master that has just been replaced also sees its replica leave. Waiting for the replica a
+# little longer keeps writes unconfirmed until the new master is known.
+REPLICA_GRACE_SECONDS = 3.0
+_MAX_HEALTHY_LAG_SECONDS = 2
+
+
+class ScriptMissing(QueueUnavailable):
+    """The server's script cache was emptied."""
+
+
+class FlagsRefused(QueueUnavailable):
+    """The server cannot parse a script's line of flags, as fakeredis cannot."""
+
+
+class Node:
+    def __init__(self, endpoint: HostPort, options: dict[str, Any]) -> None:
+        host, port = endpoint
+        settings = {
+            "socket_connect_timeout": CONNECT_TIMEOUT,
+            **options,
+            **({"host": host, "port": port, "socket_keepalive": True} if port else {}),
+            "protocol": 2,
+            "decode_responses": False,
+            # `execute` times the whole exchange. redis-py would add a task for every write.
+            "socket_timeout": None,
+        }
+        self.endpoint = endpoint
+        self.info: dict[str, str] = {}
+        self.takes_flags = True
+        # It only makes and checks connections. Handing one back to it safely takes three turns of the
+        # event loop, which on a busy worker is longer than the exchange.
+        self._maker = ConnectionPool(**settings)
+        self._connections: set[AbstractConnection] = set()
+        self._idle: list[AbstractConnection] = []
+        self._exchanges = asyncio.Semaphore(POOL_SIZE)
+        self._replica_seen = -math.inf
+        self._closed = False
+
+    @property
+    def has_replica(self) -> bool:
+        return time.monotonic() - self._replica_seen < REPLICA_GRACE_SECONDS
+
+    async def execute(self, *commands: Command, timeout: float = COMMAND_TIMEOUT) -> list[Any]:
+        """Send commands in one round trip, on one connection, once."""
+        replies = await self._exchange(commands, timeout)
+        with self._translated():
+            for reply in replies:
+                if isinstance(reply, Exception):
+                    raise reply
+        return replies
+
+    async def probe(self, timeout: float) -> None:
+        """Refresh `info`. It stays empty for a server that lacks or forbids INFO."""
+        sections = ("server", "memory", "persistence", "replication", "cluster")
+        replies = await self._exchange([("PING",), *(("INFO", name) for name in sections)], timeout)
+        if isinstance(replies[0], Exception):
+            with self._translated():
+                raise replies[0]
+        lines = b"".join(reply for reply in replies[1:] if isinstance(reply, bytes)).decode().splitlines()
+        self.info = dict(line.split(":", 1) for line in lines if ":" in line)
+        for number in range(int(self.info.get("connected_slaves", 0))):
+            fields = self.info.get(f"slave{number}", "").split(",")
+            replica = dict(field.split("=", 1) for field in fields if "=" in field)
+            if replica.get("state") == "online" and int(replica.get("lag", 0)) <= _MAX_HEALTHY_LAG_SECONDS:
+                self._replica_seen = time.monotonic()
+
+    async def listen(
+        self, subscribe: Command, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
+    ) -> NoReturn:
+        """Deliver messages until the connection fails, which raises `QueueUnavailable`."""
+        connection = self._new_connection()
+        try:
+            with self._translated():
+                async with asyncio.timeout(COMMAND_TIMEOUT):
+                    await connection.send_command(*subscribe)
+                pinged = False
+                while not self._closed:
+                    message = await connection.read_response(timeout=SUBSCRIPTION_PING_INTERVAL)
+                    if message is None and pinged:
+                        break
+                    if pinged := message is None:
+                        await connection.send_command("PING")
+                    elif message[0].endswith(b"message"):
+                        on_message(message[2])
+                    elif message[0].endswith(b"unsubscribe"):  # the slot moved to another server
+                        break
+                    elif message[0].endswith(b"subscribe") and message[2] == len(subscribe) - 1:
+                        on_subscribed()
+                raise QueueUnavailable("The subscription to Redis ended.")
+        finally:
+            self._connections.discard(connection)
+            await connection.disconnect(nowait=True)
+
+    async def close(self) -> None:
+        self._closed = True
+        for connection in list(self._connections):
+            with suppress(exceptions.RedisError, OSError):  # it was broken already
+                await connection.disconnect(nowait=connection not in self._idle)
+
+    def _new_connection(self) -> AbstractConnection:
+        connection: AbstractConnection = self._maker.make_connection()
+        self._connections.add(connection)
+        return connection
+
+    async def _exchange(self, commands: Sequence[Command], timeout: float) -> list[Any]:
+        with self._translated():
+            async with asyncio.timeout(timeout), self._exchanges:
+                connection = self._idle.pop() if self._idle else self._new_connection()
+                try:
+                    await self._maker.ensure_connection(connection)
+                    # redis-py would first convert each argument in Python, at a tenth of a relay's CPU time.
+                    packed = [pack_command(tuple(command)) for command in commands]  # type: ignore[arg-type]
+                    await connection.send_packed_command(packed)
+                    return [await _read_reply(connection) for _ in commands]
+                except BaseException:
+                    # An unread reply would be handed to the next caller.
+                    await connection.disconnect(nowait=True)
+                    raise
+                finally:
+                    if self._closed:
+                        await connection.disconnect(nowait=True)
+                    else:
+                        self._idle.append(connection)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.AuthenticationError as error:
+            raise ConfigError(
+                "Redis refused the password. Put the right one in the URL, or in --coordinator-key."
+            ) from error
+        except exceptions.NoPermissionError as error:
+            raise ConfigError(f"The Redis user lacks a permission: {error}") from error
+        except exceptions.OutOfMemoryError as error:
+            raise QueueFull("Redis is out of memory, and takes no new job.") from error
+        except exceptions.NoScriptError as error:
+            raise ScriptMissing("Redis lost its scripts.") from error
+        except (exceptions.AskError, exceptions.TryAgainError) as error:
+            raise QueueUnavailable("The queue is moving to another server of the Redis cluster.") from error
+        except (TimeoutError, exceptions.TimeoutError) as error:
+            raise QueueUnavailable("Redis did not answer in time.") from error
+        except (exceptions.RedisError, OSError) as error:
+            if "unexpected symbol near '#'" in str(error):
+                self.takes_flags = False
+                raise FlagsRefused("Redis does not take a script's flags.") from error
+            raise QueueUnavailable(f"Redis is unavailable: {str(error).rstrip('.')}.") from error
+        except (AttributeError, RuntimeError) as error:
+            if not self._closed:
+                raise
+            # redis-py trips over a connection that is closed under it.
+            raise QueueUnavailable("The connection to Redis was closed.") from error
+
+
+async def _read_reply(connection: AbstractConnection) -> Any:
+    try:
+        return await connection.read_response()
+    except exceptions.ResponseError as error:
+        return error

@@ -1,0 +1,253 @@
+"""Finds the master that holds a queue, and keeps up with failovers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS
+
+from worker._util.backoff import jittered_delays
+from worker.errors import ConfigError, QueueFull, QueueUnavailable
+from worker.queue.connection.address import HostPort, RedisAddress
+from worker.queue.connection.node import COMMAND_TIMEOUT, Command, FlagsRefused, Node, ScriptMissing
+from worker.queue.layout import Queue
+from worker.queue.scripts import Script
+
+T = TypeVar("T")
+
+REFRESH_INTERVAL = 0.5
+DISCOVERY_TIMEOUT = 2.0
+REPLICA_TIMEOUT_MS = 500
+_ALL_SLOTS = range(REDIS_CLUSTER_HASH_SLOTS)
+
+
+class Closed(QueueUnavailable):
+    default_message = "The client was closed."
+
+
+def retry_delays() -> Iterator[float]:
+    return jittered_delays(0.02, 0.25)
+
+
+async def persistently(attempt: Callable[[], Awaitable[T]], timeout: float) -> T:
+    """Repeat something that is safe to repeat while Redis is away, for up to `timeout` seconds."""
+    failure = QueueUnavailable("Redis did not answer in time.")
+    delays = retry_delays()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while True:
+                try:
+                    return await attempt()
+                except Closed:
+                    raise
+                except QueueUnavailable as error:
+                    failure = error
+                await asyncio.sleep(next(delays))
+    raise failure
+
+
+class Servers:
+    """Every call is one attempt, and raises `QueueUnavailable` if another may work. Call `close`."""
+
+    def __init__(self, address: RedisAddress) -> None:
+        self.address = address
+        self._clustered = address.mode == "cluster"
+        self._seeds = list(address.seeds)
+        self._nodes: dict[HostPort, Node] = {}
+        self._sentinels: dict[HostPort, Node] = {}
+        self._masters: list[tuple[range, Node]] = []
+        self._used: set[Node] = set()
+        self._stale = True
+        self._closed = False
+        self._refreshing = asyncio.Lock()
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def master(self, queue: Queue | None) -> Node:
+        """The queue's master, or any master."""
+        if self._stale:
+            async with self._refreshing:
+                if self._stale and not self._closed:
+                    await self._refresh()
+        if self._closed:
+            raise Closed
+        if self._watcher is None:
+            self._watcher = asyncio.create_task(self._watch())
+        for slots, node in self._masters:
+            if queue is None or queue.slot in slots:
+                if node not in self._used:
+                    await self._guarded(self._probe(node))
+                    self._used.add(node)
+                return node
+        self._stale = True
+        raise QueueUnavailable("No server of the Redis cluster holds this queue.")
+
+    async def execute(self, queue: Queue, *commands: Command) -> list[Any]:
+        return await self._guarded((await self.master(queue)).execute(*commands))
+
+    async def run(
+        self,
+        script: Script,
+        queue: Queue,
+        arguments: Command,
+        *,
+        replies: Sequence[str] = (),
+        durable: bool = False,
+        timeout: float = COMMAND_TIMEOUT,
+    ) -> Any:
+        """Run a script on the queue's keys and those of `replies`.
+
+        With `durable`, it has only worked once a replica has it too, if there is one.
+        """
+        node = await self.master(queue)
+        keys = [*queue.keys, *(key for reply_id in replies for key in queue.reply_keys(reply_id))]
+        wait = [("WAIT", 1, REPLICA_TIMEOUT_MS)] if durable and node.has_replica else []
+
+        async def evaluate(script: Script) -> list[Any]:
+            rest = (len(keys), *keys, *arguments)
+            try:
+                return await node.execute(("EVALSHA", script.sha, *rest), *wait, timeout=timeout)
+            except ScriptMissing:
+                return await node.execute(("EVAL", script.source, *rest), *wait, timeout=timeout)
+
+        try:
+            result, *confirmations = await self._guarded(
+                evaluate(script if node.takes_flags else script.without_flags)
+            )
+        except FlagsRefused:
+            result, *confirmations = await self._guarded(evaluate(script.without_flags))
+        if confirmations == [0]:
+            raise QueueUnavailable("No Redis replica confirmed the write.")
+        return result
+
+    async def listen(
+        self,
+        queue: Queue | None,
+        channels: Sequence[str],
+        on_subscribed: Callable[[], None],
+        on_message: Callable[[bytes], None],
+    ) -> NoReturn:
+        """Stay subscribed. Messages may have been missed whenever `on_subscribed` is called."""
+        subscribe = ("SSUBSCRIBE" if queue else "SUBSCRIBE", *channels)
+        delays = retry_delays()
+
+        def subscribed() -> None:
+            nonlocal delays
+            delays = retry_delays()
+            on_subscribed()
+
+        while True:
+            try:
+                await self._guarded((await self.master(queue)).listen(subscribe, subscribed, on_message))
+            except QueueUnavailable:
+                pass
+            except QueueFull:
+                # Redis 8 takes no subscriber while it is full, so a queue's listener has to poll.
+                if queue is not None:
+                    on_subscribed()
+            await asyncio.sleep(next(delays))
+
+    async def scan(self, pattern: str) -> set[str]:
+        """Matching keys on all masters. It walks the whole keyspace, so use it rarely."""
+        await self.master(None)
+        found: set[str] = set()
+        for node in {node for _, node in self._masters}:
+            cursor = None
+            while cursor != b"0":
+                command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000)
+                [(cursor, keys)] = await self._guarded(node.execute(command))
+                found.update(key.decode() for key in keys)
+        return found
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._watcher is not None:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+            self._watcher = None
+        for node in [*self._nodes.values(), *self._sentinels.values()]:
+            await node.close()
+        self._nodes, self._sentinels, self._masters, self._stale = {}, {}, [], True
+
+    async def _guarded(self, call: Awaitable[T]) -> T:
+        try:
+            return await call
+        except QueueUnavailable:
+            self._stale = True
+            raise
+
+    async def _watch(self) -> None:
+        # A replaced master goes on accepting writes for many seconds, so no error would tell us.
+        while True:
+            await asyncio.sleep(REFRESH_INTERVAL)
+            with suppress(QueueUnavailable, ConfigError):
+                async with self._refreshing:
+                    await self._refresh()
+                for node in list(self._used):
+                    await self._probe(node)
+
+    async def _refresh(self) -> None:
+        try:
+            self._masters = [(slots, self._node(endpoint)) for slots, endpoint in await self._discover()]
+        except QueueUnavailable:
+            if not self._masters:  # otherwise they may well be up while every Sentinel is down
+                raise
+        current = {node for _, node in self._masters}
+        # After a fault a server may have restarted: `master` probes it before its next use.
+        self._used = set() if self._stale else self._used & current
+        self._stale = False
+        for node in [node for node in self._nodes.values() if node not in current]:
+            await self._nodes.pop(node.endpoint).close()
+
+    async def _discover(self) -> list[tuple[range, HostPort]]:
+        failure = QueueUnavailable("Redis is unavailable.")
+        for seed in list(self._seeds):
+            try:
+                return await self._ask(seed)
+            except QueueUnavailable as error:
+                failure = error
+                self._seeds.sort(key=seed.__eq__)  # ask it last next time
+        raise failure
+
+    async def _ask(self, seed: HostPort) -> list[tuple[range, HostPort]]:
+        if self.address.mode == "sentinel":
+            return [(_ALL_SLOTS, await self._ask_sentinel(seed))]
+        node = self._node(seed)
+        if not self._masters and not self._clustered:
+            await self._probe(node)
+            self._clustered = node.info.get("cluster_enabled") == "1"
+        if not self._clustered:
+            return [(_ALL_SLOTS, seed)]
+        [shards] = await node.execute(("CLUSTER", "SLOTS"), timeout=DISCOVERY_TIMEOUT)
+        masters = []
+        for first, last, *members in shards:
+            endpoints = [(host.decode() if host else seed[0], port) for host, port, *_ in members]
+            masters.append((range(first, last + 1), endpoints[0]))
+            self._seeds += [endpoint for endpoint in endpoints if endpoint not in self._seeds]
+        # Prefer a master as the guide, since only connections to masters are kept.
+        self._seeds.sort(key=lambda endpoint: all(endpoint != master for _, master in masters))
+        return masters
+
+    async def _ask_sentinel(self, seed: HostPort) -> HostPort:
+        if seed not in self._sentinels:
+            self._sentinels[seed] = Node(seed, self.address.sentinel_options)
+        name = self.address.master_name
+        command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", name)
+        [master] = await self._sentinels[seed].execute(command, timeout=DISCOVERY_TIMEOUT)
+        if master is None:
+            raise QueueUnavailable(f"Sentinel knows no master named {name!r}.")
+        return master[0].decode(), int(master[1])
+
+    def _node(self, endpoint: HostPort) -> Node:
+        if endpoint not in self._nodes:
+            self._nodes[endpoint] = Node(endpoint, self.address.options)
+        return self._nodes[endpoint]
+
+    @staticmethod
+    async def _probe(node: Node) -> None:
+        await node.probe(DISCOVERY_TIMEOUT)
+        version = node.info.get("redis_version", "7")
+        if int(version.split(".")[0]) < 7:
+            raise ConfigError(f"Redis {version} is too old. Use Redis or Valkey 7.0 or later.")
+        if "sentinel" in (node.info.get("redis_mode"), node.info.get("server_mode")):
+            raise ConfigError("That server is a Sentinel. Use redis+sentinel://HOST:PORT/MASTER.")

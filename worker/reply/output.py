@@ -1,0 +1,76 @@
+"""From a pass's raw tokens to what may be shown. No I/O.
+
+It depends on nothing but the tokens, so a worker that feeds it a log ends up where the last one was.
+"""
+
+import re
+from collections.abc import Sequence
+
+from worker.interface import Token
+from worker.prompting.formats.responses import ResponseReader
+from worker.protocol import UncheckedCall
+from worker.reply.stops import StopMatcher
+
+MAX_SENTENCE_CHARS = 400
+_UP_TO_LAST_SENTENCE_END = re.compile(r".*(?:[.!?]\s|[\n\u3002\uff01\uff1f])", re.DOTALL)
+_UP_TO_LAST_SPACE = re.compile(r".*\s|.*", re.DOTALL)
+
+
+class OutputParser:
+    """With `by_sentence` it lets text go in whole sentences, for hooks that need to see some context."""
+
+    def __init__(self, stops: Sequence[str], reader: ResponseReader | None, *, by_sentence: bool) -> None:
+        self.stopped = False
+        """A stop sequence has ended the pass."""
+        self.ended = False
+        """No further token is wanted."""
+        self._stops = StopMatcher(stops) if stops else None
+        self._reader = reader
+        self._sentences = (_Sentences(), _Sentences()) if by_sentence else None
+
+    @property
+    def calls(self) -> list[UncheckedCall]:
+        return self._reader.calls if self._reader else []
+
+    def feed(self, token: Token) -> tuple[str, str]:
+        """The answer and the reasoning that can be shown now."""
+        if token.reasoning:
+            answer, reasoning = "", token.text
+        elif self._reader is None:
+            answer, reasoning = "" if token.special else token.text, ""
+        else:
+            answer, reasoning = self._reader.feed(token.text, special=token.special)
+            self.ended = self._reader.done
+        if self._stops is not None:
+            answer = self._stops.feed(answer)
+            if token.special:
+                self._stops.feed_special(token.text)
+            if self._stops.stopped:
+                self.stopped = self.ended = True
+        if self._sentences is not None:
+            return self._sentences[0].feed(answer), self._sentences[1].feed(reasoning, last=bool(answer))
+        return answer, reasoning
+
+    def finish(self) -> tuple[str, str]:
+        """Whatever was held back."""
+        answer, reasoning = self._reader.finish() if self._reader else ("", "")
+        if self._stops is not None:
+            answer = self._stops.feed(answer) + self._stops.flush()
+            self.stopped = self._stops.stopped
+        if self._sentences is not None:
+            return self._sentences[0].feed(answer, last=True), self._sentences[1].feed(reasoning, last=True)
+        return answer, reasoning
+
+
+class _Sentences:
+    def __init__(self) -> None:
+        self._held = ""
+
+    def feed(self, text: str, *, last: bool = False) -> str:
+        text = self._held + text
+        whole = _UP_TO_LAST_SENTENCE_END.match(text)
+        if whole is None and len(text) > MAX_SENTENCE_CHARS:
+            whole = _UP_TO_LAST_SPACE.match(text)
+        end = len(text) if last else whole.end() if whole else 0
+        self._held = text[end:]
+        return text[:end]

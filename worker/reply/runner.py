@@ -1,0 +1,125 @@
+"""Keeps a worker's slots full while its backend is up, and winds down without losing a reply."""
+
+import asyncio
+from contextlib import suppress
+from typing import NoReturn
+
+from loguru import logger
+
+from worker._util.background import Background
+from worker.coordinators.base import Coordinator
+from worker.errors import BackendError, ConfigError
+from worker.interface import Capabilities
+from worker.reply.run import ReplyRun, ReplyServices
+from worker.telemetry import metrics
+
+GRACE_PERIOD = 3.0
+PROBE_INTERVAL = 1.0
+PROBE_TIMEOUT = 15.0
+_MIN_PROBE_INTERVAL_SECONDS = 0.05
+
+
+class Runner:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        services: ReplyServices,
+        capabilities: Capabilities,
+        *,
+        concurrency: int,
+        drain_timeout: float,
+        grace: float = GRACE_PERIOD,
+    ) -> None:
+        self._coordinator = coordinator
+        self._services = services
+        self._capabilities = capabilities
+        self._drain_timeout = drain_timeout
+        self._grace = min(grace, drain_timeout)
+        self._slots = asyncio.Semaphore(concurrency)
+        self._concurrency = concurrency
+        self._replies: set[ReplyRun] = set()
+        self._backend_is_up = True
+        self._draining = False
+        self._probe_wanted = asyncio.Event()
+        self._over = asyncio.Event()
+        self._background = Background(on_failure=self._over.set)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it takes jobs, once it has a free slot."""
+        return self._coordinator.connected and self._backend_is_up and not self._draining
+
+    async def run(self) -> None:
+        """Serve until drained. Raises `ConfigError` or `FatalError` when the worker has to exit."""
+        metrics.SLOTS.set(self._concurrency)
+        metrics.BACKEND_UP.set_function(lambda: self._backend_is_up)
+        metrics.CONNECTED.set_function(lambda: self._coordinator.connected)
+        self._background.start(self._serve())
+        self._background.start(self._keep_probing())
+        try:
+            await self._over.wait()
+        finally:
+            self._over.set()
+            await self._background.stop()
+        self._background.raise_failure()
+
+    def drain(self) -> None:
+        """Stop claiming, and end `run` once no reply is left here. A second call ends it at once."""
+        if self._draining or self._over.is_set():
+            self._over.set()
+            return
+        logger.info("Draining {} replies", len(self._replies))
+        self._draining = True
+        self._coordinator.drain()
+        self._background.start(self._wind_down())
+
+    async def _serve(self) -> None:
+        while True:
+            await self._slots.acquire()
+            if (job := await self._coordinator.claim()) is None:
+                break
+            reply = ReplyRun(self._services, self._capabilities, job, self._probe_wanted.set)
+            self._replies.add(reply)
+            self._background.start(self._run_reply(reply))
+        if not self._draining:  # The coordinator was told to stop.
+            self.drain()
+        for _ in range(self._concurrency - 1):
+            await self._slots.acquire()
+        self._over.set()
+
+    async def _run_reply(self, reply: ReplyRun) -> None:
+        await reply.run()
+        self._replies.remove(reply)
+        self._slots.release()
+
+    async def _wind_down(self) -> None:
+        await asyncio.sleep(self._grace)
+        for reply in self._replies:
+            self._background.start(reply.hand_over())
+        await asyncio.sleep(self._drain_timeout - self._grace)
+        logger.warning("Stopping with {} replies unfinished: --drain-timeout has passed", len(self._replies))
+        self._over.set()
+
+    async def _keep_probing(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_MIN_PROBE_INTERVAL_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PROBE_INTERVAL):
+                    await self._probe_wanted.wait()
+            self._probe_wanted.clear()
+            await self._probe()
+
+    async def _probe(self) -> None:
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT):
+                self._capabilities = await self._services.backend.ready()
+        except (BackendError, ConfigError, TimeoutError) as error:
+            if self._backend_is_up:
+                logger.warning("{} Taking no jobs until it is back.", str(error) or "The backend is silent.")
+            self._backend_is_up = False
+            self._coordinator.pause()
+        else:
+            if not self._backend_is_up:
+                logger.info("The backend is back")
+            self._backend_is_up = True
+            self._coordinator.resume()

@@ -1,0 +1,119 @@
+"""Runs one round of tool calls, each at most once however many workers die."""
+
+import asyncio
+from collections.abc import Sequence
+
+from loguru import logger
+
+from worker.errors import ChatWorkerError, Refusal, ToolError
+from worker.plugins.base import CallContext, Hooks, Tool
+from worker.prompting.fitting import marked_cut
+from worker.protocol import ToolCall, ToolCallResponse, ToolResultResponse, UncheckedCall, storable
+from worker.protocol.state import UNKNOWN_OUTCOME
+from worker.reply import hooks
+from worker.reply.journal import Journal
+from worker.reply.tools.toolset import Toolset
+from worker.telemetry import metrics
+from worker.telemetry.logs import log_exception
+from worker.telemetry.traces import span
+
+MAX_RESULT_CHARS = 8000
+MAX_ERROR_CHARS = 1000
+
+
+class ToolRound:
+    def __init__(self, journal: Journal, toolset: Toolset, hooks: Hooks) -> None:
+        self._journal = journal
+        self._toolset = toolset
+        self._hooks = hooks
+
+    async def run(self, written: Sequence[UncheckedCall]) -> list[ToolCall]:
+        """Log a result for each call that is ours to answer and has none. Returns the caller's calls."""
+        state = self._journal.state
+        for_caller = []
+        try:
+            async with asyncio.TaskGroup() as running:
+                for index, unchecked in enumerate(written):
+                    call, problem = self._toolset.check(unchecked, self._journal.rounds - 1, index)
+                    if call.id in state.results:
+                        continue
+                    if call.id in state.calls:
+                        running.create_task(self._answer(state.calls[call.id], interrupted=True))
+                    elif problem is None and call.name not in self._toolset.ours:
+                        for_caller.append(call)
+                    else:
+                        running.create_task(self._answer(await self._admit(call, problem), interrupted=False))
+        except* ChatWorkerError as errors:
+            raise errors.exceptions[0] from None
+        return for_caller
+
+    async def _admit(self, call: ToolCall, problem: str | None) -> ToolCallResponse:
+        """A call is in the log before it runs, so that no other worker starts it again."""
+        if problem is None:
+            try:
+                call = await hooks.before_call(self._hooks, call, self._context(call))
+            except Refusal as refusal:
+                problem = storable(str(refusal))
+        event = ToolCallResponse(request_id=self._journal.id, call=call, refusal=problem)
+        await self._journal.commit(event)
+        return event
+
+    async def _answer(self, admitted: ToolCallResponse, *, interrupted: bool) -> None:
+        call, tool = admitted.call, self._toolset.ours.get(admitted.call.name)
+        if admitted.refusal is not None:
+            outcome, content = "refused", f"Error: {admitted.refusal}"
+        elif tool is None or (interrupted and not tool.spec.idempotent):
+            outcome, content = "unknown", UNKNOWN_OUTCOME
+        else:
+            outcome, content = await self._invoke(tool, call)
+            try:
+                content = await hooks.after_call(self._hooks, call, content, self._context(call))
+            except Refusal as refusal:
+                outcome, content = "refused", f"Error: {storable(str(refusal))}"
+        metrics.TOOL_CALLS.labels(outcome).inc()
+        content = marked_cut(content, MAX_RESULT_CHARS if outcome == "ok" else MAX_ERROR_CHARS)
+        await self._journal.commit(
+            ToolResultResponse(
+                request_id=self._journal.id, call_id=call.id, content=content, failed=outcome != "ok"
+            )
+        )
+
+    async def _invoke(self, tool: Tool, call: ToolCall) -> tuple[str, str]:
+        about = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": call.name,
+            "gen_ai.tool.call.id": call.id,
+        }
+        with span(f"execute_tool {call.name}", about) as annotate:
+            outcome, content = await invoke(tool, call, self._context(call))
+            annotate({"error.type": None if outcome == "ok" else outcome})
+        return outcome, content
+
+    def _context(self, call: ToolCall) -> CallContext:
+        request = self._journal.job.request
+        return CallContext(
+            call_id=call.id,
+            reply_id=request.id,
+            tenant=request.tenant,
+            user=request.user,
+            metadata=request.metadata,
+        )
+
+
+async def invoke(tool: Tool, call: ToolCall, context: CallContext) -> tuple[str, str]:
+    """`ok`, `error` or `timeout`, and what the model reads."""
+    deadline = asyncio.timeout(tool.spec.timeout)
+    try:
+        async with deadline:
+            # A copy, since the logged call is shown to the model again.
+            return "ok", storable(await tool(call.model_copy(deep=True).arguments, context))
+    except ToolError as error:
+        return "error", f"Error: {storable(str(error))}"
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) is not None and task.cancelling():
+            raise
+        if deadline.expired():
+            logger.warning("The tool {} timed out", call.name)
+            return "timeout", f"Error: no result within {tool.spec.timeout:g} s. It may still take effect."
+        log_exception(f"The tool {call.name} failed", error)
+        return "error", f"Error: the tool failed with {type(error).__name__}."
