@@ -121,7 +121,7 @@ class Client:
         if unknown := options.keys() - OPTION_NAMES:
             name = min(unknown)[:64]
             advice = did_you_mean(name, {*OPTION_NAMES, *inspect.signature(self.submit).parameters})
-            raise InvalidRequest(f"{name}: there is no such option{advice}")
+            raise InvalidRequest(f"there is no such option{advice}", field=name)
         sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
         try:
             place = _Placement(
@@ -146,7 +146,9 @@ class Client:
         except ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
         if sampling and "sampling_parameters" in options:
-            raise InvalidRequest(f"{next(iter(sampling))}: give it inside sampling_parameters, or omit those")
+            raise InvalidRequest(
+                "give it inside sampling_parameters, or omit those", field=next(iter(sampling))
+            )
 
         payload = request.model_dump_json(exclude_defaults=True)
         # A retry has a trace of its own, and is still the same request.
@@ -179,7 +181,7 @@ class Client:
         if outcome == b"no tools":
             raise await self._explain_tools(model, tools)
         if outcome == b"conflict":
-            raise IdempotencyConflict("idempotency_key: it was used for a different request")
+            raise IdempotencyConflict("it was used for a different request", field="idempotency_key")
         return Reply(self, request.id, Cursor())
 
     def follow(self, reply_id: str, *, after: str | None = None) -> "Reply":
@@ -218,8 +220,8 @@ class Client:
     async def _explain_tools(self, model: str, tools: Sequence[str]) -> UnknownTool:
         [queue] = await self.status([model])
         if unknown := [tool for tool in tools if tool not in queue.tools]:
-            return UnknownTool(f"plugins: no worker of this model has a tool named {unknown[0]!r}")
-        return UnknownTool("plugins: no one worker of this model has all of these tools")
+            return UnknownTool(f"no worker of this model has a tool named {unknown[0]!r}", field="plugins")
+        return UnknownTool("no one worker of this model has all of these tools", field="plugins")
 
     async def _end(self, reply_id: str, verdict: str) -> None:
         await self._change(scripts.END, reply_id, (reply_id, verdict, milliseconds(DEFAULT_RETENTION)))
@@ -291,7 +293,7 @@ class Reply:
             async for _ in self._events(Cursor()):
                 pass
         if isinstance(final := self._final, ErrorResponse):
-            raise ReplyFailed(final.error, code=final.code, retryable=final.retryable)
+            raise ReplyFailed(final.error, code=final.code, retryable=final.retryable, field=final.field)
         if final is None:
             raise ReplyNotFound
         return final

@@ -11,14 +11,26 @@ from typing import Self
 
 from pydantic import ValidationError
 
+Problem = tuple[str | None, str]
+"""The field of a request that is at fault, if one is, and what is wrong."""
+
 
 class ChatWorkerError(Exception):
+    """The base of our errors. With `field`, the message says what is wrong with that part of a request."""
+
     code = "internal_error"
     retryable = False
     default_message = "The worker failed on this job."
 
-    def __init__(self, message: str | None = None) -> None:
-        super().__init__(message or self.default_message)
+    def __init__(self, message: str | None = None, *, field: str | None = None) -> None:
+        self.problems: list[Problem] = [(field, message or self.default_message)]
+        """The message in pieces, for an API that has its own names for the fields."""
+        super().__init__(describe_problems(self.problems))
+
+    @property
+    def field(self) -> str | None:
+        """The first field at fault, as a dotted path such as `input.0.role`."""
+        return self.problems[0][0]
 
 
 class ConfigError(ChatWorkerError):
@@ -41,26 +53,42 @@ class FatalError(ChatWorkerError):
 
 
 class InvalidRequest(ChatWorkerError):
+    """The request cannot be answered as it is, on any try."""
+
     code = "invalid_request"
 
     @classmethod
     def from_validation(cls, error: ValidationError) -> Self:
-        return cls(describe_validation(error))
+        return cls.from_problems(_problems_of(error))
+
+    @classmethod
+    def from_problems(cls, problems: list[Problem]) -> Self:
+        error = cls(describe_problems(problems))
+        error.problems = problems
+        return error
 
 
 class UnsupportedOption(InvalidRequest):
+    """The backend lacks an option that changes what the result means."""
+
     code = "unsupported_option"
 
 
 class ContextOverflow(InvalidRequest):
+    """The input is longer than the model can read."""
+
     code = "context_overflow"
 
 
 class IdempotencyConflict(InvalidRequest):
+    """The idempotency key was used for a different request."""
+
     code = "idempotency_conflict"
 
 
 class UnknownTool(InvalidRequest):
+    """No worker has a tool that the request names."""
+
     code = "unknown_tool"
 
 
@@ -78,6 +106,8 @@ class BackendUnavailable(BackendError):
 
 
 class BackendOverloaded(BackendError):
+    """The backend has no room now. `retry_after` is the wait that it asked for, in seconds."""
+
     code = "backend_overloaded"
     retryable = True
 
@@ -87,6 +117,8 @@ class BackendOverloaded(BackendError):
 
 
 class BackendTimeout(BackendError):
+    """The backend sent no token in time."""
+
     code = "backend_timeout"
     retryable = True
 
@@ -99,18 +131,24 @@ class StreamBroken(BackendError):
 
 
 class ReplyDiverged(ChatWorkerError):
+    """A reply had to be made again and came out differently, and its reader cannot take text back."""
+
     code = "reply_diverged"
     retryable = True
     default_message = "The backend broke off, and could not write the same reply again."
 
 
 class NoAnswer(ChatWorkerError):
+    """The model only called tools, even after it was told to answer."""
+
     code = "no_answer"
     retryable = True
     default_message = "The model used up its tool calls, and then gave no answer."
 
 
 class HookFailed(ChatWorkerError):
+    """A hook raised or hung. That blocks the reply, since the hook may be a guard."""
+
     code = "hook_failed"
     retryable = True
 
@@ -130,12 +168,16 @@ class ToolError(ChatWorkerError):
 
 
 class DeadlineExceeded(ChatWorkerError):
+    """The request's `deadline` passed."""
+
     code = "deadline_exceeded"
     retryable = True
     default_message = "The reply did not finish before its deadline."
 
 
 class PoisonJob(ChatWorkerError):
+    """The job seems to kill the workers that run it."""
+
     code = "poison_job"
     default_message = "The job was given up, because workers kept dying while they ran it."
 
@@ -148,25 +190,35 @@ class JobLost(ChatWorkerError):
 
 
 class QueueFull(ChatWorkerError):
+    """The queue takes no more jobs for now."""
+
     code = "queue_full"
     retryable = True
 
 
 class TooManyOpenReplies(QueueFull):
+    """The tenant has as many replies waiting or running as it may."""
+
     code = "too_many_open_replies"
 
 
 class QueueUnavailable(ChatWorkerError):
+    """Redis cannot be reached."""
+
     code = "queue_unavailable"
     retryable = True
 
 
 class ReplyNotFound(ChatWorkerError):
+    """Redis has no reply with this id."""
+
     code = "reply_not_found"
     default_message = "There is no such reply: it expired or was deleted, or Redis lost it."
 
 
 class ReplyDamaged(ReplyNotFound):
+    """Part of the reply's log is missing or unreadable."""
+
     code = "reply_lost"
     retryable = True
     default_message = "Redis lost part of this reply."
@@ -175,24 +227,31 @@ class ReplyDamaged(ReplyNotFound):
 class ReplyFailed(ChatWorkerError):
     """A reply ended in an error event, whose code and retry flag this carries."""
 
-    def __init__(self, message: str, *, code: str, retryable: bool) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, *, code: str, retryable: bool, field: str | None = None) -> None:
+        super().__init__(message.removeprefix(f"{field}: ") if field else message, field=field)
         self.code = code
         self.retryable = retryable
 
 
+def describe_problems(problems: Iterable[Problem]) -> str:
+    return "; ".join(f"{field}: {message}" if field else message for field, message in problems)
+
+
 def describe_validation(error: ValidationError, *, most: int = 3) -> str:
     """Name the fields at fault in one line, without their values, which may be chat text or keys."""
-    problems = []
+    return describe_problems(_problems_of(error, most))
+
+
+def _problems_of(error: ValidationError, most: int = 3) -> list[Problem]:
+    problems: list[Problem] = []
     for problem in error.errors(include_input=False, include_url=False)[:most]:
         # Angle brackets mark the tag of a union's branch, which is no part of the field's name.
         field = ".".join(str(part)[:64] for part in problem["loc"] if not str(part).startswith("<"))
-        message = problem["msg"].removeprefix("Value error, ")
-        problems.append(f"{field}: {message}" if field else message)
-    return "; ".join(problems)
+        problems.append((field or None, problem["msg"].removeprefix("Value error, ")))
+    return problems
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:
-    """To follow a message that has no full stop. It is empty if no name is near."""
+    """A hint at the nearest of `names`, to add to a message without a full stop. Empty if none is near."""
     nearest = difflib.get_close_matches(name, names, n=1)
     return f". Did you mean {nearest[0]}?" if nearest else ""

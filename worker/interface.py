@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from worker.protocol import (
+    OPTIONS,
     GenerationControls,
     JsonObject,
     Message,
@@ -13,33 +14,27 @@ from worker.protocol import (
     TokenResponse,
     ToolChoice,
     ToolDefinition,
+    Trait,
     UncheckedCall,
     WorkParameters,
+    declare,
+    fields_with,
 )
 
 ANSWER_SHARE = 4
 """Old turns of a chat give way until the context divided by this is left for the answer."""
 
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "top_k": (0, -1),
-    "top_p": (1,),
-    "typical_p": (1,),
-    "temperature": (1,),
-    "repetition_penalty": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "min_p": (0,),
-    "logit_bias": ({},),
-    "top_n_tokens": (0,),
-    "seed": (-1,),
-}
-_ONLY_FOR_SAMPLING = ("top_k", "top_p", "typical_p", "min_p", "temperature", "seed")
+_NEUTRAL_VALUES = {name: declared.neutral for name, declared in OPTIONS.items() if declared.neutral}
+_ONLY_FOR_SAMPLING = fields_with(Trait.SAMPLING, SamplingParameters, GenerationControls)
 # Below this, dividing logits overflows, and the draw is greedy in all but name.
 _COLDEST_TEMPERATURE = 1e-5
 
 
 class GenerateStreamParameters(SamplingParameters, GenerationControls):
-    details: bool = True
+    """The options that a backend is given, as one flat model."""
+
+    details: bool = declare(True, Trait.UNIVERSAL)
+    """For compatibility only: nothing reads it."""
 
     @classmethod
     def from_work_parameters(cls, params: WorkParameters) -> Self:
@@ -60,7 +55,7 @@ class GenerateStreamParameters(SamplingParameters, GenerationControls):
 
 @dataclass(slots=True, kw_only=True)
 class Token:
-    """`len()` is the text's length, so never test a token for truth."""
+    """One token from a backend. Its `len()` is that of its text, so test it with `is None`, not for truth."""
 
     text: str
     """Empty while a character is incomplete. A special token carries its spelling, such as `</s>`."""
@@ -87,10 +82,15 @@ class Token:
 
 @dataclass(slots=True, kw_only=True)
 class GenerateStreamRequest:
+    """What a backend is asked for: one pass of the model, or the rest of one."""
+
     inputs: str | list[int] | list[Message]
     parameters: GenerateStreamParameters
     generated: tuple[Token, ...] = ()
     """The reply so far, without reasoning. The backend goes on after it, and streams only what is new."""
+    reasoning: tuple[Token, ...] = ()
+    """The reasoning that came before `generated`. Only for a backend that `continues_reasoning`, which goes
+    on with the thought if `generated` is empty. `max_new_tokens` has been lowered by these already."""
     conversation: str = ""
     """Equal between the turns of one chat, so that they can meet the same prefix cache."""
     tools: tuple[ToolDefinition, ...] = ()
@@ -104,8 +104,9 @@ class GenerateStreamRequest:
         return self.parameters.max_new_tokens - len(self.generated)
 
     def prompt_tokens_in(self, server_count: int | None) -> int | None:
-        """What a server counts as its input includes the reply so far."""
-        return None if server_count is None else max(server_count - len(self.generated), 0)
+        """The prompt's share of what a server counted as its input, which includes the reply so far."""
+        so_far = len(self.reasoning) + len(self.generated)
+        return None if server_count is None else max(server_count - so_far, 0)
 
     @property
     def generated_text(self) -> str:
@@ -120,12 +121,16 @@ class GenerateStreamRequest:
 
 @dataclass(slots=True, kw_only=True)
 class StreamDetails:
+    """How a stream ended."""
+
     generated_tokens: int
     """In this stream, not counting the request's `generated`."""
     seed: int | None = None
     finish_reason: Literal["length", "eos_token", "stop_sequence", "tool_calls"]
     prompt_tokens: int | None = None
     tool_calls: tuple[UncheckedCall, ...] = ()
+    server_data: JsonObject | None = None
+    """What the server attached to this turn. The backend gets it back, in `Message.server_data`."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -136,6 +141,7 @@ class GenerateStreamResponse:
     generated_text: str | None = None
     details: StreamDetails | None = None
     error: str | None = None
+    """For compatibility only: raise an error instead."""
     prompt_tokens: tuple[ScoredToken, ...] = ()
     """With `prompt_logprobs`, on or before the first token, unless the request has `generated`."""
 
@@ -150,6 +156,8 @@ class GenerateStreamResponse:
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
+    """What a backend can do."""
+
     input: Literal["ids", "text", "messages"]
     """The form in which it wants a chat. A raw prompt comes as ids or, otherwise, as text."""
     options: frozenset[str] = frozenset()
@@ -158,8 +166,12 @@ class Capabilities:
     """How it goes on after `generated`. With `None` it is asked for the whole reply again."""
     continues_grammar: bool = False
     """Whether a grammar takes `generated` into account. If not, such a reply is asked for again."""
+    continues_reasoning: bool = False
+    """Whether it goes on after a request's `reasoning`. If not, the model has to think again."""
+    media: frozenset[str] = frozenset()
+    """The types of message parts that it takes besides text, such as `image`. They need messages as input."""
     fingerprint: str = ""
-    """Equal between backends whose token ids mean the same."""
+    """Equal between backends whose token ids mean the same. A worker takes no jobs while it is changed."""
     model_id: str | None = None
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None

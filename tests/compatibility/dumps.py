@@ -12,6 +12,7 @@ from worker import Client
 from worker.coordinators.redis.coordinator import RedisCoordinator
 from worker.protocol import (
     AttemptStarted,
+    GeneratedTextResponse,
     Message,
     PromptTokensResponse,
     ReasoningResponse,
@@ -23,8 +24,8 @@ from worker.protocol import (
     ToolCallResponse,
     ToolResultResponse,
     UncheckedCall,
+    Usage,
 )
-from worker.protocol.state import ReplyState
 from worker.queue.layout import FORMAT
 
 FOLDER = Path(__file__).parent
@@ -76,7 +77,21 @@ def every_kind_of_event(reply_id):
         (TokenResponse, {"text": "42 🙂", "token_id": 5, "log_prob": -0.25, "top_tokens": scored}),
     ]
     events = [kind(request_id=reply_id, **fields) for kind, fields in made]
-    return [*events, ReplyState(reply_id, events).success("eos_token")]
+    steps = (
+        Message(role="assistant", content="So. ", tool_calls=[events[-3].call]),
+        Message(role="tool", content="42", tool_call_id="c"),
+    )
+    ending = {
+        "usage": Usage(9, 3),
+        "seed": SEED,
+        "dropped_options": ("top_k",),
+        "reasoning": "Hm",
+        "steps": steps,
+    }
+    return [
+        *events,
+        GeneratedTextResponse(request_id=reply_id, text="So. 42 🙂", finish_reason="eos_token", **ending),
+    ]
 
 
 async def fill(url):

@@ -41,7 +41,8 @@ _RESULTS = [
 # Public by their spelling, but only for our own code. The dumps pin how events are stored.
 _NOT_PROMISED = re.compile(
     r"AttemptStarted|^event attempt$"
-    r"|TokenResponse\.(raw_text|generated|reasoning|finish_reason|unseen_tokens|prompt_tokens|calls)$"
+    r"|TokenResponse\.(raw_text|generated|reasoning|finish_reason|unseen_tokens|prompt_tokens|calls|server_data)$"
+    r"|Message\.(joined|model_copy)"
     r"|BackendContract\.test_|QueueStatus\.tools$"
 )
 

@@ -56,7 +56,7 @@ class ClaimedJob:
 
     async def send(self, kind, **fields):
         event = kind(request_id=self.id, **fields)
-        self.state.add(event)
+        self.state.apply(event)
         await self.job.commit(event)
 
     async def say(self, *texts, **fields):

@@ -37,6 +37,10 @@ def test_stored_names_never_change():
 
 def test_scripts_name_the_keys_in_the_order_in_which_they_are_sent():
     source = (files("worker.queue") / "lua/common.lua").read_text()
-    named = ", ".join(re.findall(r"^local (.*) = KEYS", source, re.MULTILINE)).split(", ")
+    named = (
+        ", ".join(re.findall(r"^local (.*) = KEYS", source, re.MULTILINE))
+        .replace("by_needs", "lines")
+        .split(", ")
+    )
     queue = Queue.of_model("m")
     assert [queue.prefix + name for name in named] == queue.keys

@@ -23,7 +23,7 @@ from worker.errors import (
 from worker.interface import GenerateStreamResponse, StreamDetails, Token
 from worker.prompting.template import ChatTemplate
 from worker.protocol import Final, PromptTokensResponse, ReasoningResponse, ScoredToken, TokenResponse, Usage
-from worker.reply import generation
+from worker.reply import recorder
 
 WORDS = ["One", " two", " three", " four"]
 
@@ -53,7 +53,7 @@ async def test_a_backend_that_ignores_the_budget_is_cut_off():
 
 
 async def test_a_reply_of_huge_tokens_is_bounded(monkeypatch):
-    monkeypatch.setattr(generation, "MAX_PASS_CHARS", 10)
+    monkeypatch.setattr(recorder, "MAX_PASS_CHARS", 10)
     job = await answer(request(), Script(["abcdef"] * 5))
     assert (job.final.code, job.final.text) == ("backend_error", "abcdef")
 

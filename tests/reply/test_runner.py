@@ -14,6 +14,7 @@ from worker.reply.runner import Runner
 
 class Jobs:
     connected = True
+    peer_is_ready = False
 
     def __init__(self, count, **options):
         self.all = [MemoryJob(request(), **options) for _ in range(count)]
@@ -37,7 +38,7 @@ class Jobs:
 @asynccontextmanager
 async def serving(jobs, backend, **options):
     options = {"concurrency": 2, "drain_timeout": 10 * DEADLINE, "grace": 0.01, **options}
-    runner = Runner(jobs, services(backend), await backend.ready(), **options)
+    runner = Runner(jobs, await services(backend), **options)
     task = asyncio.create_task(runner.run())
     try:
         yield runner, task

@@ -20,6 +20,7 @@ from worker.protocol import (
     encode_event,
 )
 from worker.reply.generation import Timeouts
+from worker.reply.monitor import BackendMonitor
 from worker.reply.run import ReplyRun, ReplyServices
 
 EOS = Token(text="</s>", special=True)
@@ -41,6 +42,7 @@ class MemoryJob:
     """With `dies_after`, its worker is gone once that many events are stored."""
 
     waited = 0.0
+    birth = ""
 
     def __init__(self, request, history=(), *, can_reset=True, dies_after=None):
         self.request = request
@@ -177,14 +179,15 @@ class Script(Backend):
             yield GenerateStreamResponse(details=ending)
 
 
-def services(backend, *, template=None, **parts):
+async def services(backend, *, template=None, **parts):
     prompter = Prompter(template or ChatTemplate(None, "chatml"))
-    return ReplyServices(backend=backend, prompter=prompter, **{"timeouts": QUICK, **parts})
+    monitor = BackendMonitor(backend, await backend.ready())
+    return ReplyServices(monitor=monitor, prompter=prompter, **{"timeouts": QUICK, **parts})
 
 
 async def start(job, backend, **parts):
     """The reply, and the task that runs it."""
-    reply = ReplyRun(services(backend, **parts), await backend.ready(), job)
+    reply = ReplyRun(await services(backend, **parts), job)
     return reply, asyncio.create_task(reply.run())
 
 

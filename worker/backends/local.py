@@ -121,7 +121,7 @@ def _lacking(model: ModelInfo) -> set[str]:
 def _prepare(request: GenerateStreamRequest, model: ModelInfo) -> tuple[Sequence, Detokenizer]:
     vocabulary = model.vocabulary
     if isinstance(request.inputs, str) or not request.inputs:
-        raise InvalidRequest("inputs: the local backend needs at least one token id")
+        raise InvalidRequest("the local backend needs at least one token id", field="inputs")
     parameters = _checked_parameters(request.parameters, model)
     inputs = request.inputs[-parameters.truncate :] if parameters.truncate else request.inputs
     if len(inputs) >= model.max_total_tokens:
@@ -159,9 +159,9 @@ def _checked_parameters(parameters: GenerateStreamParameters, model: ModelInfo) 
     parameters = parameters.normalized()
     for option in _lacking(model):
         if getattr(parameters, option):
-            raise UnsupportedOption(f"{option}: this model does not support it")
+            raise UnsupportedOption("this model does not support it", field=option)
     if max(parameters.logit_bias or [0]) >= model.predicted_ids:
-        raise InvalidRequest(f"logit_bias: token ids must be from 0 to {model.predicted_ids - 1}")
+        raise InvalidRequest(f"token ids must be from 0 to {model.predicted_ids - 1}", field="logit_bias")
     if parameters.do_sample and parameters.seed is None:
         # Small enough to survive JSON parsers that read every number as a double.
         return parameters.model_copy(update={"seed": secrets.randbits(53)})
@@ -185,7 +185,7 @@ def _checked_ids(field: str, values: list[object], model: ModelInfo) -> list[int
     """On a GPU, one id outside the embedding table would take the whole process down."""
     ids = [value for value in values if isinstance(value, int) and 0 <= value < model.embedded_ids]
     if len(ids) < len(values):
-        raise InvalidRequest(f"{field}: token ids must be integers from 0 to {model.embedded_ids - 1}")
+        raise InvalidRequest(f"token ids must be integers from 0 to {model.embedded_ids - 1}", field=field)
     return ids
 
 

@@ -15,7 +15,7 @@ from worker.errors import ConfigError, InvalidRequest
 from worker.launch.plugins import toolbox_of
 from worker.launch.process import run_async
 from worker.plugins.python.modules import ENTRY_POINTS
-from worker.protocol import TokenResponse, UncheckedCall, WorkRequest, storable
+from worker.protocol import UncheckedCall, WorkRequest, storable
 from worker.reply.journal import Journal
 from worker.reply.tools.round import ToolRound
 from worker.reply.tools.toolset import Toolset
@@ -82,8 +82,9 @@ async def _call(settings: Settings, name: str, arguments: str, caller: dict[str,
             raise ConfigError(f"There is no tool called {name}. {choice}")
         calls = (UncheckedCall(name=name, arguments=storable(arguments)),)
         journal = Journal(MemoryJob(request))
-        journal.note(TokenResponse(request_id=request.id, text="", finish_reason="tool_calls", calls=calls))
-        await ToolRound(journal, Toolset(request, {name: toolbox.tools[name]}), toolbox.hooks).run(calls)
+        await ToolRound(journal, Toolset(request, {name: toolbox.tools[name]}), toolbox.hooks).run(
+            calls, rounds=0
+        )
         [result] = journal.state.results.values()
         print(result.content)
         return not result.failed

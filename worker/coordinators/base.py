@@ -1,4 +1,4 @@
-"""The seam between the runner and wherever jobs come from."""
+"""The interface between a worker and wherever its jobs come from."""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -8,6 +8,8 @@ from worker.protocol import Event, WorkRequest
 
 
 class Interruption(Enum):
+    """Why a reply has to stop early."""
+
     CANCELLED = "cancelled"
     EXPIRED = "expired"
     LOST = "lost"
@@ -15,11 +17,15 @@ class Interruption(Enum):
 
 
 class Job(Protocol):
+    """A request that this worker has claimed, and the place where its events go."""
+
     request: WorkRequest
     history: Sequence[Event]
     """What earlier workers logged. Empty unless the job was taken over."""
     waited: float
     """How many seconds it spent in the queue, as far as that is known."""
+    birth: str
+    """What tells it from an earlier job with the same id. Empty if its id can never have been used before."""
     can_reset: bool
     """Whether its reader can be told to discard the text so far."""
 
@@ -45,8 +51,14 @@ class Job(Protocol):
 
 
 class Coordinator(Protocol):
-    """Leaving its `async with` block flushes what was sent, within a bounded time, and settles any
-    unfinished job as well as that kind of upstream allows."""
+    """A source of jobs.
+
+    Leaving its `async with` block flushes what was sent, within a bounded time, and settles any unfinished
+    job as well as that kind of upstream allows.
+    """
+
+    peer_is_ready: bool = False
+    """While this worker is paused, whether another one could take its jobs."""
 
     @property
     def connected(self) -> bool: ...
@@ -64,7 +76,7 @@ class Coordinator(Protocol):
         ...
 
     def pause(self) -> None:
-        """The backend is down: let work go to other workers until `resume`. Safe to repeat."""
+        """The backend is down: let new work go to other workers until `resume`. Safe to repeat."""
         ...
 
     def resume(self) -> None: ...

@@ -8,10 +8,11 @@ from worker.protocol import Event, WorkRequest
 
 
 class MemoryJob:
-    """Keeps its events in a list, and is never interrupted."""
+    """A job that keeps its events in a list, and is never interrupted."""
 
     history: Sequence[Event] = ()
     waited = 0.0
+    birth = ""
     can_reset = True
 
     def __init__(self, request: WorkRequest) -> None:

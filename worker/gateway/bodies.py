@@ -132,7 +132,7 @@ class Options(RequestModel):
         spellings = {ours: theirs for ours, theirs in spellings.items() if ours not in options}
         for name, value in translated.items():
             if value is not None and options.setdefault(name, value) != value:
-                raise InvalidRequest(f"{name}: the request also gives it under another name")
+                raise InvalidRequest("the request also gives it under another name", field=name)
         return Submission(
             model=model,
             inputs=inputs,
@@ -155,14 +155,14 @@ class Options(RequestModel):
                 options[name] = value
             elif name in self.unsupported:
                 if value:
-                    raise InvalidRequest(f"{name}: {self.unsupported[name]}")
+                    raise InvalidRequest(f"{self.unsupported[name]}", field=name)
             elif name not in self.without_effect:
                 advice = did_you_mean(name[:64], {*OPTIONS, *type(self).model_fields})
-                raise InvalidRequest(f"{name[:64]}: there is no such field{advice}")
+                raise InvalidRequest(f"there is no such field{advice}", field=name[:64])
         if isinstance(biases := options.get("logit_bias"), list):  # TGI's form: a bias for each token id
             options["logit_bias"] = {token: bias for token, bias in enumerate(biases) if bias}
             if len(options["logit_bias"]) > MAX_JSON_FIELDS:
-                raise InvalidRequest("logit_bias: too many of its values are not 0")
+                raise InvalidRequest("too many of its values are not 0", field="logit_bias")
         return options
 
 
@@ -179,15 +179,15 @@ class GrammarFormat(RequestModel):
         if self.type == "regex":
             return {"type": "regex", "value": self.value}
         if self.type not in ("json", "json_object", "json_schema"):
-            raise InvalidRequest(f"{field}.type: use text, json_object, json_schema, json or regex")
+            raise InvalidRequest("use text, json_object, json_schema, json or regex", field=f"{field}.type")
         schema = self.value
         if isinstance(schema, str):
             try:
                 schema = parse_json(schema.encode())
             except InvalidRequest:
-                raise InvalidRequest(f"{field}.value: it is not a JSON schema") from None
+                raise InvalidRequest("it is not a JSON schema", field=f"{field}.value") from None
         if self.type == "json_schema":
             wrapper = self.json_schema or schema
             if not isinstance(wrapper, dict) or (schema := wrapper.get("schema")) is None:
-                raise InvalidRequest(f"{field}.json_schema: it needs a schema")
+                raise InvalidRequest("it needs a schema", field=f"{field}.json_schema")
         return {"type": "json", "value": {"type": "object"} if schema is None else schema}

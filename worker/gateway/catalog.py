@@ -53,11 +53,11 @@ class Catalog:
             return asked
         served = f"Served now: {', '.join(names) or 'nothing'}."
         if not is_unnamed:
-            raise ModelNotFound(f"model: no worker serves {asked}. {served}")
+            raise ModelNotFound(f"no worker serves {asked}. {served}", field="model")
         if not names:
-            raise ModelNotFound("model: no worker is running.")
+            raise ModelNotFound("no worker is running.", field="model")
         if len(names) > 1:
-            raise InvalidRequest(f"model: name one, or start the gateway with --model. {served}")
+            raise InvalidRequest(f"name one, or start the gateway with --model. {served}", field="model")
         return names[0]
 
     async def queues(self) -> list[QueueStatus]:

@@ -40,9 +40,9 @@ class Origins:
         name = _host_name(host)
         # A stranger's page can make its own name resolve to us, but cannot have our address as its name.
         if not (name in self._hosts or "*" in self._hosts or _is_address(name)):
-            raise Forbidden("Host: this gateway does not go by that name. See --allowed-host.")
+            raise Forbidden("this gateway does not go by that name. See --allowed-host.", field="Host")
         if origin is not None and origin.partition("://")[2] != host.lower() and not self.may_read(origin):
-            raise Forbidden("Origin: that site may not use this gateway. See --cors-origin.")
+            raise Forbidden("that site may not use this gateway. See --cors-origin.", field="Origin")
 
 
 def _as_browsers_send(origin: str) -> str:

@@ -77,11 +77,15 @@ async def _pieces(service: ReplyService, reply: Reply) -> AsyncGenerator[Piece, 
                     for token in redactor.show(event):
                         yield token
                 case ErrorResponse():
-                    raise ReplyFailed(event.error, code=event.code, retryable=event.retryable)
+                    raise ReplyFailed(
+                        event.error, code=event.code, retryable=event.retryable, field=event.field
+                    )
                 case RewrittenPromptResponse():
                     is_rewritten = True
                 case PromptTokensResponse() if is_rewritten:
-                    raise UnsupportedOption("prompt_logprobs: a hook rewrote the prompt, so it is not shown")
+                    raise UnsupportedOption(
+                        "a hook rewrote the prompt, so it is not shown", field="prompt_logprobs"
+                    )
                 case ReasoningResponse() | PromptTokensResponse() | ResetResponse() | GeneratedTextResponse():
                     yield event
 

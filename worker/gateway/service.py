@@ -25,18 +25,18 @@ RECONNECT_DELAY = 0.1
 
 def check_rights(submission: Submission, caller: Caller) -> None:
     if submission.priority is not None and submission.priority > caller.max_priority:
-        raise Forbidden(f"priority: this key may ask for at most {caller.max_priority}")
+        raise Forbidden(f"this key may ask for at most {caller.max_priority}", field="priority")
     if caller.max_open and len(submission.inputs) * submission.copies > caller.max_open:
-        raise InvalidRequest(f"n: this key may have at most {caller.max_open} open replies")
+        raise InvalidRequest(f"this key may have at most {caller.max_open} open replies", field="n")
     if submission.options.get("extra") and not caller.operator:
-        raise Forbidden("extra: only an operator's key may pass options straight to a model server")
+        raise Forbidden("only an operator's key may pass options straight to a model server", field="extra")
     if not isinstance(plugins := submission.options.get("plugins", []), list):
-        raise InvalidRequest("plugins: give a list of the names of tools")
+        raise InvalidRequest("give a list of the names of tools", field="plugins")
     for plugin in plugins:
         if isinstance(plugin, str) and not caller.may_use(plugin):
-            raise Forbidden(f"plugins: this key may not use {plugin[:64]}")
+            raise Forbidden(f"this key may not use {plugin[:64]}", field="plugins")
         if not isinstance(plugin, str) and not caller.plugin_urls:
-            raise Forbidden("plugins: this key may not give plugins by URL")
+            raise Forbidden("this key may not give plugins by URL", field="plugins")
 
 
 class ReplyService:

@@ -13,6 +13,7 @@ from worker.launch.model import load_template, open_backend
 from worker.launch.plugins import open_plugins
 from worker.prompting.prompter import Prompter
 from worker.reply.generation import Timeouts
+from worker.reply.monitor import BackendMonitor
 from worker.reply.run import ReplyServices
 from worker.reply.runner import Runner
 from worker.settings import Settings
@@ -48,7 +49,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             retry=settings.retry_timeout,
         )
         services = ReplyServices(
-            backend=backend,
+            monitor=BackendMonitor(backend, capabilities),
             prompter=prompter,
             model=served_name,
             toolbox=plugins.toolbox,
@@ -61,11 +62,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             )
         )
         runner = Runner(
-            coordinator,
-            services,
-            capabilities,
-            concurrency=settings.concurrency,
-            drain_timeout=settings.drain_timeout,
+            coordinator, services, concurrency=settings.concurrency, drain_timeout=settings.drain_timeout
         )
         logger.info("Serving {} with {} slots", served_name, settings.concurrency)
         yield Worker(runner, backend, served_name, plugins.tool_names)

@@ -55,7 +55,7 @@ class LoadedToolbox:
         for wanted in request.parameters.plugins:
             if isinstance(wanted, str):
                 if wanted not in self.tools:
-                    raise UnknownTool(f"plugins: this worker has no tool called {wanted[:64]}")
+                    raise UnknownTool(f"this worker has no tool called {wanted[:64]}", field="plugins")
                 chosen[wanted] = self.tools[wanted]
             elif wanted.enabled and wanted.url in self._by_url:
                 chosen |= {tool.spec.name: tool for tool in self._by_url[wanted.url]}

@@ -1,5 +1,6 @@
 """Builds one prompt: escaping, tools, the template and the context limit, in that order."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -72,6 +73,13 @@ class Prompt:
     grammar: Grammar | None = None
     """Makes the response one tool call."""
     new_reader: Callable[[], ResponseReader] | None = None
+    digest: str = ""
+    """Equal between prompts that the model reads alike."""
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether `tokens` is exact. Where a server applies the template, it is a guess."""
+        return self.tokens is not None and not any(isinstance(item, Message) for item in self.inputs[:1])
 
 
 def can_force_call(template: ChatTemplate, capabilities: Capabilities) -> bool:
@@ -120,9 +128,9 @@ class PromptBuilder:
     def build(self) -> Prompt:
         input = self._question.input
         prompt = self._raw(input) if isinstance(input, str) else self._chat(input)
-        if prompt.tokens is None:
-            return prompt
-        return replace(prompt, room=self._room.total - prompt.tokens)
+        room = math.inf if prompt.tokens is None else self._room.total - prompt.tokens
+        digest = hashlib.sha256(to_json([prompt.inputs, prompt.server_tools])).hexdigest()[:16]
+        return replace(prompt, room=room, digest=digest)
 
     def _raw(self, text: str) -> Prompt:
         if self._template.tokenizer is None:

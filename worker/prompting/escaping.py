@@ -22,7 +22,7 @@ class MarkerEscaper:
 
     def __init__(self, markers: Iterable[str] = (), *, by_shape: bool = False) -> None:
         markers = sorted(marker for marker in markers if len(marker) > 1)
-        choices = [*map(regex.escape, markers), *[MARKER_SHAPES] * by_shape] or ["(?!)"]
+        choices = [*map(regex.escape, markers), *([MARKER_SHAPES] if by_shape else [])] or ["(?!)"]
         starts = "".join({regex.escape(marker[0]) for marker in [*markers, "<", "["]})
         # Only a marker's first character is consumed, so markers that overlap are found too.
         self._marker_start = regex.compile(f"[{starts}](?<=(?={'|'.join(choices)}).)", regex.DOTALL)
@@ -49,10 +49,18 @@ class MarkerEscaper:
         )
 
     def message(self, message: Message, *, content: bool = True) -> Message:
-        """With `content` false, only its tool calls and ids."""
-        changes = {
-            "content": self.text(message.content) if content else message.content,
-            "tool_calls": [call.model_copy(update=self.data(dict(call))) for call in message.tool_calls],
-            "tool_call_id": self.data(message.tool_call_id),
-        }
-        return message.model_copy(update=changes)
+        """The message with its markers broken. With `content` false, only those in its calls and ids.
+
+        Server data is left alone: it may be signed, and goes to the server that made it, not to a template.
+        """
+        if content:
+            message = message.map_text(self.text).model_copy(
+                update={"reasoning": self.text(message.reasoning)}
+            )
+        calls = [
+            call.model_copy(update=self.data({"id": call.id, "name": call.name, "arguments": call.arguments}))
+            for call in message.tool_calls
+        ]
+        return message.model_copy(
+            update={"tool_calls": calls, "tool_call_id": self.data(message.tool_call_id)}
+        )

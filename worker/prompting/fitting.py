@@ -30,7 +30,7 @@ class TokenLimits:
 
     def overflow(self, what: str) -> ContextOverflow:
         return ContextOverflow(
-            f"input: {what} is too long for this model, which reads {self.prompt:.0f} tokens."
+            f"{what} is too long for this model, which reads {self.prompt:.0f} tokens.", field="input"
         )
 
 
@@ -73,9 +73,7 @@ def last_turns(chat: Sequence[Message], number: int) -> list[Message]:
 
 def keep_ends(chat: Sequence[Message], characters: int) -> list[Message]:
     return [
-        message
-        if message.role == "system"
-        else message.model_copy(update={"content": message.content[-characters:]})
+        message if message.role == "system" else message.map_text(lambda text: text[-characters:])
         for message in chat
     ]
 
@@ -89,9 +87,7 @@ def halve_results(chat: Sequence[Message]) -> list[Message]:
     longest = max((len(message.content) for message in chat if message.role == "tool"), default=0)
     characters = max(longest // 2, _MIN_RESULT_CHARS)
     return [
-        message.model_copy(update={"content": marked_cut(message.content, characters)})
-        if message.role == "tool"
-        else message
+        message.map_text(lambda text: marked_cut(text, characters)) if message.role == "tool" else message
         for message in chat
     ]
 

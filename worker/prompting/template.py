@@ -91,10 +91,10 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             if len(chat) > 1 and (chat[0].role, chat[1].role) == ("system", "user"):
                 # Some templates have no system role.
-                joined = Message(role="user", content=f"{chat[0].content}\n\n{chat[1].content}")
+                joined = chat[0].joined(chat[1], "\n\n").model_copy(update={"role": "user"})
                 return self._apply([joined, *chat[2:]], tools, tokenize=tokenize)
             reason = " ".join(str(error).split())[:300].rstrip(".")
-            raise InvalidRequest(f"input: the chat template refuses this chat: {reason}.") from None
+            raise InvalidRequest(f"the chat template refuses this chat: {reason}.", field="input") from None
 
     def _render(self, chat: Sequence[Message], tools: Sequence[ToolDefinition], tokenize: bool) -> Any:
         messages = [_as_dict(message) for message in chat]

@@ -1,7 +1,6 @@
-"""Jobs and reply events.
+"""Requests and reply events, which are the stored format.
 
-These types are the stored format. Values equal to their default are not stored, so a default never
-changes, and a new field needs one.
+Values equal to their default are not stored, so a default never changes, and a new field needs one.
 """
 
 from worker.protocol.codec import *

@@ -11,6 +11,8 @@ FinishReason = Literal["length", "eos_token", "stop_sequence", "tool_calls", "ca
 
 @dataclass(slots=True, frozen=True)
 class Usage:
+    """The tokens of a whole reply. Each pass of the model reads a prompt, and all of those count."""
+
     prompt_tokens: int | None = None
     """`None` where neither a tokenizer nor the backend counted them."""
     completion_tokens: int = 0
@@ -33,6 +35,10 @@ class UncheckedCall:
     name: str
     arguments: str
     """Meant to be a JSON object."""
+    server_data: JsonObject = field(default_factory=dict)
+    """What the server attached to the call. Its backend gets that back, in `ToolCall.server_data`."""
+    id: str = ""
+    """Set by the worker, where the call's place in the reply would not make its id unique."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -46,12 +52,14 @@ class _Event:
 
 @dataclass(slots=True, kw_only=True)
 class AttemptStarted(_Event):
-    """A worker took the job up. Kept for the next worker, and not shown to readers."""
+    """A worker is about to begin a pass, or to continue one. Readers are not shown it."""
 
     type: ClassVar[str] = "attempt"
     fingerprint: str
     seed: int | None = None
     prompt_tokens: int | None = None
+    """Of this pass's prompt, by the worker's own count."""
+    prompt_digest: str = ""
     dropped_options: tuple[str, ...] = ()
 
 
@@ -79,9 +87,12 @@ class TokenResponse(_Event):
     unseen_tokens: int = 0
     """How many more tokens that pass had than events, as when a server sends several at once."""
     prompt_tokens: int | None = None
-    """The server's count, where the worker had none."""
+    """The server's count of that pass's prompt, where the worker had no exact one."""
     calls: tuple[UncheckedCall, ...] = ()
-    """What that pass asked for. With none, the reason `tool_calls` means that it has to ask again."""
+    """The calls of that pass. The reason `tool_calls` with none means that all were broken, and that the
+    next pass has to make one under a grammar."""
+    server_data: JsonObject | None = None
+    """What the server attached to that pass's turn."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -94,6 +105,8 @@ class PromptTokensResponse(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ReasoningResponse(_Event):
+    """More of what the model thinks before it answers."""
+
     type: ClassVar[str] = "reasoning"
     text: str
 
@@ -110,6 +123,8 @@ class ToolCallResponse(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ToolResultResponse(_Event):
+    """What the model reads as the result of a call."""
+
     type: ClassVar[str] = "tool_result"
     call_id: str
     content: str
@@ -128,9 +143,15 @@ class RewrittenPromptResponse(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ResetResponse(_Event):
-    """Discard the text so far."""
+    """Discard the text so far.
+
+    A worker sends it when it has to make a pass again. Earlier passes stand, and their text follows at
+    once, as one token.
+    """
 
     type: ClassVar[str] = "reset"
+    from_start: bool = field(default=False, compare=False)
+    """Discard everything, calls included: Redis lost part of the log, and the whole reply comes again."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -142,6 +163,8 @@ class _Final(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class GeneratedTextResponse(_Final):
+    """The final event of a reply that did not fail."""
+
     type: ClassVar[str] = "generated_text"
     finish_reason: FinishReason
     dropped_options: tuple[str, ...] = ()
@@ -151,21 +174,29 @@ class GeneratedTextResponse(_Final):
     """Calls to the caller's own tools, which the caller is to run."""
     steps: tuple[Message, ...] = ()
     """The turns before the last: calls to the worker's tools, and their results."""
+    last_turn: Message | None = None
+    """The last turn, where it has reasoning or server data that the next request should bring back."""
+    prompt_changed: bool = False
+    """A worker took the reply over under another prompt, as its template, tools or context differed."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """What this reply adds to the chat. Append it to your history for the next turn."""
         said = sum(len(step.content) for step in self.steps if step.role == "assistant")
         last = Message(role="assistant", content=self.text[said:], tool_calls=list(self.tool_calls))
-        return [message.model_dump(exclude_defaults=True) for message in (*self.steps, last)]
+        return [turn.model_dump(exclude_defaults=True) for turn in (*self.steps, self.last_turn or last)]
 
 
 @dataclass(slots=True, kw_only=True)
 class ErrorResponse(_Final):
+    """The final event of a reply that failed. `text` is what it had by then."""
+
     type: ClassVar[str] = "error"
     error: str
     code: str
     retryable: bool = False
+    field: str | None = None
+    """The part of the request that is at fault, if one is."""
 
 
 Final = GeneratedTextResponse | ErrorResponse

@@ -1,14 +1,26 @@
-"""The options of a request."""
+"""The options of a request. Each is declared once, on its field, and every table of them is derived."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from worker.protocol.messages import ToolChoice, ToolDefinition
-from worker.protocol.values import MAX_INT32, JsonObject, Name, StoredModel, Text, TokenId
+from worker.protocol.values import (
+    MAX_INT32,
+    JsonObject,
+    Name,
+    StoredModel,
+    Text,
+    TokenId,
+    Trait,
+    declarations,
+    declare,
+)
+
+_STRICT = Trait.OPEN
+_HINT = Trait.OPEN | Trait.HINT
+_SAMPLING_HINT = _HINT | Trait.SAMPLING
+_UNIVERSAL = Trait.OPEN | Trait.UNIVERSAL
 
 
 class Grammar(StoredModel):
@@ -33,59 +45,75 @@ class PluginEntry(StoredModel):
     plugin_config: JsonObject | None = None
 
 
+_Biases = dict[TokenId, Annotated[float, Field(ge=-100, le=100)]]
+_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"type": "integer"}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
+
+
 class SamplingParameters(StoredModel):
     """How tokens are drawn. `None` turns an option off."""
 
-    max_new_tokens: int = Field(1024, ge=1, le=MAX_INT32)
-    top_k: int | None = Field(None, ge=-1, le=MAX_INT32)
-    top_p: float | None = Field(None, ge=0, le=1)
-    typical_p: float | None = Field(None, gt=0, le=1)
-    temperature: float | None = Field(None, ge=0, le=1000)
-    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    min_p: float | None = Field(None, ge=0, le=1)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=4096)
+    max_new_tokens: int = declare(1024, _UNIVERSAL, ge=1, le=MAX_INT32)
+    top_k: int | None = declare(None, _SAMPLING_HINT, neutral=(0, -1), example=20, ge=-1, le=MAX_INT32)
+    top_p: float | None = declare(None, _SAMPLING_HINT, neutral=(1,), example=0.9, ge=0, le=1)
+    typical_p: float | None = declare(None, _SAMPLING_HINT, neutral=(1,), example=0.9, gt=0, le=1)
+    temperature: float | None = declare(None, _SAMPLING_HINT, neutral=(1,), example=0.7, ge=0, le=1000)
+    repetition_penalty: float | None = declare(None, _HINT, neutral=(1,), example=1.1, ge=0.001, le=1000)
+    frequency_penalty: float | None = declare(None, _HINT, neutral=(0,), example=0.5, ge=-2, le=2)
+    presence_penalty: float | None = declare(None, _HINT, neutral=(0,), example=0.5, ge=-2, le=2)
+    min_p: float | None = declare(None, _SAMPLING_HINT, neutral=(0,), example=0.05, ge=0, le=1)
+    logit_bias: _Biases | None = declare(None, _HINT, neutral=({},), example={5: -1.0}, max_length=4096)
 
 
 class GenerationControls(StoredModel):
     """The other options that a backend sees."""
 
-    do_sample: bool = True
-    seed: int | None = Field(None, ge=-1, lt=2**64)
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
-    logprobs: bool = False
+    do_sample: bool = declare(True, _UNIVERSAL)
+    seed: int | None = declare(None, _SAMPLING_HINT, neutral=(-1,), example=2**64 - 1, ge=-1, lt=2**64)
+    stop: list[_Stop] = declare([], _UNIVERSAL, max_length=64)
+    logprobs: bool = declare(False, _STRICT, example=True)
     """Fail unless tokens come with log-probabilities. Without it they do wherever that is free."""
-    top_n_tokens: int | None = Field(None, ge=0, le=20)
+    top_n_tokens: int | None = declare(None, _STRICT, neutral=(0,), example=2, ge=0, le=20)
     """How many of the likeliest tokens to list beside each one."""
-    prompt_logprobs: bool = False
-    grammar: Grammar | None = None
-    watermark: bool = False
-    ignore_eos: bool = False
-    truncate: int | None = Field(None, ge=1, le=MAX_INT32)
+    prompt_logprobs: bool = declare(False, _STRICT, example=True)
+    grammar: Grammar | None = declare(None, _STRICT, example={"type": "json", "value": _SCHEMA})
+    watermark: bool = declare(False, _STRICT, example=True)
+    ignore_eos: bool = declare(False, _HINT, example=True)
+    truncate: int | None = declare(None, _HINT, example=64, ge=1, le=MAX_INT32)
     """Keep only this many tokens, from the prompt's end."""
-    extra: JsonObject = {}
+    extra: JsonObject = declare({}, Trait.HINT, example={})
     """A remote server's own options, by its own names."""
-    plugins: list[Name | PluginEntry] = Field([], max_length=256)
+    plugins: list[Name | PluginEntry] = declare([], _UNIVERSAL, max_length=256)
     """The worker's tools that this job may use."""
 
 
-STRICT_OPTIONS = frozenset({"logprobs", "top_n_tokens", "prompt_logprobs", "grammar", "watermark"})
-"""Options that change what a result means: refused, not dropped, where a backend lacks them."""
-
-
 class WorkParameters(GenerationControls):
+    """All of a request's options. Those declared here are for the worker, and no backend sees them."""
+
     sampling_parameters: SamplingParameters = SamplingParameters()
-    plugin_max_depth: int = Field(4, ge=0, le=64)
-    tools: list[ToolDefinition] = Field([], max_length=256)
+    plugin_max_depth: int = declare(4, _UNIVERSAL, ge=0, le=64)
+    """How many rounds of calls the worker's tools get, before the model has to answer."""
+    tools: list[ToolDefinition] = declare([], _UNIVERSAL, max_length=256)
     """The caller's own tools. A call to one ends the reply, with the reason `tool_calls`."""
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    tool_prompt: Text | None = None
+    tool_choice: ToolChoice = declare("auto", _UNIVERSAL)
+    parallel_tool_calls: bool = declare(True, _UNIVERSAL)
+    tool_prompt: Text | None = declare(None, _UNIVERSAL)
     """The caller's own words on how to use the tools."""
-    safety_level: int = Field(0, ge=0, le=9)
-    on_overflow: Literal["error", "cut"] = "error"
+    safety_level: int = declare(0, _UNIVERSAL, ge=0, le=9)
+    on_overflow: Literal["error", "cut"] = declare("error", _UNIVERSAL)
     """What happens to a last message, or a raw prompt, that is too long by itself."""
 
 
-OPTION_NAMES = frozenset({*SamplingParameters.model_fields, *WorkParameters.model_fields})
+OPTIONS = declarations(SamplingParameters, WorkParameters)
+OPTION_NAMES = frozenset(OPTIONS)
+STRICT_OPTIONS = frozenset(
+    name
+    for name, declared in declarations(SamplingParameters, GenerationControls).items()
+    if not declared.traits & (Trait.HINT | Trait.UNIVERSAL)
+)
+"""Options that change what a result means: refused, not dropped, where a backend lacks them."""

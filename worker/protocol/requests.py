@@ -1,12 +1,12 @@
 """A request for a reply."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import (
     Discriminator,
     Field,
     Tag,
-    model_validator,
+    field_validator,
 )
 
 from worker.protocol.messages import Message
@@ -21,6 +21,8 @@ Input = Annotated[
 
 
 class WorkRequest(StoredModel):
+    """What a caller asks of a worker: the input to reply to, the options, and whose request it is."""
+
     id: Name
     input: Input
     """A chat, or a raw prompt that reaches the model as it is."""
@@ -32,8 +34,9 @@ class WorkRequest(StoredModel):
     trace: dict[Name, Text] = {}
     """The caller's trace context, as W3C headers."""
 
-    @model_validator(mode="after")
-    def _has_something_to_answer(self) -> Self:
-        if not isinstance(self.input, str) and all(message.role == "system" for message in self.input):
-            raise ValueError("input: a chat needs a message besides the system prompt")
-        return self
+    @field_validator("input")
+    @classmethod
+    def _has_something_to_answer(cls, input: str | list[Message]) -> str | list[Message]:
+        if not isinstance(input, str) and all(message.role == "system" for message in input):
+            raise ValueError("a chat needs a message besides the system prompt")
+        return input

@@ -1,114 +1,251 @@
-"""What a reply's events add up to. Workers and readers count the same way."""
+"""Folds a reply's events into its items. No I/O.
+
+Workers, gateways and the terminal all read a log through this one class, so they agree on what it means.
+"""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from typing import assert_never
 
 from worker.errors import ChatWorkerError
-from worker.protocol import (
-    AttemptStarted,
-    ErrorResponse,
-    Event,
-    FinishReason,
-    GeneratedTextResponse,
-    Message,
-    ReasoningResponse,
-    ResetResponse,
-    TokenResponse,
-    ToolCall,
-    ToolCallResponse,
-    ToolResultResponse,
-    Usage,
-    storable,
+from worker.protocol import events as ev
+from worker.protocol.items import (
+    CallItem,
+    Change,
+    Delta,
+    Ended,
+    GrowingItem,
+    Item,
+    ItemDone,
+    ItemStarted,
+    ReasoningItem,
+    ResultItem,
+    Retracted,
+    TextItem,
 )
+from worker.protocol.messages import Message, ToolCall
+from worker.protocol.values import storable
 
 UNKNOWN_OUTCOME = "Error: the call was interrupted, and it is not known whether it took effect."
 
 
-@dataclass
-class _Step:
-    """What the model said before some calls, and those calls."""
-
-    content: str
-    after_pass: int
-    calls: list[ToolCall] = field(default_factory=list)
-
-
 class ReplyState:
-    def __init__(self, request_id: str, events: Iterable[Event] = ()) -> None:
-        self.attempt: AttemptStarted | None = None
-        self.tokens = 0
-        self.prompt_tokens: int | None = None
-        self.calls: dict[str, ToolCallResponse] = {}
-        self.results: dict[str, ToolResultResponse] = {}
-        self._request_id = request_id
-        self._shown: list[str] = []
-        self._reasoning: list[str] = []
-        self._steps: list[_Step] = []
-        self._settled_tokens = 0
-        self._passes = 0
-        for event in events:
-            self.add(event)
+    """What a reply's events add up to so far. Give `apply` each of them, in order, from the first.
 
-    def add(self, event: Event) -> None:
+    A reply is made in passes of the model: one, or more if it calls tools. What a finished pass made is
+    settled. The items of the open pass are retracted if a worker has to make that pass again.
+    """
+
+    def __init__(self, reply_id: str, events: Iterable[ev.Event] = ()) -> None:
+        self.id = reply_id
+        self._next_index = 0
+        self._clear()
+        for event in events:
+            self.apply(event)
+
+    def _clear(self) -> None:
+        self.items: list[Item] = []
+        self.calls: dict[str, CallItem] = {}
+        self.results: dict[str, ResultItem] = {}
+        self.endings: list[ev.TokenResponse] = []
+        """The event that ended each finished pass."""
+        self.attempt: ev.AttemptStarted | None = None
+        self.rewrite: ev.RewrittenPromptResponse | None = None
+        self.prompt_scores: tuple[ev.ScoredToken, ...] = ()
+        self.tokens = self.settled_tokens = self._settled_items = 0
+        self._prompt_counts: list[int | None] = [None]
+        """For each pass, the open one included."""
+        self._first_digest = ""
+        """Of the prompt under which the open pass began."""
+        self._prompt_changed = False
+        self._chars_to_resend = 0
+        """How much settled text a reset took from readers of events, and the worker has yet to send again."""
+
+    def apply(self, event: ev.Event) -> list[Change]:
+        """Take the next event into account, and say how it changed the items."""
         match event:
-            case TokenResponse():
-                self._shown.append(event.text)
-                self.tokens += event.generated + event.unseen_tokens
-                if event.finish_reason:
-                    self.prompt_tokens = self.prompt_tokens or event.prompt_tokens
-                    self._settled_tokens, self._passes = self.tokens, self._passes + 1
-            case ReasoningResponse():
-                self._reasoning.append(event.text)
-            case ResetResponse():
-                # Only the pass under way is made again. The worker resends the text of earlier ones.
-                self._shown, self._reasoning, self.tokens = [], [], self._settled_tokens
-            case AttemptStarted():
+            case ev.TokenResponse():
+                return self._add_token(event)
+            case ev.ReasoningResponse():
+                return self._grow(ReasoningItem, event.text)
+            case ev.ToolCallResponse():
+                call = CallItem(call=event.call, after_passes=len(self.endings), refusal=event.refusal)
+                self.calls[event.call.id] = call
+                return self._add_whole(call)
+            case ev.ToolResultResponse():
+                result = ResultItem(call_id=event.call_id, content=event.content, failed=event.failed)
+                self.results[event.call_id] = result
+                return self._add_whole(result)
+            case ev.ResetResponse():
+                return self._retract(event.from_start)
+            case ev.GeneratedTextResponse() | ev.ErrorResponse():
+                return self._end(event)
+            case ev.AttemptStarted():
                 self.attempt = event
-                self.prompt_tokens = self.prompt_tokens or event.prompt_tokens
-            case ToolCallResponse():
-                if not self._steps or self._steps[-1].after_pass != self._passes:
-                    said = sum(len(step.content) for step in self._steps)
-                    self._steps.append(_Step(self.text[said:], self._passes))
-                self._steps[-1].calls.append(event.call)
-                self.calls[event.call.id] = event
-            case ToolResultResponse():
-                self.results[event.call_id] = event
+                self._prompt_counts[-1] = event.prompt_tokens or self._prompt_counts[-1]
+                if self.tokens == self.settled_tokens:
+                    self._first_digest = event.prompt_digest
+            case ev.RewrittenPromptResponse():
+                self.rewrite = event
+            case ev.PromptTokensResponse():
+                self.prompt_scores = event.tokens
+            case _:
+                assert_never(event)
+        return []
 
     @property
     def text(self) -> str:
-        return "".join(self._shown)
+        """The answer so far, which is the text of the token events since the last reset."""
+        text = _joined(self.items, TextItem)
+        return text[: len(text) - self._chars_to_resend]
 
     @property
-    def steps(self) -> list[Message]:
-        """The calls to the worker's tools and their results, as turns of the chat."""
+    def reasoning(self) -> str:
+        return _joined(self.items, ReasoningItem)
+
+    @property
+    def open_text(self) -> str:
+        """The answer's text from the open pass, which a reset would take back."""
+        return _joined(self.items[self._settled_items :], TextItem)
+
+    @property
+    def text_to_resend(self) -> str:
+        """The settled text that a worker owes to readers after a reset."""
+        return _joined(self.items, TextItem) if self._chars_to_resend else ""
+
+    @property
+    def usage(self) -> ev.Usage:
+        counts = [count for count in self._prompt_counts if count is not None]
+        return ev.Usage(sum(counts) if counts else None, self.tokens)
+
+    def turns(self, tool_calls: Sequence[ToolCall] = ()) -> list[Message]:
+        """The reply as messages: each round of calls with its results, and then the assistant's last turn.
+
+        `tool_calls` are the calls to the caller's own tools, which end that last turn.
+        """
+        rounds: dict[int, tuple[list[Item], list[ToolCall]]] = {}
+        before: list[Item] = []
+        for item in self.items:
+            if not isinstance(item, CallItem):
+                before.append(item)
+            elif not item.for_caller:
+                rounds.setdefault(item.after_passes, (before, []))[1].append(item.call)
+                before = []
         messages = []
-        for step in self._steps:
-            messages.append(Message(role="assistant", content=step.content, tool_calls=step.calls))
-            for call in step.calls:
+        for passes, (items, calls) in rounds.items():
+            messages.append(self._turn(items, calls, passes))
+            for call in calls:
                 content = self.results[call.id].content if call.id in self.results else UNKNOWN_OUTCOME
                 messages.append(Message(role="tool", content=content, tool_call_id=call.id))
-        return messages
+        # The last pass's server data goes with one turn only, and that may have been a round's.
+        last_pass = 0 if len(self.endings) in rounds else len(self.endings)
+        return [*messages, self._turn(before, tool_calls, last_pass)]
 
-    def success(self, reason: FinishReason, tool_calls: Sequence[ToolCall] = ()) -> GeneratedTextResponse:
-        return GeneratedTextResponse(
-            request_id=self._request_id,
+    def success(self, reason: ev.FinishReason, calls: Sequence[ToolCall] = ()) -> ev.GeneratedTextResponse:
+        """The final event for a reply that ends here, with these calls to the caller's tools."""
+        *steps, last = self.turns(calls)
+        return ev.GeneratedTextResponse(
+            request_id=self.id,
             text=self.text,
             finish_reason=reason,
-            usage=Usage(self.prompt_tokens, self.tokens),
+            usage=self.usage,
             seed=self.attempt.seed if self.attempt else None,
             dropped_options=self.attempt.dropped_options if self.attempt else (),
-            reasoning="".join(self._reasoning),
-            tool_calls=tuple(tool_calls),
-            steps=tuple(self.steps),
+            reasoning=self.reasoning,
+            tool_calls=tuple(calls),
+            steps=tuple(steps),
+            last_turn=last if last.reasoning or last.server_data else None,
+            prompt_changed=self._prompt_changed or self._open_prompt_changed,
         )
 
-    def failure(self, error: ChatWorkerError) -> ErrorResponse:
-        return ErrorResponse(
-            request_id=self._request_id,
+    def failure(self, error: ChatWorkerError) -> ev.ErrorResponse:
+        """The final event for a reply that fails here."""
+        return ev.ErrorResponse(
+            request_id=self.id,
             text=self.text,
             error=storable(str(error)),
             code=error.code,
             retryable=error.retryable,
-            usage=Usage(self.prompt_tokens, self.tokens),
+            field=error.field and storable(error.field),
+            usage=self.usage,
             seed=self.attempt.seed if self.attempt else None,
         )
+
+    @property
+    def _open_prompt_changed(self) -> bool:
+        latest = self.attempt.prompt_digest if self.attempt else ""
+        return bool(self._first_digest and latest) and latest != self._first_digest
+
+    def _turn(self, items: Sequence[Item], calls: Sequence[ToolCall], passes: int) -> Message:
+        """Only a turn with calls keeps its reasoning: models need that back, and drop an answered turn's."""
+        return Message(
+            role="assistant",
+            content=_joined(items, TextItem),
+            tool_calls=list(calls),
+            reasoning=_joined(items, ReasoningItem) if calls else "",
+            server_data=(self.endings[passes - 1].server_data or {}) if passes else {},
+        )
+
+    def _add_token(self, event: ev.TokenResponse) -> list[Change]:
+        self.tokens += event.generated + event.unseen_tokens
+        text = event.text
+        if owed := self._chars_to_resend:
+            text, self._chars_to_resend = text[owed:], max(owed - len(text), 0)
+        changes = self._grow(TextItem, text)
+        if event.finish_reason:
+            changes += self._close_item()
+            self.endings.append(event)
+            self._prompt_counts[-1:] = [event.prompt_tokens or self._prompt_counts[-1], None]
+            self._prompt_changed |= self._open_prompt_changed
+            self.settled_tokens, self._settled_items, self._first_digest = self.tokens, len(self.items), ""
+        return changes
+
+    def _grow(self, kind: type[TextItem | ReasoningItem], text: str) -> list[Change]:
+        if not text:
+            return []
+        changes: list[Change] = []
+        item = self.items[-1] if self.items else None
+        if not isinstance(item, kind) or item.done:
+            item = kind()
+            changes = self._start(item)
+        item.utf8 += text.encode()
+        changes.append(Delta(item, text))
+        return changes
+
+    def _start(self, item: Item) -> list[Change]:
+        changes = self._close_item()
+        item.index, self._next_index = self._next_index, self._next_index + 1
+        self.items.append(item)
+        return [*changes, ItemStarted(item)]
+
+    def _close_item(self) -> list[Change]:
+        """Mark the last item as done. It is the only one that can still be growing."""
+        if not self.items or self.items[-1].done:
+            return []
+        self.items[-1].done = True
+        return [ItemDone(self.items[-1])]
+
+    def _add_whole(self, item: CallItem | ResultItem) -> list[Change]:
+        changes = self._start(item) + self._close_item()
+        self._settled_items = len(self.items)
+        return changes
+
+    def _retract(self, from_start: bool) -> list[Change]:
+        kept = 0 if from_start else self._settled_items
+        retracted = self.items[kept:]
+        del self.items[kept:]
+        if from_start:
+            self._clear()
+        self.tokens = self.settled_tokens
+        self._first_digest = self.attempt.prompt_digest if self.attempt else ""
+        self._chars_to_resend = len(_joined(self.items, TextItem))
+        return [Retracted(retracted)]
+
+    def _end(self, final: ev.Final) -> list[Change]:
+        changes = self._close_item()
+        for call in final.tool_calls if isinstance(final, ev.GeneratedTextResponse) else ():
+            changes += self._add_whole(CallItem(call=call, after_passes=len(self.endings), for_caller=True))
+        return [*changes, Ended(final)]
+
+
+def _joined(items: Iterable[Item], kind: type[GrowingItem]) -> str:
+    return "".join(item.text for item in items if isinstance(item, kind))

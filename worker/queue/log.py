@@ -72,7 +72,7 @@ class Cursor(NamedTuple):
         if not text:
             return cls()
         if (match := _CURSOR.fullmatch(text)) is None:
-            raise InvalidRequest("after: that is not an event's cursor")
+            raise InvalidRequest("that is not an event's cursor", field="after")
         return cls(int(match[1]), match[2] if int(match[1]) else "")
 
     def __str__(self) -> str:

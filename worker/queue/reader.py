@@ -116,7 +116,7 @@ class LogReader:
                     if cursor == dead_end:  # the log led here again, so it is broken in itself
                         raise ReplyDamaged
                     dead_end, cursor, follower.may_be_behind = cursor, Cursor(), True
-                    yield ResetResponse(request_id=reply_id, cursor=str(cursor))
+                    yield ResetResponse(request_id=reply_id, cursor=str(cursor), from_start=True)
         finally:
             self._followers[reply_id].discard(follower)
             if not self._followers[reply_id]:

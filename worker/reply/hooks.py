@@ -9,10 +9,13 @@ from pydantic import TypeAdapter
 from worker.errors import HookFailed, InvalidRequest, Refusal
 from worker.plugins.base import CallContext, Hooks, PromptContext, Rewrite
 from worker.protocol import (
+    Event,
     Input,
     JsonObject,
     Message,
+    ReasoningResponse,
     RewrittenPromptResponse,
+    TokenResponse,
     ToolCall,
     WorkRequest,
     storable,
@@ -30,12 +33,12 @@ async def before_prompt(
     hooks: Hooks, journal: Journal, render: Callable[[str | list[Message]], Awaitable[str]]
 ) -> str | list[Message]:
     """The job's input after all hooks. What an earlier worker logged is not decided again."""
-    request = journal.job.request
+    request, logged = journal.job.request, journal.state.rewrite
     pending = list(hooks.before_prompt) if journal.state.attempt is None else []
     names = [hook.name for hook in pending]
-    if journal.rewrite is not None and journal.rewrite.hook in names:
-        pending = pending[names.index(journal.rewrite.hook) + 1 :]
-    input = request.input if journal.rewrite is None else journal.rewrite.input
+    if logged is not None and logged.hook in names:
+        pending = pending[names.index(logged.hook) + 1 :]
+    input = request.input if logged is None else logged.input
     for hook in pending:
         async with _guarded(hook.name, InvalidRequest):  # as from `render`
             # A hook gets a copy, and an edit in place is logged like any other rewrite.
@@ -52,26 +55,33 @@ async def before_prompt(
 
 
 async def before_call(hooks: Hooks, call: ToolCall, context: CallContext) -> ToolCall:
+    """The call, with the arguments that the hooks give it. Raises `Refusal`."""
     for hook in hooks.before_call:
         async with _guarded(hook.name):
             if (arguments := await hook.before_call(call, context)) is not None:
-                call = ToolCall(id=call.id, name=call.name, arguments=arguments)
+                call = ToolCall(**dict(call, arguments=arguments))
     return call
 
 
 async def after_call(hooks: Hooks, call: ToolCall, result: str, context: CallContext) -> str:
+    """The result, as the hooks want the model to read it. Raises `Refusal`."""
     for hook in hooks.after_call:
         async with _guarded(hook.name):
             result = _replaced(result, await hook.after_call(call, result, context))
     return result
 
 
-async def on_text(hooks: Hooks, text: str, request: WorkRequest) -> str:
+async def on_text(hooks: Hooks, event: Event, request: WorkRequest) -> None:
+    """Put the hooks' text in place of the text that a token or reasoning event shows."""
+    if not isinstance(event, TokenResponse | ReasoningResponse):
+        return
+    original = event.text
     for hook in hooks.on_text:
-        if text:
+        if event.text:
             async with _guarded(hook.name):
-                text = _replaced(text, await hook.on_text(text, request))
-    return text
+                event.text = _replaced(event.text, await hook.on_text(event.text, request))
+    if isinstance(event, TokenResponse) and event.generated and event.raw_text is None:
+        event.raw_text = None if event.text == original else original
 
 
 def _replaced(text: str, replacement: object) -> str:
@@ -82,6 +92,7 @@ def _replaced(text: str, replacement: object) -> str:
 
 @asynccontextmanager
 async def _guarded(name: str, *shown: type[Exception]) -> AsyncIterator[None]:
+    """Turns a hook's timeout or exception into `HookFailed`. A refusal and the `shown` errors pass."""
     try:
         async with asyncio.timeout(HOOK_TIMEOUT):
             yield

@@ -6,7 +6,7 @@ from time import monotonic
 
 from loguru import logger
 
-from worker.protocol import ErrorResponse, Final
+from worker.protocol import ErrorResponse, Final, Usage
 from worker.reply.journal import Journal
 from worker.telemetry import metrics
 from worker.telemetry.traces import Attributes, span
@@ -14,9 +14,9 @@ from worker.telemetry.traces import Attributes, span
 
 @contextmanager
 def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
-    """Covers this worker's part of the reply. Yields a function to call with the final event."""
+    """Logs, counts and traces this worker's part of a reply. Call what it yields with the final event."""
     job, state = journal.job, journal.state
-    request, began, inherited = job.request, monotonic(), state.tokens
+    request, began, inherited = job.request, monotonic(), state.usage
     operation = "text_completion" if isinstance(request.input, str) else "chat"
     attributes: Attributes = {
         "gen_ai.operation.name": operation,
@@ -25,7 +25,7 @@ def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
         "gen_ai.request.max_tokens": request.parameters.sampling_parameters.max_new_tokens,
         "gen_ai.request.temperature": request.parameters.sampling_parameters.temperature,
         "gen_ai.response.id": request.id,
-        "chat_worker.inherited_tokens": inherited,
+        "chat_worker.inherited_tokens": inherited.completion_tokens,
     }
 
     def record(final: Final) -> None:
@@ -36,32 +36,40 @@ def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
             annotate({"error.type": final.code})
         else:
             logger.debug("Ended by {} after {} tokens", final.finish_reason, state.tokens)
+            if final.prompt_changed:
+                logger.warning("Another worker began this reply under a different prompt")
             metrics.REPLIES.labels(final.finish_reason).inc()
             annotate({"gen_ai.response.finish_reasons": [final.finish_reason]})
+        usage = final.usage
         annotate(
-            {"gen_ai.usage.input_tokens": state.prompt_tokens, "gen_ai.usage.output_tokens": state.tokens}
+            {
+                "gen_ai.usage.input_tokens": usage.prompt_tokens,
+                "gen_ai.usage.output_tokens": usage.completion_tokens,
+            }
         )
 
     with logger.contextualize(reply_id=request.id), metrics.RUNNING.track_inprogress():
         try:
             with span(f"{operation} {model}", attributes, kind="consumer", parent=request.trace) as annotate:
                 if job.history:
-                    logger.info("Taken over after {} tokens", inherited)
+                    logger.info("Taken over after {} tokens", inherited.completion_tokens)
                     metrics.TAKEOVERS.inc()
                 else:
-                    # In here, so that it starts no trace of its own for a caller that has none.
+                    # Inside the reply's span, or a job without a caller's trace would get two traces.
                     with span("wait in queue", parent=request.trace, began_ago=job.waited):
                         metrics.QUEUE_WAIT.observe(job.waited)
                 yield record
         finally:
-            _count_tokens(journal, began, made=max(state.tokens - inherited, 0))
+            _count_tokens(journal, began, inherited)
 
 
-def _count_tokens(journal: Journal, began: float, made: int) -> None:
+def _count_tokens(journal: Journal, began: float, inherited: Usage) -> None:
+    """Count what this worker added to the reply's usage, and how fast it came."""
+    usage = journal.state.usage
+    made = max(usage.completion_tokens - inherited.completion_tokens, 0)
     metrics.GENERATED_TOKENS.inc(made)
-    if not journal.job.history:
-        metrics.PROMPT_TOKENS.inc(journal.state.prompt_tokens or 0)
+    metrics.PROMPT_TOKENS.inc(max((usage.prompt_tokens or 0) - (inherited.prompt_tokens or 0), 0))
     if journal.first_token_at is not None:
         metrics.FIRST_TOKEN.observe(journal.first_token_at - began)
-        if made > 1 and not journal.rounds:
+        if made > 1 and not journal.state.calls:
             metrics.BETWEEN_TOKENS.observe((monotonic() - journal.first_token_at) / (made - 1))

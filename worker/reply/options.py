@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 from worker.errors import UnsupportedOption
 from worker.interface import GenerateStreamParameters
-from worker.protocol import STRICT_OPTIONS, WorkRequest
+from worker.protocol import STRICT_OPTIONS, Trait, WorkRequest, fields_with
 
 _DEFAULTS = GenerateStreamParameters()
-_ALWAYS_HONOURED = {"max_new_tokens", "do_sample", "stop", "details", "plugins"}
+_UNIVERSAL = fields_with(Trait.UNIVERSAL, GenerateStreamParameters)
 
 
 def negotiate(request: WorkRequest, supported: Collection[str]) -> tuple[GenerateStreamParameters, list[str]]:
@@ -17,10 +17,11 @@ def negotiate(request: WorkRequest, supported: Collection[str]) -> tuple[Generat
     lacking = [
         name
         for name, value in parameters
-        if name not in supported and name not in _ALWAYS_HONOURED and value != getattr(_DEFAULTS, name)
+        if name not in supported and name not in _UNIVERSAL and value != getattr(_DEFAULTS, name)
     ]
     if refused := [name for name in lacking if name in STRICT_OPTIONS]:
-        raise UnsupportedOption(f"{', '.join(refused)}: this model's backend cannot honour that.")
+        reason = "this model's backend cannot honour that"
+        raise UnsupportedOption.from_problems([(name, reason) for name in refused])
     changes = {name: getattr(_DEFAULTS, name) for name in lacking}
     if parameters.do_sample and parameters.seed is None and "seed" in supported:
         changes["seed"] = _seed_of(request.id)
@@ -28,5 +29,5 @@ def negotiate(request: WorkRequest, supported: Collection[str]) -> tuple[Generat
 
 
 def _seed_of(request_id: str) -> int:
-    """The same on every worker, and within the 31 bits that every server and JSON parser keeps."""
+    """A seed that every worker arrives at, within the 31 bits that every server and JSON parser keeps."""
     return int.from_bytes(hashlib.sha256(request_id.encode()).digest()[:4]) >> 1

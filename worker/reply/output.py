@@ -4,7 +4,7 @@ It depends on nothing but the tokens, so a worker that feeds it a log ends up wh
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from worker.interface import Token
 from worker.prompting.formats.responses import ResponseReader
@@ -17,15 +17,20 @@ _UP_TO_LAST_SPACE = re.compile(r".*\s|.*", re.DOTALL)
 
 
 class OutputParser:
-    """With `by_sentence` it lets text go in whole sentences, for hooks that need to see some context."""
+    """Splits a pass's tokens into answer, reasoning and calls, and ends the answer at a stop sequence.
 
-    def __init__(self, stops: Sequence[str], reader: ResponseReader | None, *, by_sentence: bool) -> None:
+    With `by_sentence` it lets text go in whole sentences, for hooks that need to see some context.
+    """
+
+    def __init__(
+        self, stops: Sequence[str], new_reader: Callable[[], ResponseReader] | None, *, by_sentence: bool
+    ) -> None:
         self.stopped = False
         """A stop sequence has ended the pass."""
         self.ended = False
         """No further token is wanted."""
         self._stops = StopMatcher(stops) if stops else None
-        self._reader = reader
+        self._reader = new_reader() if new_reader else None
         self._sentences = (_Sentences(), _Sentences()) if by_sentence else None
 
     @property
@@ -52,7 +57,7 @@ class OutputParser:
         return answer, reasoning
 
     def finish(self) -> tuple[str, str]:
-        """Whatever was held back."""
+        """The answer and the reasoning that were held back, once no more tokens will come."""
         answer, reasoning = self._reader.finish() if self._reader else ("", "")
         if self._stops is not None:
             answer = self._stops.feed(answer) + self._stops.flush()
@@ -63,6 +68,8 @@ class OutputParser:
 
 
 class _Sentences:
+    """Holds text back until its sentence is whole."""
+
     def __init__(self) -> None:
         self._held = ""
 
@@ -71,6 +78,8 @@ class _Sentences:
         whole = _UP_TO_LAST_SENTENCE_END.match(text)
         if whole is None and len(text) > MAX_SENTENCE_CHARS:
             whole = _UP_TO_LAST_SPACE.match(text)
-        end = len(text) if last else whole.end() if whole else 0
+        end = whole.end() if whole else 0
+        if last:
+            end = len(text)
         self._held = text[end:]
         return text[:end]

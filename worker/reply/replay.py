@@ -12,20 +12,23 @@ class Diverged(Exception):
 
 
 class Replay:
-    """Texts are compared, not tokens, since a server need not split a text the same way twice."""
+    """Passes over the tokens that repeat the log, and raises `Diverged` at one that contradicts it.
+
+    Texts are compared, not tokens, since a server need not split a text the same way twice. Once the answer
+    has begun, only the answer is compared: a model that thinks differently can still say the same.
+    """
 
     def __init__(self, logged: Sequence[Token]) -> None:
         self.seen: list[Token] = []
-        self._expected = {
-            reasoning: "".join(t.text for t in logged if t.reasoning == reasoning and not t.special)
-            for reasoning in (False, True)
-        }
+        answer = "".join(token.text for token in logged if not (token.reasoning or token.special))
+        self._is_thinking = not answer
+        self._expected = answer or "".join(token.text for token in logged if not token.special)
         self._blanks = sum(1 for _ in takewhile(_is_blank, reversed(logged)))
 
     @property
     def is_behind(self) -> bool:
         """Some logged text has not come again yet."""
-        return any(self._expected.values())
+        return bool(self._expected)
 
     def absorb(self, token: Token) -> Token | None:
         """What the token adds to the log. Once that is not `None`, the replay is over."""
@@ -35,25 +38,17 @@ class Replay:
                 self._blanks -= 1
                 return None
             return token
-        if token.special:
+        if _is_blank(token) or (token.reasoning and not self._is_thinking):
             return None
-        expected = self._expected[token.reasoning]
+        if token.reasoning != self._is_thinking:
+            raise Diverged
+        expected, self._expected = self._expected, self._expected[len(token.text) :]
         if expected.startswith(token.text):
-            self._expected[token.reasoning] = expected[len(token.text) :]
             return None
-        if token.text.startswith(expected) and not self._expected[not token.reasoning]:
-            self._expected[token.reasoning] = ""
+        if token.text.startswith(expected):
             return replace(token, text=token.text[len(expected) :], id=-1)
         raise Diverged
 
 
 def _is_blank(token: Token) -> bool:
     return token.special or not token.text
-
-
-def without_half_made_character(tokens: Sequence[Token]) -> Sequence[Token]:
-    """Those tokens have no text yet, so a backend that continues from text has to make them again."""
-    end = len(tokens)
-    while end and not tokens[end - 1].text:
-        end -= 1
-    return tokens[:end]

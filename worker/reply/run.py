@@ -1,11 +1,9 @@
-"""One job in, its events out."""
+"""Takes one job from its request to its final event: passes of the model, with rounds of calls between."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from worker.backends.base import Backend
 from worker.coordinators.base import Interruption, Job
 from worker.errors import (
     ChatWorkerError,
@@ -18,16 +16,19 @@ from worker.errors import (
     UnknownTool,
     UnsupportedOption,
 )
-from worker.interface import Capabilities, GenerateStreamParameters, GenerateStreamRequest
+from worker.interface import GenerateStreamParameters, GenerateStreamRequest
 from worker.plugins.base import Hooks, SelectedTools, Toolbox
 from worker.prompting.builder import Prompt, PromptRequest, can_force_call
 from worker.prompting.prompter import Prompter
-from worker.protocol import AttemptStarted, Final, GeneratedTextResponse, Message, ToolCall
+from worker.protocol import AttemptStarted, Final, GeneratedTextResponse, Message, media_in
 from worker.reply import hooks
 from worker.reply.generation import Generation, Timeouts
 from worker.reply.journal import Journal
+from worker.reply.monitor import BackendMonitor
 from worker.reply.observer import observe
 from worker.reply.options import negotiate
+from worker.reply.output import OutputParser
+from worker.reply.recorder import PassPlan
 from worker.reply.tools.round import ToolRound
 from worker.reply.tools.toolset import Toolset
 from worker.telemetry.logs import log_exception
@@ -40,32 +41,36 @@ _NO_MORE_CALLS = "\n\nNo more tools can be used. Answer now."
 class ReplyServices:
     """What all of a worker's replies share."""
 
-    backend: Backend
+    monitor: BackendMonitor
     prompter: Prompter
     model: str = ""
-    """Its name in traces."""
+    """The served name, for traces."""
     toolbox: Toolbox | None = None
     hooks: Hooks = field(default_factory=Hooks)
     timeouts: Timeouts = field(default_factory=Timeouts)
 
 
 class ReplyRun:
-    """`on_trouble` is called whenever the backend fails in a way that may pass."""
+    """This worker's part of one reply, which starts from whatever the job's log holds."""
 
-    def __init__(
-        self,
-        services: ReplyServices,
-        capabilities: Capabilities,
-        job: Job,
-        on_trouble: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, services: ReplyServices, job: Job) -> None:
         self._services = services
-        self._capabilities = capabilities
+        self._capabilities = services.monitor.capabilities
         self._job = job
-        self._on_trouble = on_trouble
         self._journal = Journal(job)
+        self._state = self._journal.state
+        self._generation = Generation(self._journal, services.monitor, services.hooks, services.timeouts)
         self._calling = asyncio.Lock()
-        self._announced = False
+
+    @property
+    def is_retrying(self) -> bool:
+        """Whether it is waiting to ask its backend again."""
+        return self._generation.is_retrying
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether it is running tools."""
+        return self._calling.locked()
 
     async def run(self) -> None:
         """End the job in exactly one final event, unless it is lost. Raises only `FatalError`."""
@@ -80,11 +85,9 @@ class ReplyRun:
             await self._job.release()
 
     async def _outcome(self) -> Final | None:
-        state = self._journal.state
-        answer, interruption = (
-            asyncio.create_task(self._answer()),
-            asyncio.create_task(self._job.interrupted()),
-        )
+        """The final event, or `None` if the job is no longer this worker's."""
+        answer = asyncio.create_task(self._answer())
+        interruption = asyncio.create_task(self._job.interrupted())
         try:
             await asyncio.wait([answer, interruption], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -101,54 +104,65 @@ class ReplyRun:
         except FatalError:
             raise  # No final event, so that another worker can finish the reply.
         except ChatWorkerError as error:
-            return state.failure(error)
+            return self._state.failure(error)
         except BaseException as error:  # A panic in a Rust extension is no `Exception`.
             log_exception("The reply failed", error)
-            return state.failure(ChatWorkerError())
+            return self._state.failure(ChatWorkerError())
 
     def _final_after(self, interruption: Interruption) -> Final | None:
-        if interruption is Interruption.CANCELLED:
-            return self._journal.state.success("cancelled")
-        return (
-            self._journal.state.failure(DeadlineExceeded()) if interruption is Interruption.EXPIRED else None
-        )
+        if interruption is Interruption.EXPIRED:
+            return self._state.failure(DeadlineExceeded())
+        return self._state.success("cancelled") if interruption is Interruption.CANCELLED else None
 
     async def _answer(self) -> GeneratedTextResponse:
-        services, journal, request = self._services, self._journal, self._job.request
-        writes_prompt = isinstance(request.input, str) or self._capabilities.input != "messages"
+        services, request, capabilities = self._services, self._job.request, self._capabilities
+        writes_prompt = isinstance(request.input, str) or capabilities.input != "messages"
         truncates = writes_prompt and services.prompter.can_count
-        supported = {*self._capabilities.options, *(["truncate"] if truncates else [])}
+        supported = capabilities.options | {"truncate"} if truncates else capabilities.options
         parameters, dropped = negotiate(request, supported)
+        if truncates:
+            parameters = parameters.model_copy(update={"truncate": None})
         toolset, dropped_tools = await self._toolset()
-        input = await hooks.before_prompt(services.hooks, journal, services.prompter.render)
+        input = await hooks.before_prompt(services.hooks, self._journal, services.prompter.render)
+        if lacking := media_in(input) - capabilities.media:
+            raise UnsupportedOption(f"this model's backend takes no {min(lacking)}", field="input")
         attempt = AttemptStarted(
             request_id=request.id,
-            fingerprint=self._capabilities.fingerprint,
+            fingerprint=capabilities.fingerprint,
             seed=parameters.seed,
             dropped_options=(*dropped, *dropped_tools),
         )
-        if truncates:
-            parameters = parameters.model_copy(update={"truncate": None})
+        while (final := await self._after_pass(toolset, parameters.max_new_tokens)) is None:
+            await self._make_pass(self._next_prompt(input, toolset), parameters, toolset, attempt)
+        return final
 
-        while True:
-            if (ending := journal.ending) is not None:
-                if ending.finish_reason != "tool_calls":
-                    was_told_to_answer = journal.rounds and not toolset.offered(journal.rounds)
-                    if (
-                        was_told_to_answer
-                        and ending.finish_reason == "eos_token"
-                        and not journal.last_turn_spoke
-                    ):
-                        raise NoAnswer
-                    return journal.state.success(ending.finish_reason or "eos_token")
-                if for_caller := await self._call_tools(toolset):
-                    return journal.state.success("tool_calls", for_caller)
-                if journal.state.tokens - journal.open_tokens >= parameters.max_new_tokens:
-                    return journal.state.success("length")
-            await self._make_pass(self._question(input, toolset), parameters, toolset, attempt)
+    @property
+    def _rounds(self) -> int:
+        """How many passes have ended in calls."""
+        return sum(bool(ending.calls) for ending in self._state.endings)
+
+    async def _after_pass(self, toolset: Toolset, budget: int) -> GeneratedTextResponse | None:
+        """Act on how the last pass ended. Returns the final event, or `None` if a pass has to follow."""
+        state = self._state
+        if not state.endings:
+            return None
+        ending = state.endings[-1]
+        if ending.finish_reason != "tool_calls":
+            was_told_to_answer = self._rounds and not toolset.offered(self._rounds)
+            is_silent = not state.turns()[-1].content.strip()
+            if was_told_to_answer and is_silent and ending.finish_reason == "eos_token":
+                raise NoAnswer
+            return state.success(ending.finish_reason or "eos_token")
+        async with self._calling:
+            calls = await ToolRound(self._journal, toolset, self._services.hooks).run(
+                ending.calls, self._rounds - 1
+            )
+        if calls:
+            return state.success("tool_calls", calls)
+        return state.success("length") if state.settled_tokens >= budget else None
 
     async def _toolset(self) -> tuple[Toolset, list[str]]:
-        """The tools, and the names of the options that ask for some in vain."""
+        """The reply's tools, and the names of the options that ask for some in vain."""
         request, toolbox = self._job.request, self._services.toolbox
         plugins, is_raw = request.parameters.plugins, isinstance(request.input, str)
         wanted = [plugin for plugin in plugins if isinstance(plugin, str) or plugin.enabled]
@@ -157,13 +171,13 @@ class ReplyRun:
             if toolbox is not None:
                 selection = await toolbox.select(request)
             elif any(isinstance(plugin, str) for plugin in wanted):
-                raise UnknownTool("plugins: this worker has no tools")
+                raise UnknownTool("this worker has no tools", field="plugins")
         if selection.tools or request.parameters.tools:
-            toolset = await asyncio.to_thread(Toolset, request, selection.tools)
+            toolset = await asyncio.to_thread(Toolset, request, selection.tools, self._job.birth)
         else:
             toolset = Toolset(request, {})
         if request.parameters.grammar and toolset.offered(0) and "tools" not in self._capabilities.options:
-            raise UnsupportedOption("grammar: this model's backend cannot combine one with tools.")
+            raise UnsupportedOption("this model's backend cannot combine one with tools.", field="grammar")
         in_vain = {
             "plugins": selection.incomplete,
             "tools": is_raw and request.parameters.tools,
@@ -172,64 +186,53 @@ class ReplyRun:
         }
         return toolset, [name for name, dropped in in_vain.items() if dropped]
 
-    async def _call_tools(self, toolset: Toolset) -> list[ToolCall]:
-        assert self._journal.ending is not None
-        async with self._calling:
-            return await ToolRound(self._journal, toolset, self._services.hooks).run(
-                self._journal.ending.calls
-            )
-
-    def _question(self, input: str | list[Message], toolset: Toolset) -> PromptRequest:
-        journal = self._journal
-        tools = toolset.offered(journal.rounds)
-        if steps := journal.state.steps:
-            if not tools:
-                steps[-1] = steps[-1].model_copy(update={"content": steps[-1].content + _NO_MORE_CALLS})
-            input = input if isinstance(input, str) else [*input, *steps]
-        owes_call = journal.ending is not None and not journal.ending.calls
+    def _next_prompt(self, input: str | list[Message], toolset: Toolset) -> PromptRequest:
+        tools, endings = toolset.offered(self._rounds), self._state.endings
+        *steps, _ = self._state.turns()
+        if steps and not tools:
+            steps[-1] = steps[-1].map_text(lambda result: result + _NO_MORE_CALLS)
+        owes_call = bool(endings) and not endings[-1].calls
         return PromptRequest(
-            input=input,
+            input=input if isinstance(input, str) else [*input, *steps],
             parameters=self._job.request.parameters,
             tools=tools,
-            must_call=owes_call or toolset.demands_call(journal.rounds),
+            must_call=owes_call or toolset.demands_call(self._rounds),
         )
 
     async def _make_pass(
         self,
-        question: PromptRequest,
+        wanted: PromptRequest,
         parameters: GenerateStreamParameters,
         toolset: Toolset,
         attempt: AttemptStarted,
     ) -> None:
+        """Run one pass. If the backend refuses its prompt or its grammar, ask again for less."""
         capabilities = self._capabilities
         while True:
             prompt = None
             try:
-                prompt = await self._services.prompter.build(question, capabilities)
-                if not self._announced:
-                    self._announced = True
-                    await self._journal.send(replace(attempt, prompt_tokens=prompt.tokens))
-                # A broken call is made again under a grammar, where there is one to be had.
-                can_mend = "grammar" in capabilities.options and not (
-                    question.must_call or prompt.server_tools
+                prompt = await self._services.prompter.build(wanted, capabilities)
+                await self._journal.send(
+                    replace(attempt, prompt_tokens=prompt.tokens, prompt_digest=prompt.digest)
                 )
-                generation = Generation(
-                    self._journal,
-                    self._services.backend,
-                    capabilities,
-                    self._request(question, prompt, parameters),
-                    prompt,
-                    hooks=self._services.hooks,
-                    vet=partial(toolset.vet, rounds=self._journal.rounds, sound_only=can_mend),
-                    timeouts=self._services.timeouts,
-                    on_trouble=self._on_trouble,
+                can_remake = "grammar" in capabilities.options and not (
+                    wanted.must_call or prompt.server_tools
+                )
+                stops, by_sentence = wanted.parameters.stop, bool(self._services.hooks.on_text)
+                plan = PassPlan(
+                    reply_id=self._state.id,
+                    request=self._request(wanted, prompt, parameters),
+                    capabilities=capabilities,
+                    new_parser=partial(OutputParser, stops, prompt.new_reader, by_sentence=by_sentence),
+                    accept_calls=partial(toolset.accept, rounds=self._rounds, can_remake=can_remake),
+                    prompt_is_counted=prompt.is_counted,
                 )
                 with span("generate", kind="client"):
-                    return await generation.run()
+                    return await self._generation.run(plan)
             except ContextOverflow:
-                if (shorter := question.halved()) is None:
+                if (shorter := wanted.halved()) is None:
                     raise
-                question = shorter
+                wanted = shorter
             except InvalidRequest:
                 if prompt is None or prompt.grammar is None:
                     raise
@@ -237,13 +240,11 @@ class ReplyRun:
                 capabilities = replace(capabilities, options=capabilities.options - {"grammar"})
 
     def _request(
-        self, question: PromptRequest, prompt: Prompt, parameters: GenerateStreamParameters
+        self, wanted: PromptRequest, prompt: Prompt, parameters: GenerateStreamParameters
     ) -> GenerateStreamRequest:
-        spent = self._journal.state.tokens - self._journal.open_tokens
-        changes: dict[str, object] = {
-            "max_new_tokens": int(min(parameters.max_new_tokens - spent, prompt.room))
-        }
-        if question.tools or prompt.new_reader is not None:
+        budget = min(parameters.max_new_tokens - self._state.settled_tokens, prompt.room)
+        changes: dict[str, object] = {"max_new_tokens": int(budget)}
+        if wanted.tools or prompt.new_reader is not None:
             changes["stop"] = []  # A server would match them inside a call, or inside reasoning.
         if prompt.grammar is not None:
             changes |= {"grammar": prompt.grammar, "ignore_eos": False}
@@ -252,8 +253,8 @@ class ReplyRun:
             parameters=parameters.model_copy(update=changes),
             conversation=_opening(self._job.request.input),
             tools=prompt.server_tools,
-            tool_choice=question.parameters.tool_choice if question.must_call else "auto",
-            parallel_tool_calls=question.parameters.parallel_tool_calls,
+            tool_choice=wanted.parameters.tool_choice if wanted.must_call else "auto",
+            parallel_tool_calls=wanted.parameters.parallel_tool_calls,
         )
 
 

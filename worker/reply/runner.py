@@ -1,30 +1,28 @@
 """Keeps a worker's slots full while its backend is up, and winds down without losing a reply."""
 
 import asyncio
-from contextlib import suppress
 from typing import NoReturn
 
 from loguru import logger
 
 from worker._util.background import Background
 from worker.coordinators.base import Coordinator
-from worker.errors import BackendError, ConfigError
-from worker.interface import Capabilities
 from worker.reply.run import ReplyRun, ReplyServices
 from worker.telemetry import metrics
 
 GRACE_PERIOD = 3.0
 PROBE_INTERVAL = 1.0
-PROBE_TIMEOUT = 15.0
-_MIN_PROBE_INTERVAL_SECONDS = 0.05
+MAX_FAILED_PROBES = 3
+"""Replies that still stream stay until so many probes in a row have failed. One may only mean load."""
 
 
 class Runner:
+    """A worker's main loop: claims jobs while it has free slots, and runs a reply for each."""
+
     def __init__(
         self,
         coordinator: Coordinator,
         services: ReplyServices,
-        capabilities: Capabilities,
         *,
         concurrency: int,
         drain_timeout: float,
@@ -32,27 +30,27 @@ class Runner:
     ) -> None:
         self._coordinator = coordinator
         self._services = services
-        self._capabilities = capabilities
+        self._monitor = services.monitor
+        self._monitor.on_probe = self._follow_backend
         self._drain_timeout = drain_timeout
         self._grace = min(grace, drain_timeout)
         self._slots = asyncio.Semaphore(concurrency)
         self._concurrency = concurrency
         self._replies: set[ReplyRun] = set()
-        self._backend_is_up = True
+        self._failed_probes = 0
         self._draining = False
-        self._probe_wanted = asyncio.Event()
         self._over = asyncio.Event()
         self._background = Background(on_failure=self._over.set)
 
     @property
     def is_ready(self) -> bool:
         """Whether it takes jobs, once it has a free slot."""
-        return self._coordinator.connected and self._backend_is_up and not self._draining
+        return self._coordinator.connected and self._monitor.is_up and not self._draining
 
     async def run(self) -> None:
         """Serve until drained. Raises `ConfigError` or `FatalError` when the worker has to exit."""
         metrics.SLOTS.set(self._concurrency)
-        metrics.BACKEND_UP.set_function(lambda: self._backend_is_up)
+        metrics.BACKEND_UP.set_function(lambda: self._monitor.is_up)
         metrics.CONNECTED.set_function(lambda: self._coordinator.connected)
         self._background.start(self._serve())
         self._background.start(self._keep_probing())
@@ -78,7 +76,7 @@ class Runner:
             await self._slots.acquire()
             if (job := await self._coordinator.claim()) is None:
                 break
-            reply = ReplyRun(self._services, self._capabilities, job, self._probe_wanted.set)
+            reply = ReplyRun(self._services, job)
             self._replies.add(reply)
             self._background.start(self._run_reply(reply))
         if not self._draining:  # The coordinator was told to stop.
@@ -102,24 +100,16 @@ class Runner:
 
     async def _keep_probing(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_MIN_PROBE_INTERVAL_SECONDS)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(PROBE_INTERVAL):
-                    await self._probe_wanted.wait()
-            self._probe_wanted.clear()
-            await self._probe()
+            await asyncio.sleep(PROBE_INTERVAL)
+            await self._monitor.probe()
+            self._failed_probes = 0 if self._monitor.is_up else self._failed_probes + 1
 
-    async def _probe(self) -> None:
-        try:
-            async with asyncio.timeout(PROBE_TIMEOUT):
-                self._capabilities = await self._services.backend.ready()
-        except (BackendError, ConfigError, TimeoutError) as error:
-            if self._backend_is_up:
-                logger.warning("{} Taking no jobs until it is back.", str(error) or "The backend is silent.")
-            self._backend_is_up = False
-            self._coordinator.pause()
-        else:
-            if not self._backend_is_up:
-                logger.info("The backend is back")
-            self._backend_is_up = True
+    def _follow_backend(self) -> None:
+        """Take jobs only while the backend is up. While it is down, move replies to a peer that is ready."""
+        if self._monitor.is_up:
             self._coordinator.resume()
+            return
+        self._coordinator.pause()
+        for reply in self._replies if self._coordinator.peer_is_ready else ():
+            if reply.is_retrying or (self._failed_probes >= MAX_FAILED_PROBES and not reply.is_calling):
+                self._background.start(reply.hand_over())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class StopMatcher:
-    """The stop that is completed first ends the text, however the text is split."""
+    """Cuts a text at the first stop sequence to be completed, however the text is split into pieces."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
@@ -33,7 +33,7 @@ class StopMatcher:
         return text[:safe]
 
     def feed_special(self, spelling: str) -> None:
-        """A special token is never shown, so a stop that begins with one has to match at once."""
+        """Stop if a stop sequence begins with this special token. It is never shown, so it cannot be held."""
         if spelling and self._begins_stop(spelling, 0):
             self.stopped = True
 

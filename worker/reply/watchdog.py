@@ -9,6 +9,8 @@ from worker.errors import BackendTimeout
 
 
 class Watchdog:
+    """Times the waits of one stream: `first_token` seconds until it `has_begun`, and `stall` after that."""
+
     def __init__(self, first_token: float, stall: float) -> None:
         self.waiting_since: float | None = monotonic()
         """Set it to `None` while busy with anything but the backend."""

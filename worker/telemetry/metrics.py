@@ -53,7 +53,7 @@ BETWEEN_TOKENS = _histogram(
 
 REPLIES = _counter("replies", "Replies that ended here without an error.", "finish_reason")
 ERRORS = _counter("errors", "Replies that ended here in an error.", "code")
-PROMPT_TOKENS = _counter("prompt_tokens", "Tokens in the prompts of new jobs.")
+PROMPT_TOKENS = _counter("prompt_tokens", "Tokens in the prompts of the passes that began here.")
 GENERATED_TOKENS = _counter("generated_tokens", "Tokens made here, counted when their reply leaves.")
 TAKEOVERS = _counter("takeovers", "Replies continued from another worker's log.")
 RETRIES = _counter("backend_retries", "Attempts that failed and were made again.", "code")

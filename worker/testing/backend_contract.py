@@ -18,34 +18,9 @@ import pytest
 from worker.backends.base import Backend
 from worker.errors import InvalidRequest
 from worker.interface import GenerateStreamParameters, GenerateStreamRequest, StreamDetails, Token
-from worker.protocol import Message, ScoredToken
+from worker.protocol import OPTIONS, Message, ScoredToken
 
-_SCHEMA = {
-    "type": "object",
-    "properties": {"n": {"type": "integer"}},
-    "required": ["n"],
-    "additionalProperties": False,
-}
-_EXAMPLES: dict[str, Any] = {
-    "temperature": 0.7,
-    "top_k": 20,
-    "top_p": 0.9,
-    "typical_p": 0.9,
-    "min_p": 0.05,
-    "repetition_penalty": 1.1,
-    "frequency_penalty": 0.5,
-    "presence_penalty": 0.5,
-    "logit_bias": {5: -1.0},
-    "seed": 2**64 - 1,
-    "logprobs": True,
-    "top_n_tokens": 2,
-    "prompt_logprobs": True,
-    "grammar": {"type": "json", "value": _SCHEMA},
-    "watermark": True,
-    "ignore_eos": True,
-    "truncate": 64,
-    "extra": {},
-}
+_EXAMPLES: dict[str, Any] = {name: it.example for name, it in OPTIONS.items() if it.example is not None}
 
 
 @dataclass

@@ -28,6 +28,7 @@ from worker.protocol import (
     UncheckedCall,
     WorkRequest,
 )
+from worker.reply.monitor import BackendMonitor
 from worker.reply.run import ReplyRun, ReplyServices
 
 Output = str | UncheckedCall | Sequence[str | UncheckedCall]
@@ -114,12 +115,13 @@ async def run_reply(
             WorkRequest.model_validate({"id": "test", "input": chat, "parameters": parameters, **request})
         )
         prompter = stack.enter_context(closing(Prompter(ChatTemplate(None, "chatml"))))
-        services = ReplyServices(backend=backend, prompter=prompter, toolbox=toolbox, hooks=toolbox.hooks)
-        await ReplyRun(services, await backend.ready(), job).run()
+        monitor = BackendMonitor(backend, await backend.ready())
+        services = ReplyServices(monitor=monitor, prompter=prompter, toolbox=toolbox, hooks=toolbox.hooks)
+        await ReplyRun(services, job).run()
 
     final = job.events[-1]
     if isinstance(final, ErrorResponse):
-        raise ReplyFailed(final.error, code=final.code, retryable=final.retryable)
+        raise ReplyFailed(final.error, code=final.code, retryable=final.retryable, field=final.field)
     assert isinstance(final, GeneratedTextResponse)
     return Transcript(final, job.events, [_chat_of(request) for request in backend.requests])
 

@@ -14,13 +14,13 @@ from worker import ToolError
 from worker.plugins.openapi.documents import parse
 from worker.plugins.openapi.operations import MAX_SCHEMA_SIZE, OperationReader, Rules
 from worker.plugins.openapi.requests import build_request
-from worker.plugins.openapi.schemas import MissingDocument, Node, References
+from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode
 
 BASE = URL("https://a.test/docs/api.json")
 
 
 def read(document, *, effort=200_000, **rules):
-    node = Node(document, BASE)
+    node = SchemaNode(document, BASE)
     reader = OperationReader(node, References({BASE: node}, effort), Rules(**rules))
     return list(reader.operations()), reader.skipped
 

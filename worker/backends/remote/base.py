@@ -152,7 +152,7 @@ class RemoteBackend(Backend):
             for key in (name, *arguments):
                 folded = key.casefold()  # Servers written in Go match JSON keys in any case.
                 if unlisted or folded in self.reserved or folded in self.operator_only:
-                    raise InvalidRequest(f"extra: a job cannot set {key[:64]!r}")
+                    raise InvalidRequest(f"a job cannot set {key[:64]!r}", field="extra")
         return self._options.extra | request.parameters.extra
 
     async def _expect_events(self, response: Response) -> None:

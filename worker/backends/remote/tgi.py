@@ -179,7 +179,7 @@ class TgiBackend(TgiProtocol):
                 prefill
             ):
                 return _scored_tokens(prefill)
-        raise UnsupportedOption("prompt_logprobs: the model server did not score the prompt")
+        raise UnsupportedOption("the model server did not score the prompt", field="prompt_logprobs")
 
 
 def _token(fields: object) -> Token:

@@ -219,6 +219,7 @@ class OasstJob:
 
     history: Sequence[Event] = ()
     waited = 0.0
+    birth = ""
     can_reset = False
 
     def __init__(self, request: WorkRequest, connection: Connection) -> None:

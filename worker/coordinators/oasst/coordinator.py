@@ -12,7 +12,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from worker._util.backoff import jittered_delays
-from worker.coordinators.base import Job
+from worker.coordinators.base import Coordinator, Job
 from worker.coordinators.oasst import frames
 from worker.coordinators.oasst.connection import Connection, Ending, Timing
 from worker.coordinators.oasst.hardware import Monitor
@@ -44,7 +44,7 @@ class _Connect(connect):
         return exc
 
 
-class OasstCoordinator:
+class OasstCoordinator(Coordinator):
     """It connects at the first `claim`, since the server sends work from that moment on.
 
     Keep claiming while it is paused or draining: work that cannot be handed back must be served.

@@ -81,7 +81,7 @@ def _chat(work: _Work) -> list[dict[str, str]]:
         if message.content is not None  # A reply that never finished.
     ]
     if not chat:
-        raise InvalidRequest("thread.messages: there is no message to answer")
+        raise InvalidRequest("there is no message to answer", field="thread.messages")
     system = _system_text(work.parameters)
     return [{"role": "system", "content": system}, *chat] if system else chat
 

@@ -310,6 +310,7 @@ class RedisCoordinator(Coordinator):
         jobs_wait, peer_is_ready, members = await self._servers.run(
             scripts.HEARTBEAT, self._queue, arguments, timeout=self._lease / 2
         )
+        self.peer_is_ready = bool(peer_is_ready)
         held = {member[:ATTEMPT_ID_LENGTH].decode(): member[ATTEMPT_ID_LENGTH:] for member in members}
         for attempt in held.keys() - self._leases.keys():
             # The answer to a claim never arrived, or a failover undid a finish.
@@ -318,8 +319,6 @@ class RedisCoordinator(Coordinator):
         for lease in [lease for lease in self._leases.values() if lease.is_open]:
             if lease.attempt not in held:
                 self._close(lease, Interruption.LOST)
-            elif peer_is_ready and self._paused and not lease.running_calls:
-                self._writer.release(lease)
         if jobs_wait:
             self._changed.set()
 

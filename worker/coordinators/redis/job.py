@@ -10,8 +10,6 @@ from worker.protocol import (
     Final,
     ReasoningResponse,
     TokenResponse,
-    ToolCallResponse,
-    ToolResultResponse,
     WorkRequest,
 )
 
@@ -20,6 +18,7 @@ MAX_UNSTORED_EVENTS = 1024
 
 class RedisJob(Job):
     can_reset = True
+    birth = ""
 
     def __init__(
         self, request: WorkRequest, history: Sequence[Event], lease: Lease, writer: LogWriter
@@ -55,10 +54,6 @@ class RedisJob(Job):
         lease = self._lease
         if lease.is_open:
             lease.add(event)
-            if isinstance(event, ToolCallResponse):
-                lease.running_calls.add(event.call.id)
-            elif isinstance(event, ToolResultResponse):
-                lease.running_calls.discard(event.call_id)
             number = lease.committed = lease.length
             self._writer.schedule(lease, urgent=True)
             await lease.wait_until(lambda: lease.stored >= number)

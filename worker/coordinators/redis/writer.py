@@ -32,7 +32,6 @@ class Lease:
         self.length = 0
         # Author, kind and payload in turn. An object for each entry would bring long garbage collections.
         self._fields: list[str | bytes] = []
-        self.running_calls: set[str] = set()
         self._next_author = f"{attempt}<"
         self.stored = 0
         self.committed = 0

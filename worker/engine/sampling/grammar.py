@@ -31,7 +31,7 @@ class Matcher:
         self._matcher = LLMatcher(tokenizer, _definition(grammar), log_level=0, limits=limits)
         self._check()
         if not self._matcher.consume_tokens(reply):
-            raise InvalidRequest("generated: the reply so far does not match the grammar")
+            raise InvalidRequest("the reply so far does not match the grammar", field="generated")
         self.allowed = self._next_mask()
 
     def advance(self, token_id: int) -> None:
@@ -45,7 +45,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InvalidRequest(f"grammar: {' '.join(self._matcher.get_error().split())[:300]}")
+            raise InvalidRequest(f"{' '.join(self._matcher.get_error().split())[:300]}", field="grammar")
 
 
 class GrammarCompiler:
@@ -71,4 +71,4 @@ def _definition(grammar: Grammar) -> str:
     try:
         return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_LAYOUT)
     except ValueError as error:
-        raise InvalidRequest(f"grammar: {error}") from error
+        raise InvalidRequest(f"{error}", field="grammar") from error

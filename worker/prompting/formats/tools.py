@@ -36,7 +36,7 @@ _AFTER_RESULTS = "Now answer my question in plain words, if this is enough."
 def with_instructions(chat: Sequence[Message], text: str) -> list[Message]:
     """The chat with `text` at the end of its system prompt."""
     if chat[0].role == "system":
-        return [Message(role="system", content=f"{chat[0].content}\n\n{text}"), *chat[1:]]
+        return [chat[0].joined(text, "\n\n"), *chat[1:]]
     return [Message(role="system", content=text), *chat]
 
 
@@ -54,20 +54,19 @@ def without_tool_roles(chat: Sequence[Message], tools: Sequence[ToolDefinition])
     plain: list[Message] = []
     for message in map(_TAGS.message, chat):
         if message.role == "tool":
-            earlier = f"{plain.pop().content}\n" if plain and plain[-1].role == "user" else ""
-            plain.append(
-                Message(role="user", content=f"{earlier}{RESULT_START}\n{message.content}\n{RESULT_END}")
-            )
+            result = message.model_copy(update={"role": "user", "tool_call_id": None})
+            result = result.map_text(lambda text: f"{RESULT_START}\n{text}\n{RESULT_END}")
+            plain.append(plain.pop().joined(result, "\n") if plain and plain[-1].role == "user" else result)
         elif tools or message.content or not message.tool_calls:
             calls = [
                 f"{CALL_START}\n{_json({'name': call.name, 'arguments': call.arguments})}\n{CALL_END}"
                 for call in (message.tool_calls if tools else ())
             ]
-            plain.append(Message(role=message.role, content=message.content + "\n".join(calls)))
+            plain.append(message.model_copy(update={"tool_calls": []}).joined("\n".join(calls), ""))
     if not tools:
         return plain
     if chat[-1].role == "tool":
-        plain[-1] = Message(role="user", content=f"{plain[-1].content}\n{_AFTER_RESULTS}")
+        plain[-1] = plain[-1].joined(_AFTER_RESULTS, "\n")
     listing = "\n".join(_json(dict(_TAGS.tool(tool))) for tool in tools)
     return with_instructions(plain, _INSTRUCTIONS.format(tools=listing))
 

@@ -9,6 +9,7 @@ from worker.errors import ChatWorkerError, Refusal, ToolError
 from worker.plugins.base import CallContext, Hooks, Tool
 from worker.prompting.fitting import marked_cut
 from worker.protocol import ToolCall, ToolCallResponse, ToolResultResponse, UncheckedCall, storable
+from worker.protocol.items import CallItem
 from worker.protocol.state import UNKNOWN_OUTCOME
 from worker.reply import hooks
 from worker.reply.journal import Journal
@@ -17,48 +18,66 @@ from worker.telemetry import metrics
 from worker.telemetry.logs import log_exception
 from worker.telemetry.traces import span
 
+MAX_CALLS_AT_ONCE = 16
 MAX_RESULT_CHARS = 8000
 MAX_ERROR_CHARS = 1000
 
 
 class ToolRound:
+    """The calls that one pass of the model made, and the hooks around them."""
+
     def __init__(self, journal: Journal, toolset: Toolset, hooks: Hooks) -> None:
         self._journal = journal
         self._toolset = toolset
         self._hooks = hooks
+        self._places = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
 
-    async def run(self, written: Sequence[UncheckedCall]) -> list[ToolCall]:
-        """Log a result for each call that is ours to answer and has none. Returns the caller's calls."""
-        state = self._journal.state
-        for_caller = []
+    async def run(self, written: Sequence[UncheckedCall], rounds: int) -> list[ToolCall]:
+        """Log a result for each call that is ours to answer and has none. Returns the caller's calls.
+
+        `rounds` is how many rounds came before this one.
+        """
+        state, for_caller = self._journal.state, []
         try:
             async with asyncio.TaskGroup() as running:
                 for index, unchecked in enumerate(written):
-                    call, problem = self._toolset.check(unchecked, self._journal.rounds - 1, index)
-                    if call.id in state.results:
-                        continue
-                    if call.id in state.calls:
-                        running.create_task(self._answer(state.calls[call.id], interrupted=True))
-                    elif problem is None and call.name not in self._toolset.ours:
+                    call, problem = self._toolset.check(unchecked, rounds, index)
+                    interrupted = call.id in state.calls
+                    if not (interrupted or problem or call.name in self._toolset.ours):
                         for_caller.append(call)
-                    else:
-                        running.create_task(self._answer(await self._admit(call, problem), interrupted=False))
+                    elif call.id not in state.results:
+                        # A call waits before it is logged, or a death would leave its outcome unknown.
+                        await self._places.acquire()
+                        if not interrupted:
+                            await self._admit(call, problem)
+                        task = running.create_task(
+                            self._answer(state.calls[call.id], interrupted=interrupted)
+                        )
+                        task.add_done_callback(lambda _: self._places.release())
         except* ChatWorkerError as errors:
             raise errors.exceptions[0] from None
         return for_caller
 
-    async def _admit(self, call: ToolCall, problem: str | None) -> ToolCallResponse:
-        """A call is in the log before it runs, so that no other worker starts it again."""
+    async def _admit(self, call: ToolCall, problem: str | None) -> None:
+        """Ask the hooks about a call, and log it before it runs, so that no other worker starts it again."""
         if problem is None:
             try:
-                call = await hooks.before_call(self._hooks, call, self._context(call))
+                call = await self._hooked(call)
             except Refusal as refusal:
                 problem = storable(str(refusal))
-        event = ToolCallResponse(request_id=self._journal.id, call=call, refusal=problem)
-        await self._journal.commit(event)
-        return event
+        await self._journal.commit(
+            ToolCallResponse(request_id=self._journal.state.id, call=call, refusal=problem)
+        )
 
-    async def _answer(self, admitted: ToolCallResponse, *, interrupted: bool) -> None:
+    async def _hooked(self, call: ToolCall) -> ToolCall:
+        hooked = await hooks.before_call(self._hooks, call.model_copy(deep=True), self._context(call))
+        if hooked != call and self._toolset.problem(hooked):
+            # The problem could quote what the hook added, such as a secret.
+            logger.warning("A hook gave the tool {} arguments that do not fit its schema", call.name)
+            raise Refusal("A hook changed the arguments, and they do not fit the tool's schema.")
+        return hooked
+
+    async def _answer(self, admitted: CallItem, *, interrupted: bool) -> None:
         call, tool = admitted.call, self._toolset.ours.get(admitted.call.name)
         if admitted.refusal is not None:
             outcome, content = "refused", f"Error: {admitted.refusal}"
@@ -74,7 +93,7 @@ class ToolRound:
         content = marked_cut(content, MAX_RESULT_CHARS if outcome == "ok" else MAX_ERROR_CHARS)
         await self._journal.commit(
             ToolResultResponse(
-                request_id=self._journal.id, call_id=call.id, content=content, failed=outcome != "ok"
+                request_id=self._journal.state.id, call_id=call.id, content=content, failed=outcome != "ok"
             )
         )
 
@@ -101,7 +120,7 @@ class ToolRound:
 
 
 async def invoke(tool: Tool, call: ToolCall, context: CallContext) -> tuple[str, str]:
-    """`ok`, `error` or `timeout`, and what the model reads."""
+    """Run a tool once. Returns the outcome (`ok`, `error` or `timeout`), and what the model reads."""
     deadline = asyncio.timeout(tool.spec.timeout)
     try:
         async with deadline:

@@ -100,7 +100,7 @@ class ChunkReader:
                 tokens.append(Token(text=_text(text)))
             if text and self._owes_logprobs:
                 if not logprobs:
-                    raise UnsupportedOption("logprobs: the model server sent none")
+                    raise UnsupportedOption("the model server sent none", field="logprobs")
                 self._owes_logprobs = False
             if text and delta is None and reason == "eos_token":
                 tokens[-1].special = True  # TGI's completions spell out the end token.

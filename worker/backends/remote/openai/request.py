@@ -62,7 +62,7 @@ def tool_fields(dialect: Dialect, request: GenerateStreamRequest) -> dict[str, A
     if isinstance(choice, NamedTool):
         fields["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
     elif choice not in dialect.tool_choices:
-        raise UnsupportedOption("tool_choice: the model server cannot be made to call a tool")
+        raise UnsupportedOption("the model server cannot be made to call a tool", field="tool_choice")
     else:
         fields["tool_choice"] = choice
     if not request.parallel_tool_calls:

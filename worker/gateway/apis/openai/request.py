@@ -65,9 +65,9 @@ class _Message(RequestModel):
 
     def ours(self, index: int) -> Json:
         if self.content is None and self.role != "assistant":
-            raise InvalidRequest(f"messages.{index}.content: Field required")
+            raise InvalidRequest("Field required", field=f"messages.{index}.content")
         if self.tool_calls and self.role != "assistant":
-            raise InvalidRequest(f"messages.{index}.tool_calls: only the assistant calls tools")
+            raise InvalidRequest("only the assistant calls tools", field=f"messages.{index}.tool_calls")
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": self.content or "",
@@ -177,7 +177,7 @@ class ChatBody(OpenAiBody):
                 return str(self.tool_choice)
             case {"function": {"name": str(name)}} | {"name": str(name)} | str(name):
                 return {"name": name}
-        raise InvalidRequest("tool_choice: use auto, none or required, or name one function")
+        raise InvalidRequest("use auto, none or required, or name one function", field="tool_choice")
 
 
 class CompletionBody(OpenAiBody):
@@ -204,13 +204,13 @@ class CompletionBody(OpenAiBody):
     def submission(self) -> Submission:
         copies = self.best_of or self.n
         if copies < self.n:
-            raise InvalidRequest("best_of: it must be at least n")
+            raise InvalidRequest("it must be at least n", field="best_of")
         if self.stream and copies > self.n:
-            raise InvalidRequest("best_of: the best cannot be known while streaming")
+            raise InvalidRequest("the best cannot be known while streaming", field="best_of")
         if self.stream and self.only_scores:
-            raise InvalidRequest("max_tokens: there is nothing to stream with 0")
+            raise InvalidRequest("there is nothing to stream with 0", field="max_tokens")
         if copies * len(self.prompt) > MAX_COPIES:
-            raise InvalidRequest(f"prompt: prompts times n, or best_of, may be at most {MAX_COPIES}")
+            raise InvalidRequest(f"prompts times n, or best_of, may be at most {MAX_COPIES}", field="prompt")
         scored = self.logprobs is not None
         translated = {
             "max_new_tokens": 1 if self.only_scores else self.max_tokens,

@@ -33,7 +33,7 @@ from worker.protocol.state import ReplyState
 async def create(context: RequestContext) -> web.Response:
     body, gateway = ChatBody.read(await context.body()), context.gateway
     if body.n > 1:
-        raise InvalidRequest("n: create each reply by itself")
+        raise InvalidRequest("create each reply by itself", field="n")
     caller, submission = context.caller(), body.submission()
     context.submission = replace(
         submission, spellings={**submission.spellings, "idempotency_key": "Idempotency-Key"}
@@ -71,7 +71,7 @@ async def follow(context: RequestContext) -> web.StreamResponse:
         gateway.client.follow(info.id, after=after)
     except InvalidRequest:
         field = "Last-Event-ID" if request.headers.get("Last-Event-ID") else "after"
-        raise InvalidRequest(f"{field}: that is not the id of an event") from None
+        raise InvalidRequest("that is not the id of an event", field=field) from None
     if (connection := request.transport) is None:
         raise ConnectionResetError
 

@@ -38,7 +38,7 @@ class _Parameters(Options):
         given = self.model_extra or {}
         warped = any(given.get(name, neutral) != neutral for name, neutral in _NEUTRAL_WARPERS.items())
         if self.best_of > 1 and not (self.do_sample or given.keys() & _NEUTRAL_WARPERS):
-            raise InvalidRequest("best_of: it needs sampling, so set do_sample")
+            raise InvalidRequest("it needs sampling, so set do_sample", field="best_of")
         translated = {
             "max_new_tokens": self.max_new_tokens,
             "do_sample": self.do_sample or warped or self.best_of > 1,
@@ -125,9 +125,9 @@ async def _whole(context: RequestContext, body: _Body) -> Json:
 async def _stream(context: RequestContext, body: _Body) -> web.StreamResponse:
     parameters = body.parameters
     if parameters.best_of > 1:
-        raise InvalidRequest("best_of: the best cannot be known while streaming")
+        raise InvalidRequest("the best cannot be known while streaming", field="best_of")
     if parameters.decoder_input_details:
-        raise InvalidRequest("decoder_input_details: a stream has no place for them")
+        raise InvalidRequest("a stream has no place for them", field="decoder_input_details")
     async with (
         context.bound_replies(parameters.submission(body.model, body.inputs)) as (_, replies),
         context.open_stream() as stream,

@@ -1,0 +1,61 @@
+"""What a job requires of a worker, so that a fleet can mix releases and abilities.
+
+A requirement is a name: `tool:NAME`, `media:TYPE`, or `field:NAME` for a field that the first release lacks.
+A worker claims a job only if it meets all of them. A job that uses nothing new requires only its tools.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from worker.protocol.events import Event, RewrittenPromptResponse, TokenResponse
+from worker.protocol.messages import Message, ToolCall, ToolDefinition, media_in
+from worker.protocol.options import Grammar, SamplingParameters, WorkParameters
+from worker.protocol.requests import WorkRequest
+from worker.protocol.values import StoredModel, Trait, fields_with
+
+_MODELS = (WorkRequest, WorkParameters, SamplingParameters, Grammar, ToolDefinition, Message, ToolCall)
+_ADDED = fields_with(Trait.ADDED, *_MODELS)
+_CALL_IDS = "field:calls.id"
+
+
+def met_by_worker(tools: Iterable[str], media: Iterable[str] = ()) -> set[str]:
+    """The requirements that a worker of this release meets, with these tools and a backend for this media."""
+    return {_CALL_IDS} | _named("field", _ADDED) | _named("tool", tools) | _named("media", media)
+
+
+def of_request(request: WorkRequest) -> set[str]:
+    """What a job requires from its submission on."""
+    tools = [plugin for plugin in request.parameters.plugins if isinstance(plugin, str)]
+    return _named("tool", tools) | _named("media", media_in(request.input)) | _of_fields(request)
+
+
+def of_event(event: Event) -> set[str]:
+    """What a job requires once its log holds this event, which a worker without that would misread."""
+    if isinstance(event, RewrittenPromptResponse):
+        return _named("media", media_in(event.input)) | _of_fields(event.input)
+    required = set()
+    if isinstance(event, TokenResponse) and event.finish_reason:
+        if event.server_data or any(call.server_data for call in event.calls):
+            required.add("field:server_data")
+        if any(call.id for call in event.calls):
+            required.add(_CALL_IDS)
+    return required
+
+
+def _named(kind: str, names: Iterable[str]) -> set[str]:
+    return {f"{kind}:{name}" for name in names}
+
+
+def _of_fields(value: object) -> set[str]:
+    return _named("field", _added_fields(value))
+
+
+def _added_fields(value: object) -> Iterator[str]:
+    """The names of the added fields that are in use anywhere in a model, or in a list of models."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _added_fields(item)
+    elif isinstance(value, StoredModel):
+        for name, inner in vars(value).items():
+            if name in _ADDED and inner != type(value).model_fields[name].default:
+                yield name
+            yield from _added_fields(inner)

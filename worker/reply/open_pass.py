@@ -1,0 +1,43 @@
+"""The unfinished pass of a reply, as its backend wrote it. No I/O."""
+
+from worker.interface import Token
+from worker.protocol import AttemptStarted, Event, ReasoningResponse, ResetResponse, TokenResponse
+
+
+class OpenPass:
+    """What a worker needs to continue a pass. Readers never need it, so it is no part of `ReplyState`."""
+
+    def __init__(self) -> None:
+        self._fingerprint: str | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self.reasoning_events = 0
+        # The garbage collector stops tracking such tuples. An object for each token would slow it down.
+        self._tokens: list[tuple[str, int, bool, bool]] = []
+        self._ids_are_foreign = False
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, TokenResponse):
+            if event.finish_reason:
+                self._begin()
+            elif event.generated:
+                text = event.text if event.raw_text is None else event.raw_text
+                self._tokens.append((text, event.token_id, event.special, event.reasoning))
+        elif isinstance(event, ReasoningResponse):
+            self.reasoning_events += 1
+        elif isinstance(event, ResetResponse):
+            self._begin()
+        elif isinstance(event, AttemptStarted):
+            self._ids_are_foreign |= bool(self._tokens) and event.fingerprint != self._fingerprint
+            self._fingerprint = event.fingerprint
+
+    def tokens(self) -> list[Token]:
+        """The pass's tokens. They have no ids if a model with another vocabulary wrote some of them."""
+        return [
+            Token(text=text, id=-1 if self._ids_are_foreign else token_id, special=special, reasoning=thought)
+            for text, token_id, special, thought in self._tokens
+        ]

@@ -1,0 +1,196 @@
+"""Turns what a backend streams into the events of one pass. No I/O."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from worker.errors import BackendError, StreamBroken
+from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
+from worker.protocol import (
+    FinishReason,
+    PromptTokensResponse,
+    ReasoningResponse,
+    ResetResponse,
+    TokenResponse,
+    UncheckedCall,
+    storable,
+)
+from worker.reply.open_pass import OpenPass
+from worker.reply.output import OutputParser
+from worker.reply.replay import Diverged, Replay
+
+MAX_PASS_CHARS = 2**22
+
+Recorded = TokenResponse | ReasoningResponse | PromptTokensResponse | ResetResponse
+
+
+@dataclass(frozen=True, kw_only=True)
+class PassPlan:
+    """What stays the same for one pass of the model, however many attempts it takes."""
+
+    reply_id: str
+    request: GenerateStreamRequest
+    """For the whole pass, from its first token."""
+    capabilities: Capabilities
+    new_parser: Callable[[], OutputParser]
+    accept_calls: Callable[[Sequence[UncheckedCall]], tuple[UncheckedCall, ...] | None]
+    """Picks the calls to log. With `None` the pass counts as having made none."""
+    prompt_is_counted: bool
+    """The worker knows the prompt's length exactly, so the server's count of it is not needed."""
+
+
+class PassRecorder:
+    """Records one attempt at a pass: send `request` to the backend, and `feed` it what comes back.
+
+    A first try, a retry and a takeover are all the same here. Each starts from the tokens that are in the
+    log. With `may_continue`, a backend that can is asked only for the rest. Otherwise it writes those tokens
+    again, which makes no event while they match, and a reset where they do not.
+    """
+
+    def __init__(self, plan: PassPlan, open_pass: OpenPass, *, may_continue: bool) -> None:
+        self._plan = plan
+        self._budget = plan.request.parameters.max_new_tokens
+        self._begin()
+        logged = open_pass.tokens()
+        self._kept = _continuable(plan, logged) if may_continue else []
+        self._replay = Replay(logged[len(self._kept) :]) if len(logged) > len(self._kept) else None
+        self._tokens, self._chars = len(logged), sum(map(len, logged))
+
+        # A worker can die between a token and its reasoning event, which come in either order.
+        thoughts = [reasoning for _, reasoning in map(self._parser.feed, logged) if reasoning]
+        self._thoughts_ahead = max(open_pass.reasoning_events - len(thoughts), 0)
+        self._thoughts_behind = thoughts[open_pass.reasoning_events :]
+
+    def _begin(self) -> None:
+        self.ended = False
+        """The pass is over, and the stream should be closed."""
+        self._parser = self._plan.new_parser()
+        self._tokens = self._chars = self._thoughts_ahead = 0
+
+    @property
+    def is_continuation(self) -> bool:
+        return bool(self._kept)
+
+    @property
+    def request(self) -> GenerateStreamRequest:
+        request = self._plan.request
+        answer = tuple(token for token in self._kept if not token.reasoning)
+        thought = tuple(token for token in self._kept if token.reasoning)
+        parameters = request.parameters.model_copy(update={"max_new_tokens": self._budget - len(thought)})
+        reasoning = thought if self._plan.capabilities.continues_reasoning else ()
+        return replace(request, parameters=parameters, generated=answer, reasoning=reasoning)
+
+    def start(self) -> list[Recorded]:
+        """The events that the log lacks before any new token. They can end the pass."""
+        events = [event for text in self._thoughts_behind for event in self._reasoning(text)]
+        if self._tokens >= self._budget:
+            events += self._record(None, "length")
+        return events
+
+    def feed(self, response: GenerateStreamResponse) -> list[Recorded]:
+        """The events that one item of the stream makes. Raises `BackendError`."""
+        if response.error is not None:
+            raise StreamBroken(f"The backend failed: {response.error[:400]}")
+        token, is_end = response.token, response.is_end
+        if token is not None:
+            token.text = storable(token.text)
+        events: list[Recorded] = []
+        if response.prompt_tokens:
+            events.append(PromptTokensResponse(request_id=self._plan.reply_id, tokens=response.prompt_tokens))
+        if self._replay is not None:
+            token = self._compare(self._replay, token, is_end, events)
+        if is_end and not self.ended:
+            details = response.details or StreamDetails(generated_tokens=0, finish_reason="eos_token")
+            events += self._record(token, details.finish_reason, details)
+        elif token is not None and not self.ended:
+            events += self._record(token)
+        return events
+
+    def _compare(
+        self, replay: Replay, token: Token | None, is_end: bool, events: list[Recorded]
+    ) -> Token | None:
+        """What is new in the token. If the replay has diverged, `events` gets a reset and its tokens."""
+        try:
+            new = None if token is None else replay.absorb(token)
+            # A stream of tokens without text would never end the replay.
+            if replay.is_behind and (is_end or len(replay.seen) > self._budget):
+                raise Diverged
+        except Diverged:
+            # A continuation repeats only tokens without text, so this was a replay from the first token.
+            events.append(ResetResponse(request_id=self._plan.reply_id))
+            self._begin()
+            self._replay = None
+            for earlier in replay.seen if token is None else replay.seen[:-1]:
+                if not self.ended:
+                    events += self._record(earlier)
+            return token
+        if new is not None:
+            self._replay = None
+        return new
+
+    def _record(
+        self, token: Token | None, reason: FinishReason | None = None, details: StreamDetails | None = None
+    ) -> list[Recorded]:
+        """A token's event, with any reasoning that it lets go. With `reason`, it ends the pass."""
+        if token is not None and self._tokens >= self._budget:
+            token, reason = None, "length"
+        if token is None:
+            event, reasoning = TokenResponse(request_id=self._plan.reply_id, text="", generated=False), ""
+        else:
+            self._tokens += 1
+            self._chars += len(token.text)
+            if self._chars > MAX_PASS_CHARS:
+                raise BackendError(f"The backend's reply is longer than {MAX_PASS_CHARS} characters.")
+            event = token.to_token_response(self._plan.reply_id)
+            event.text, reasoning = self._parser.feed(token)
+        if reason is not None or self._parser.ended:
+            reasoning += self._close(event, reason, details)
+        if token is not None and event.text != token.text:
+            event.raw_text, event.reasoning = token.text, token.reasoning
+        if not reasoning:
+            return [event]
+        # Reasoning goes before any answer, and before the pass's end. Otherwise it follows its token.
+        if self.ended or event.text:
+            return [*self._reasoning(reasoning), event]
+        return [event, *self._reasoning(reasoning)]
+
+    def _close(self, event: TokenResponse, reason: FinishReason | None, details: StreamDetails | None) -> str:
+        """Make the event the pass's ending. Returns the reasoning that was held back."""
+        self.ended, parser = True, self._parser
+        if details is not None:
+            counted = min(len(self._kept) + details.generated_tokens, self._budget)
+            event.unseen_tokens = 0 if parser.ended else max(counted - self._tokens, 0)
+            event.prompt_tokens = None if self._plan.prompt_is_counted else details.prompt_tokens
+            event.server_data = details.server_data
+        cut_short = reason == "length" and not parser.ended
+        answer, reasoning = parser.finish()
+        event.text += answer
+        written = [*(details.tool_calls if details else ()), *parser.calls]
+        if parser.stopped and not (event.special and reason == "eos_token"):
+            event.finish_reason = "stop_sequence"
+        elif cut_short:
+            event.finish_reason = "length"
+        elif written and (calls := self._plan.accept_calls(written)) is not None:
+            event.finish_reason, event.calls = "tool_calls", calls
+        else:
+            event.finish_reason = "stop_sequence" if reason == "stop_sequence" else "eos_token"
+        return reasoning
+
+    def _reasoning(self, text: str) -> list[Recorded]:
+        """The event for this reasoning, unless an earlier worker logged it ahead of its token."""
+        if self._thoughts_ahead:
+            self._thoughts_ahead -= 1
+            return []
+        return [ReasoningResponse(request_id=self._plan.reply_id, text=text)]
+
+
+def _continuable(plan: PassPlan, logged: list[Token]) -> list[Token]:
+    """The logged tokens that the backend can go on after. It has to write the others again."""
+    can = plan.capabilities
+    if can.continues_from is None or (plan.request.parameters.grammar and not can.continues_grammar):
+        return []
+    kept = list(logged)
+    if can.continues_from == "text" or any(token.id < 0 for token in logged):
+        while kept and not kept[-1].text:  # Text cannot hold part of a character.
+            kept.pop()
+    is_thinking = all(token.reasoning or not token.text for token in kept) and any(t.reasoning for t in kept)
+    return [] if is_thinking and not can.continues_reasoning else kept
