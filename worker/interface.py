@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from pydantic import BaseModel, ValidationError
+
+from worker.errors import ConfigError, describe_validation
 from worker.protocol import (
     OPTIONS,
     GenerationControls,
@@ -190,7 +193,7 @@ class BackendOptions:
     max_context: int | None = None
     concurrency: int = 16
     settings: Mapping[str, str] = field(default_factory=dict)
-    """`--backend-option NAME=VALUE`, for what only one kind of backend has. Refuse unknown names."""
+    """`--backend-option NAME=VALUE`, for what only one kind of backend has. See `BackendSettings`."""
 
     urls: tuple[str, ...] = ()
     route: str | None = None
@@ -208,3 +211,20 @@ class BackendOptions:
     kv_memory: int | None = None
     """In bytes. `None` sizes the cache from free memory."""
     threads: int | None = None
+
+
+class BackendSettings(BaseModel, frozen=True):
+    """The `--backend-option`s of one kind of backend. Subclass it, with a field for each."""
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, str]) -> Self:
+        """Read `BackendOptions.settings`. Raises `ConfigError` for an unknown name or a bad value."""
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        if unknown := settings.keys() - known:
+            raise ConfigError(
+                f"--backend-option: this backend has no option {min(unknown)!r}. It has {', '.join(known)}."
+            )
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            raise ConfigError(f"--backend-option {describe_validation(error)}") from None
