@@ -294,3 +294,14 @@ async def test_a_reply_leaves_nothing_for_the_garbage_collector():
         assert gc.collect() < 100
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("media", [frozenset(), frozenset({"image"})])
+async def test_an_image_reaches_only_a_backend_that_takes_images(media):
+    parts = [{"type": "image", "media_type": "image/png", "data": "aGk="}, {"type": "text", "text": "Red?"}]
+    backend = Script(["Yes"], input="messages", limits={"media": media})
+    final = (await answer(job := request([{"role": "user", "parts": parts}]), backend)).final
+    if media:
+        assert backend.requests[0].inputs == job.input
+    else:
+        assert (final.code, final.field, backend.requests) == ("unsupported_option", "input", [])

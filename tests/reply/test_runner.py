@@ -15,6 +15,7 @@ from worker.reply.runner import Runner
 class Jobs:
     connected = True
     peer_is_ready = False
+    pauses = 0
 
     def __init__(self, count, **options):
         self.all = [MemoryJob(request(), **options) for _ in range(count)]
@@ -29,7 +30,7 @@ class Jobs:
         self.draining = True
 
     def pause(self):
-        self.paused = True
+        self.paused, self.pauses = True, self.pauses + 1
 
     def resume(self):
         self.paused = False
@@ -122,3 +123,41 @@ async def test_a_fatal_error_stops_every_reply_and_is_raised():
         with pytest.raises(FatalError):
             await soon(task)
     assert (backend.open_streams, [job.of(Final) for job in jobs.all]) == (0, [[], []])
+
+
+async def test_one_failed_probe_moves_only_the_replies_that_fail(monkeypatch):
+    monkeypatch.setattr(running, "PROBE_INTERVAL", 10 * DEADLINE)
+    jobs, backend = Jobs(2), Script(["a", "b"], faults=[(1, HANG), (0, BackendUnavailable("down"))])
+    jobs.peer_is_ready = True
+    async with serving(jobs, backend):
+        backend.down = BackendUnavailable("down")
+        await until(lambda: backend.sent and any(job.released for job in jobs.all))
+        assert [job.released for job in jobs.all] == [False, True]
+
+
+@pytest.mark.parametrize("peer_is_ready", [True, False])
+async def test_several_failed_probes_move_every_reply_if_a_peer_is_ready(monkeypatch, peer_is_ready):
+    monkeypatch.setattr(running, "PROBE_INTERVAL", 0.001)
+    jobs, backend = Jobs(1), hanging(1)
+    jobs.peer_is_ready = peer_is_ready
+    async with serving(jobs, backend):
+        await until(lambda: backend.sent)
+        backend.down = BackendUnavailable("down")
+        await until(lambda: jobs.pauses > 2 * running.MAX_FAILED_PROBES)
+        assert jobs.all[0].released == peer_is_ready
+
+
+async def test_a_server_that_is_back_with_another_model_is_asked_nothing(monkeypatch, logs):
+    monkeypatch.setattr(running, "PROBE_INTERVAL", 0.01)
+    jobs, backend = Jobs(1), Script(["a", "b"], faults=[(1, BackendUnavailable("down"))])
+    async with serving(jobs, backend) as (runner, _):
+        backend.fingerprint = "another"
+        await until(lambda: jobs.all[0].of(Final))
+        assert (jobs.all[0].final.code, len(backend.requests), jobs.paused) == (
+            "backend_unavailable",
+            1,
+            True,
+        )
+        assert sum("restart the worker" in line for line in logs) == 1
+        backend.fingerprint = "script"
+        await until(lambda: runner.is_ready and not jobs.paused)

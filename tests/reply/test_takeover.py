@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.cuts import cut_logs, scenarios
 from tests.support.replies import MemoryJob, Script, answer, request, taken_over
 from worker.errors import ContextOverflow, StreamBroken
 from worker.interface import GenerateStreamResponse, StreamDetails, Token
+from worker.prompting.template import ChatTemplate
 from worker.protocol import ReasoningResponse, ResetResponse, Usage
 
 WAYS = ["ids", "text", None]
@@ -118,3 +120,42 @@ async def test_what_only_the_server_counted_is_in_the_log():
 
     job = await taken_over(request(), Counting([]), after=2, successor=Script([]))
     assert job.final.usage == Usage(11, 7)
+
+
+@given(scenarios)
+@settings(max_examples=60)
+def test_a_cut_changes_no_answer_that_the_model_would_give_again(scenario):
+    whole, *others = [log for log in asyncio.run(cut_logs(scenario)) if log[-1].finish_reason != "cancelled"]
+    for log in others:
+        if scenario.second_try != "answer":
+            assert log[-1].text == whole[-1].text
+        if scenario.second_try == "same":
+            assert (log[-1], [event for event in log if isinstance(event, ResetResponse)]) == (whole[-1], [])
+
+
+@pytest.mark.parametrize(("after", "thought", "text"), [(3, "Hm", ""), (6, "Hm.", "A")])
+async def test_a_backend_that_can_is_given_the_thought_to_continue(after, thought, text):
+    backend = Script([*THOUGHTS, "A", "B"], limits={"continues_reasoning": True})
+    job = await taken_over(request(max_new_tokens=10), backend, after=after)
+    sent = backend.requests[-1]
+    assert ("".join(token.text for token in sent.reasoning), sent.generated_text) == (thought, text)
+    assert sent.remaining_tokens == 10 - len(sent.reasoning) - len(sent.generated)
+    assert (job.final.reasoning, job.final.text, job.final.usage.completion_tokens) == ("Hm.", "AB", 5)
+
+
+@pytest.mark.parametrize(("after", "reasoning"), [(1, "Other"), (3, "Hm.")], ids=["thinking", "answering"])
+async def test_another_thought_fails_no_reader_whose_answer_is_the_same(after, reasoning):
+    tries = iter([[*THOUGHTS, "A", "B"], [Token(text="Other", reasoning=True), "A", "B"]])
+    backend = Script(lambda _: next(tries), None, faults=[(after, StreamBroken("cut"))])
+    final = (await answer(MemoryJob(request(), can_reset=False), backend)).events[-1]
+    assert (final.text, final.reasoning) == ("AB", reasoning)
+
+
+@pytest.mark.parametrize(("template", "changed"), [("chatml", False), ("oasst", True)])
+async def test_a_successor_with_another_prompt_says_so(template, changed, logs):
+    first = await answer(MemoryJob(request(), dies_after=2), Script(["a", "b"]))
+    job = await answer(
+        MemoryJob(request(), first.events), Script(["a", "b"]), template=ChatTemplate(None, template)
+    )
+    assert (job.final.text, job.final.prompt_changed) == ("ab", changed)
+    assert any("a different prompt" in line for line in logs) == changed

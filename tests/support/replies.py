@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from harness.waiting import SECOND, soon
 from worker.backends.base import Backend
 from worker.coordinators.base import Interruption
-from worker.errors import JobLost
+from worker.errors import JobLost, UnknownTool
 from worker.interface import Capabilities, GenerateStreamResponse, StreamDetails, Token
+from worker.plugins.base import SelectedTools, ToolSpec
 from worker.prompting.prompter import Prompter
 from worker.prompting.template import ChatTemplate
 from worker.protocol import (
@@ -139,6 +140,7 @@ class Script(Backend):
 
     async def stream(self, request):
         assert self.continues_from or not request.generated
+        assert self.limits.get("continues_reasoning") or not request.reasoning
         assert request.remaining_tokens > 0
         self.requests.append(request)
         after, fault = self.faults.pop(0) if self.faults else (None, None)
@@ -163,9 +165,9 @@ class Script(Backend):
         tokens = [
             Token(text=item) if isinstance(item, str) else item for item in written if item is not ending
         ]
-        start = len(request.generated)
-        if start:
-            start += sum(token.reasoning for token in tokens)
+        start = len(request.reasoning)
+        if request.generated:
+            start = sum(token.reasoning for token in tokens) + len(request.generated)
             if self.continues_from == "text":
                 assert request.generated[-1].text, "text cannot hold half a character"
         tokens = [*tokens, *([] if ending else [EOS])][start : start + request.remaining_tokens]
@@ -177,6 +179,30 @@ class Script(Backend):
             yield GenerateStreamResponse(token=copy, details=details)
         if ending:
             yield GenerateStreamResponse(details=ending)
+
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+
+
+class Weather:
+    """A tool, and the toolbox that holds it."""
+
+    def __init__(self):
+        self.spec = ToolSpec(name="weather", description="The weather in a city.", parameters=CITY)
+        self.runs = []
+        self.behaviour = None
+
+    def configure(self, **changes):
+        self.spec = self.spec.model_copy(update=changes)
+
+    async def __call__(self, arguments, context):
+        self.runs.append((arguments, context))
+        return await self.behaviour(arguments) if self.behaviour else f"Sunny in {arguments['city']}"
+
+    async def select(self, request):
+        if request.parameters.plugins != ["weather"]:
+            raise UnknownTool("plugins: no such tool")
+        return SelectedTools({"weather": self})
 
 
 async def services(backend, *, template=None, **parts):

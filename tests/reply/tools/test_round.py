@@ -1,5 +1,6 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,15 +10,18 @@ from tests.support.replies import MemoryJob, Script, answer, request, start, tak
 from worker.coordinators.base import Interruption
 from worker.errors import InvalidRequest, ToolError
 from worker.interface import StreamDetails, Token
+from worker.plugins.base import Hooks
 from worker.protocol import (
     ResetResponse,
     TokenResponse,
     ToolCallResponse,
     ToolResultResponse,
     UncheckedCall,
+    Usage,
 )
 from worker.protocol.state import UNKNOWN_OUTCOME
-from worker.reply.tools.round import MAX_RESULT_CHARS
+from worker.reply.tools.round import MAX_CALLS_AT_ONCE, MAX_RESULT_CHARS
+from worker.reply.tools.toolset import MAX_CALLS_PER_PASS
 
 OSLO = call(city="Oslo")
 LOOKUP = {"name": "lookup", "parameters": {"type": "object", "properties": {"id": {"type": "integer"}}}}
@@ -328,3 +332,111 @@ async def test_a_cancel_stops_a_running_tool(weather):
     job.interrupt(Interruption.CANCELLED)
     await soon(task)
     assert (job.final.finish_reason, job.final.messages[1]["content"]) == ("cancelled", UNKNOWN_OUTCOME)
+
+
+async def test_a_broken_call_among_sound_ones_goes_back_to_the_model(weather):
+    backend = constrained(OSLO + call(town=1) + call(city="Rome"), "Done")
+    job = await answer(asking(), backend, toolbox=weather)
+    oslo, broken, rome = [step.content for step in job.final.steps[1:]]
+    assert (oslo, rome, '"city" is a required property' in broken) == ("Sunny in Oslo", "Sunny in Rome", True)
+    assert broken in backend.requests[1].inputs
+
+
+def calling(count, name="weather", **details):
+    """A server that makes so many calls, and then answers."""
+    calls = tuple(
+        UncheckedCall(
+            name=name, arguments=json.dumps({"city": str(n)}), server_data=details.get("server_data", {})
+        )
+        for n in range(count)
+    )
+    ending = StreamDetails(
+        generated_tokens=9, prompt_tokens=11, finish_reason="tool_calls", tool_calls=calls, **details
+    )
+    last = StreamDetails(generated_tokens=1, prompt_tokens=2938, finish_reason="eos_token")
+    thought = Token(text="Hm", reasoning=True)
+    return Script(
+        lambda sent: [thought, ending] if len(sent.inputs) == 1 else ["Done", last],
+        None,
+        ("tools",),
+        "messages",
+    )
+
+
+async def test_many_calls_run_a_few_at_a_time_and_those_past_the_limit_are_refused(weather):
+    running, busiest, full = set(), [], asyncio.Event()
+
+    async def behave(arguments):
+        running.add(arguments["city"])
+        busiest.append(len(running))
+        if len(running) == MAX_CALLS_AT_ONCE:
+            full.set()
+        await full.wait()
+        running.remove(arguments["city"])
+        return "Sunny"
+
+    weather.behaviour = behave
+    job = await answer(asking(), calling(MAX_CALLS_PER_PASS + 1), toolbox=weather)
+    *ran, surplus = [step.content for step in job.final.steps[1:]]
+    assert (ran, max(busiest)) == (["Sunny"] * MAX_CALLS_PER_PASS, MAX_CALLS_AT_ONCE)
+    assert f"at most {MAX_CALLS_PER_PASS} calls" in surplus
+
+
+async def test_the_caller_gets_all_of_twenty_calls():
+    assert len((await answer(request(tools=[LOOKUP]), calling(20, "lookup"))).final.tool_calls) == 20
+
+
+async def test_usage_counts_the_prompts_of_all_passes(weather):
+    assert (await answer(asking(), calling(1), toolbox=weather)).final.usage == Usage(2949, 10)
+
+
+async def test_a_server_gets_its_reasoning_and_data_back_after_any_death(weather):
+    weather.configure(idempotent=True)
+    signed = {"signature": "abc"}
+    whole = await answer(asking(), calling(1, server_data=signed), toolbox=weather)
+    for after in range(1, len(whole.events) - 1):
+        backend = calling(1, server_data=signed)
+        await taken_over(asking(), backend, after=after, toolbox=weather)
+        turn = backend.requests[-1].inputs[1]
+        assert (turn.reasoning, turn.server_data, turn.tool_calls[0].server_data) == ("Hm", signed, signed)
+
+
+async def test_a_turn_that_calls_the_callers_tool_keeps_its_reasoning_and_data():
+    final = (await answer(request(tools=[LOOKUP]), calling(1, "lookup", server_data={"a": 1}))).final
+    [turn] = final.messages
+    assert (turn["reasoning"], turn["server_data"], turn["tool_calls"][0]["server_data"]) == (
+        "Hm",
+        {"a": 1},
+        {"a": 1},
+    )
+
+
+async def test_a_reply_whose_id_was_used_before_has_call_ids_of_its_own(weather):
+    async def run(birth, history=()):
+        job = MemoryJob(asking(), history)
+        job.birth = birth
+        return await answer(job, calling(1), toolbox=weather)
+
+    weather.configure(idempotent=True)
+    await run("first")
+    job = await run("second")
+    await run("second", job.events[: job.events.index(job.of(ToolResultResponse)[0])])
+    first, second, taken_over_id = [context.call_id for _, context in weather.runs]
+    assert first != second == taken_over_id
+
+
+async def test_a_reset_keeps_the_reasoning_of_earlier_passes(weather):
+    passes = iter([[Token(text="Hm", reasoning=True), OSLO], ["One", "x"], ["Other"]])
+    backend = Script(lambda _: next(passes), None, faults=[(None, None), (1, None)])
+    job = await answer(asking(), backend, toolbox=weather)
+    assert (job.final.text, job.final.reasoning, len(job.of(ResetResponse))) == ("Other", "Hm", 1)
+
+
+async def test_a_hooks_arguments_are_checked_against_the_schema(weather):
+    async def before_call(call, context):
+        return {"city": ["secret"]}
+
+    hooks = Hooks(before_call=[SimpleNamespace(name="h", before_call=before_call)])
+    job = await answer(asking(), calling(1), toolbox=weather, hooks=hooks)
+    assert (weather.runs, "do not fit the tool's schema" in results(job)[0]) == ([], True)
+    assert "secret" not in repr(job.events)
