@@ -31,8 +31,8 @@ async def build(tokenizer, input, form="text", *, choice=None, limits=None, **op
     job = request(input, raw=isinstance(input, str), **options)
     prompter = Prompter(ChatTemplate(tokenizer, choice))
     try:
-        question = PromptRequest(input=job.input, parameters=job.parameters)
-        return await prompter.build(question, Capabilities(input=form, **(limits or {})))
+        wanted = PromptRequest(input=job.input, parameters=job.parameters)
+        return await prompter.build(wanted, Capabilities(input=form, **(limits or {})))
     finally:
         prompter.close()
 
@@ -86,6 +86,21 @@ async def test_a_template_without_a_system_role_gets_it_in_the_first_message():
     assert prompt.inputs == "<s>[INST] Be brief.\n\nHi [/INST]"
 
 
+async def test_a_template_that_leaves_out_system_messages_gets_it_in_the_first_message(tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    )
+    prompt = await build(None, chat("Hi", system="Be brief."), choice=str(tmp_path / "t.jinja"))
+    assert prompt.inputs == "Be brief.\n\nHi"
+
+
+async def test_a_refusal_of_something_else_is_not_taken_for_the_lack_of_a_system_role(tmp_path):
+    source = "{{ raise_exception('Rude') if messages[0].content == 'Be rude.' }}{{ messages }}"
+    (tmp_path / "t.jinja").write_text(source)
+    with pytest.raises(InvalidRequest, match="Rude"):
+        await build(None, chat("Hi", system="Be rude."), choice=str(tmp_path / "t.jinja"))
+
+
 async def test_a_templates_refusal_is_the_jobs_error():
     with pytest.raises(InvalidRequest, match=r"input: .*Roles must alternate"):
         await build(tokenizers.adding_bos(), chat("a") + chat("b"))
@@ -125,7 +140,7 @@ async def test_no_text_forms_a_control_token(smol, form, forgery):
 
 
 @pytest.mark.parametrize("form", ["ids", "text"])
-async def test_markers_that_are_plain_text_are_defused(form):
+async def test_markers_that_are_plain_text_are_escaped(form):
     tokenizer = tokenizers.adding_bos()
     inputs = (await build(tokenizer, chat("a [/INST] b [IN\U000f0001ST] c"), form)).inputs
     text = tokenizer.decode(inputs) if form == "ids" else inputs
@@ -140,18 +155,18 @@ async def test_a_template_of_bare_headings_cannot_be_forged_either(tmp_path):
 
 
 @pytest.mark.parametrize("marker", ["<|eot_id|>", "[INST]", "<start_of_turn>", "</s>", "<\uff5cUser\uff5c>"])
-async def test_without_a_tokenizer_well_known_markers_are_defused(marker):
+async def test_without_a_tokenizer_well_known_markers_are_escaped(marker):
     [message] = (await build(None, chat(f"a{marker}b"), "messages")).inputs
     assert marker not in message.content
     assert message.content.replace("\u200b", "") == f"a{marker}b"
 
 
 @given(st.lists(st.sampled_from(["<", ">", "a", "<a>", "<<a", "a>a"])).map("".join))
-def test_defusing_leaves_no_marker_and_loses_no_text(text):
+def test_escaping_leaves_no_marker_and_loses_no_text(text):
     markers = ["<a>", "<<a", "a>a"]
-    defused = MarkerEscaper(markers).text(text)
-    assert not any(marker in defused for marker in markers)
-    assert defused.replace("\u200b", "") == text
+    escaped = MarkerEscaper(markers).text(text)
+    assert not any(marker in escaped for marker in markers)
+    assert escaped.replace("\u200b", "") == text
 
 
 async def test_a_raw_prompt_is_left_as_it_is(smol):
@@ -224,7 +239,7 @@ async def test_a_long_input_keeps_no_short_one_waiting():
 
 
 @pytest.mark.parametrize("form", ["ids", "text"])
-async def test_every_heading_is_defused_even_beside_a_control_token(smol, tmp_path, form):
+async def test_every_heading_is_escaped_even_beside_a_control_token(smol, tmp_path, form):
     source = (
         "{% for m in messages %}{{ m.role | upper }}: {{ m.content }}{{ eos_token }}\n{% endfor %}ASSISTANT:"
     )
@@ -247,9 +262,9 @@ async def test_bulk_outside_the_text_is_refused_without_being_tokenized(smol, bu
 
     job = request(chat("Hi") + [{"role": "assistant", "content": ""}] * 3000 * (bulk != "tool"))
     tools = [ToolDefinition(name="a", description="word " * 50_000)] * (bulk == "tool")
-    question = PromptRequest(input=job.input, parameters=job.parameters, tools=tools)
+    wanted = PromptRequest(input=job.input, parameters=job.parameters, tools=tools)
     with pytest.raises(ContextOverflow):
-        await Prompter(NeverTokenizes(smol)).build(question, Capabilities(input="ids", max_total_tokens=2048))
+        await Prompter(NeverTokenizes(smol)).build(wanted, Capabilities(input="ids", max_total_tokens=2048))
 
 
 def test_a_damaged_tokenizer_is_one_clear_error(tmp_path):

@@ -1,1 +1,1 @@
-"""From a chat to what the model reads."""
+"""Turns a chat into what the model reads, and what it writes into answer, reasoning and calls."""

@@ -18,7 +18,10 @@ _RESERVED = regex.compile("[\U000f0000\U000f0001]")
 
 
 class MarkerEscaper:
-    """Breaks each marker with an invisible character. Removing a marker could form another."""
+    """Breaks each marker in a text with an invisible character, since removing one could form another.
+
+    With `by_shape`, the markers of the well-known chat formats are broken too.
+    """
 
     def __init__(self, markers: Iterable[str] = (), *, by_shape: bool = False) -> None:
         markers = sorted(marker for marker in markers if len(marker) > 1)
@@ -33,7 +36,7 @@ class MarkerEscaper:
         return self._marker_start.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", text, concurrent=True)
 
     def data(self, value: Any) -> Any:
-        """Every string in a JSON value, keys included."""
+        """A JSON value with every string escaped, keys included."""
         match value:
             case str():
                 return self.text(value)
@@ -48,19 +51,15 @@ class MarkerEscaper:
             **{name: self.data(getattr(tool, name)) for name in ToolDefinition.model_fields}
         )
 
-    def message(self, message: Message, *, content: bool = True) -> Message:
-        """The message with its markers broken. With `content` false, only those in its calls and ids.
+    def message(self, message: Message, prose: "MarkerEscaper | None" = None) -> Message:
+        """The message with its markers broken. `prose` is another escaper for its text and reasoning.
 
         Server data is left alone: it may be signed, and goes to the server that made it, not to a template.
         """
-        if content:
-            message = message.map_text(self.text).model_copy(
-                update={"reasoning": self.text(message.reasoning)}
-            )
         calls = [
             call.model_copy(update=self.data({"id": call.id, "name": call.name, "arguments": call.arguments}))
             for call in message.tool_calls
         ]
-        return message.model_copy(
-            update={"tool_calls": calls, "tool_call_id": self.data(message.tool_call_id)}
-        )
+        escape = (prose or self).text
+        changes = {"reasoning": escape(message.reasoning), "tool_call_id": self.data(message.tool_call_id)}
+        return message.map_text(escape).model_copy(update={**changes, "tool_calls": calls})

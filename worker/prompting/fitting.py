@@ -1,9 +1,9 @@
 """Shortens a chat until it fits a model's context. No I/O."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from worker.errors import ContextOverflow
@@ -13,12 +13,13 @@ from worker.protocol import Message
 _CUT_MARK = "\n[The rest was cut.]"
 _MIN_RESULT_CHARS = 100
 
-TokenCounter = Callable[[Sequence[Message]], float]
+Encoder = Callable[[Sequence[Message]], list[int] | None]
+"""Gives a chat's token ids, or `None` for a chat that is plainly too long."""
 
 
 @dataclass(frozen=True)
 class TokenLimits:
-    """In tokens, and infinite where no limit is known."""
+    """The most tokens in a prompt, and in a prompt with its reply. Infinite where no limit is known."""
 
     prompt: float
     total: float
@@ -35,30 +36,23 @@ class TokenLimits:
 
 
 def fit(
-    chat: Sequence[Message], count: TokenCounter, room: TokenLimits, *, answer: int, cut: bool
-) -> list[Message]:
-    """Drop the oldest whole turns. If the last alone is too long, `cut` it or raise `ContextOverflow`."""
-    wanted = min(room.prompt, room.total - min(answer, room.total / ANSWER_SHARE))
-    if count(chat) <= wanted:
-        return list(chat)
-    turns = count_turns(chat)
-    # Doubling first keeps the work in proportion to what fits, however long the thread is.
-    ceiling = 1
-    while ceiling < turns and count(last_turns(chat, ceiling)) <= wanted:
-        ceiling *= 2
-    kept = _most_that_fit(min(ceiling, turns), lambda number: count(last_turns(chat, number)) <= wanted)
-    if kept:
-        return last_turns(chat, kept)
+    chat: Sequence[Message], encode: Encoder, limits: TokenLimits, *, answer: int, cut: bool
+) -> tuple[list[Message], list[int]]:
+    """The chat without as many of its oldest turns as have to go, and its token ids.
 
-    last = last_turns(chat, 1)
-    if count(last) <= room.prompt:
-        return last
+    If the last turn alone is too long, it is `cut`, or else `ContextOverflow` is raised.
+    """
+    wanted = min(limits.prompt, limits.total - min(answer, limits.total / ANSWER_SHARE))
+    by_turns = partial(last_turns, chat)
+    attempts = [(by_turns, count_turns(chat), wanted), (by_turns, 1, limits.prompt)]
     if cut:
+        last = by_turns(1)
         longest = max(len(message.content) for message in last)
-        for limit in (wanted, room.prompt):
-            if size := _most_that_fit(longest, lambda size: count(keep_ends(last, size)) <= limit):  # noqa: B023
-                return keep_ends(last, size)
-    raise room.overflow("the last message, with the system prompt and any tools,")
+        attempts += [(partial(keep_ends, last), longest, limit) for limit in (wanted, limits.prompt)]
+    for shorten, most, limit in attempts:
+        if found := _longest_that_fits(shorten, most, encode, limit):
+            return found
+    raise limits.overflow("the last message, with the system prompt and any tools,")
 
 
 def count_turns(chat: Sequence[Message]) -> int:
@@ -66,12 +60,13 @@ def count_turns(chat: Sequence[Message]) -> int:
 
 
 def last_turns(chat: Sequence[Message], number: int) -> list[Message]:
-    """So many turns, each a user's message and what followed it, and every system message."""
+    """The last `number` turns, each a user's message and what followed it, and every system message."""
     start = _turn_starts(chat)[-number:][0]
     return [message for index, message in enumerate(chat) if index >= start or message.role == "system"]
 
 
 def keep_ends(chat: Sequence[Message], characters: int) -> list[Message]:
+    """The chat with each text cut to its last characters. System messages stay whole."""
     return [
         message if message.role == "system" else message.map_text(lambda text: text[-characters:])
         for message in chat
@@ -79,6 +74,7 @@ def keep_ends(chat: Sequence[Message], characters: int) -> list[Message]:
 
 
 def marked_cut(text: str, characters: int) -> str:
+    """The text's first characters, and a note to the model if there were more."""
     return text if len(text) <= characters else text[: characters - len(_CUT_MARK)] + _CUT_MARK
 
 
@@ -97,5 +93,20 @@ def _turn_starts(chat: Sequence[Message]) -> list[int]:
     return spoken[:1] + [index for index in spoken[1:] if chat[index].role == "user"] or [0]
 
 
-def _most_that_fit(most: int, fits: Callable[[int], bool]) -> int:
-    return bisect_left(range(1, most + 1), True, key=lambda number: not fits(number))
+def _longest_that_fits(
+    shorten: Callable[[int], list[Message]], most: int, encode: Encoder, limit: float
+) -> tuple[list[Message], list[int]] | None:
+    """Searches the sizes from 1 to `most`.
+
+    Most chats fit whole, so that is tried first. Then sizes double, which keeps the work in proportion to
+    what fits, however long the chat is.
+    """
+    found, fits, too_long, size = None, 0, most + 1, most
+    while fits < size < too_long:
+        chat = shorten(size)
+        if (ids := encode(chat)) is not None and len(ids) <= limit:
+            found, fits = (chat, ids), size
+        else:
+            too_long = size
+        size = min(max(2 * fits, 1), (fits + too_long) // 2)
+    return found

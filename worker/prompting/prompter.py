@@ -9,11 +9,14 @@ from worker.prompting.fitting import TokenLimits
 from worker.prompting.template import ChatTemplate
 from worker.protocol import Message, WorkParameters
 
-_LONG_INPUT = 2**15
+_MAX_SHORT_INPUT_CHARS = 2**15
 
 
 class Prompter:
-    """Without a tokenizer nothing is counted, so a server's refusal is the only sign of too long a chat."""
+    """Builds prompts in threads, for all of a worker's replies.
+
+    Without a tokenizer nothing is counted, so a server's refusal is the only sign of too long a chat.
+    """
 
     def __init__(
         self, template: ChatTemplate, *, max_input: int | None = None, max_total: int | None = None
@@ -31,15 +34,15 @@ class Prompter:
         for thread in self._threads.values():
             thread.shutdown(wait=False, cancel_futures=True)
 
-    async def build(self, question: PromptRequest, capabilities: Capabilities) -> Prompt:
+    async def build(self, request: PromptRequest, capabilities: Capabilities) -> Prompt:
         """Raises `InvalidRequest`, or its subclass `ContextOverflow`."""
-        builder = PromptBuilder(
-            self.template, question, capabilities, TokenLimits.of(capabilities, *self._limits)
+        limits = TokenLimits.of(capabilities, *self._limits)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._threads[request.size > _MAX_SHORT_INPUT_CHARS],
+            lambda: PromptBuilder(self.template, request, capabilities, limits).build(),
         )
-        thread = self._threads[question.size > _LONG_INPUT]
-        return await asyncio.get_running_loop().run_in_executor(thread, builder.build)
 
     async def render(self, input: str | list[Message]) -> str:
         """The input as the text that the model would read."""
-        question = PromptRequest(input=input, parameters=WorkParameters(on_overflow="cut"))
-        return str((await self.build(question, Capabilities(input="text"))).inputs)
+        request = PromptRequest(input=input, parameters=WorkParameters(on_overflow="cut"))
+        return str((await self.build(request, Capabilities(input="text"))).inputs)

@@ -28,9 +28,10 @@ _PROBE_CHAT = (
 
 
 class ChatTemplate:
-    """`choice` is the name of one of our formats or a Jinja file; without it, the model's own template.
+    """A model's chat template, with its tokenizer if the worker has one. Raises `ConfigError`.
 
-    Chats must be defused before they are rendered. Every method blocks, and is safe in threads.
+    `choice` is the name of one of our formats or a Jinja file; without it, the model's own template is used.
+    Chats must be escaped before they are rendered. Every method blocks, and is safe in threads.
     """
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase | None", choice: str | None = None) -> None:
@@ -43,6 +44,7 @@ class ChatTemplate:
         self._source = _read_source(choice, self._eos) if choice else None
         self.turn_markers = FORMATS[choice].markers(self._eos) if choice in FORMATS else [self._eos]
 
+        self._has_system_role = self._shows_system_message()
         try:
             probe = self.text(_PROBE_CHAT)
         except InvalidRequest as error:
@@ -52,24 +54,22 @@ class ChatTemplate:
         markers = control_tokens | _markers_in(source, probe, control_tokens)
         self.escaper = MarkerEscaper(markers, by_shape=tokenizer is None)
         self.escaper_for_ids = MarkerEscaper(markers - control_tokens)
-        """Leaves alone what `ids` encodes as plain text."""
+        """An escaper that leaves control tokens alone, since `ids` encodes those as plain text."""
 
         self._bos = self._added_bos()
-        self.response_template: dict[str, Any] | None = getattr(tokenizer, "response_template", None)
-        if choice in FORMATS:
-            self.response_template = None
+        self.response_template = None if choice in FORMATS else getattr(tokenizer, "response_template", None)
         fields = self.response_template["fields"] if self.response_template else ()
         self.knows_tools = "tool_calls" in fields and "tools" in source
 
     def text(self, chat: Sequence[Message], tools: Sequence[ToolDefinition] = ()) -> str:
-        text: str = self._apply(chat, tools, tokenize=False)
-        return text
+        return str(self._apply(chat, tools, tokenize=False))
 
     def ids(self, chat: Sequence[Message], tools: Sequence[ToolDefinition] = ()) -> list[int]:
         ids: list[int] = self._apply(chat, tools, tokenize=True)
         return ids if not self._bos or ids[:1] == self._bos else self._bos + ids
 
     def with_one_bos(self, text: str, *, server_adds_it: bool) -> str:
+        """The text to send so that the model reads exactly one BOS, if it has that."""
         if not (self._bos and self.tokenizer):
             return text
         bos = str(self.tokenizer.bos_token)
@@ -85,14 +85,20 @@ class ChatTemplate:
         assert self.tokenizer is not None
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
+    def _shows_system_message(self) -> bool:
+        """Whether the template has a system role. Some refuse one, and some leave it out."""
+        chat = [Message(role="system", content="Zq1"), Message(role="user", content="Hi")]
+        try:
+            return "Zq1" in self._render(chat, (), False)
+        except Exception:
+            return False
+
     def _apply(self, chat: Sequence[Message], tools: Sequence[ToolDefinition], *, tokenize: bool) -> Any:
+        if not self._has_system_role and [message.role for message in chat[:2]] == ["system", "user"]:
+            chat = [chat[0].joined(chat[1], "\n\n").model_copy(update={"role": "user"}), *chat[2:]]
         try:
             return self._render(chat, tools, tokenize)
         except Exception as error:  # A template is a program, and can raise anything.
-            if len(chat) > 1 and (chat[0].role, chat[1].role) == ("system", "user"):
-                # Some templates have no system role.
-                joined = chat[0].joined(chat[1], "\n\n").model_copy(update={"role": "user"})
-                return self._apply([joined, *chat[2:]], tools, tokenize=tokenize)
             reason = " ".join(str(error).split())[:300].rstrip(".")
             raise InvalidRequest(f"the chat template refuses this chat: {reason}.", field="input") from None
 
@@ -121,7 +127,7 @@ class ChatTemplate:
         }
 
     def _added_bos(self) -> list[int]:
-        """Some tokenizers name a BOS that they never add."""
+        """The BOS that the tokenizer adds to a text. Some name one that they never add."""
         if self.tokenizer is None or self.tokenizer.bos_token is None:
             return []
         bos: list[int] = self.tokenizer.encode(str(self.tokenizer.bos_token), add_special_tokens=False)
@@ -146,11 +152,11 @@ def _as_dict(message: Message) -> dict[str, Any]:
 
 
 def _markers_in(source: str, probe: str, control_tokens: set[str]) -> set[str]:
-    """Those of a known shape, and the headings between the turns of the probe chat, such as `### User:`."""
+    """The markers of a known shape, and the headings between the probe's turns, such as `### User:`."""
     markers = set(re.findall(MARKER_SHAPES, source + probe))
     known = "".join(f"{re.escape(marker)}|" for marker in markers | control_tokens)
     for piece in map(str.strip, re.split(f"{known}{_PROBE}|\n", probe)):
-        # A bare word, such as the role after `<|im_start|>`, is too common to be defused.
+        # A bare word, such as the role after `<|im_start|>`, is too common to be escaped.
         if len(piece) <= _MAX_HEADING_CHARS and re.search(r"\w.*[:>\]]$|^#+ ?\w", piece):
             markers.add(piece)
     return markers
@@ -172,7 +178,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 @cache
 def _compile(source: str) -> Template:
-    """As transformers would, which takes a second to import."""
+    """Compiles a template as transformers does, without the second that importing it takes."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

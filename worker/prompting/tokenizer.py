@@ -1,4 +1,4 @@
-"""The one tokenizer loader."""
+"""Loads a model's tokenizer, for the engine and for the prompt builder alike."""
 
 import json
 from functools import partial
@@ -51,7 +51,7 @@ def load_tokenizer(
 
 
 def _adopt_special_tokens(tokenizer: "PreTrainedTokenizerBase", config_file: Path) -> None:
-    """Older models, such as GPT-2, name these only in the model's configuration."""
+    """Take BOS and EOS from the model's configuration, where older models such as GPT-2 name them."""
     config = json.loads(config_file.read_bytes())
     for role in ("bos_token", "eos_token"):
         token_id = config.get(f"{role}_id")

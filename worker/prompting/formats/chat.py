@@ -7,6 +7,8 @@ FALLBACK_EOS = "<|endoftext|>"
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
+    """The markers that begin each role's turn, and the one that ends a turn."""
+
     system: str
     user: str
     assistant: str

@@ -11,15 +11,17 @@ _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 
 
 class ResponseReader(Protocol):
+    """Reads one pass of a model, token by token."""
+
     calls: list[UncheckedCall]
     done: bool
     """The model has made its calls, and whatever else it writes is of no use."""
 
     def feed(self, text: str, *, special: bool) -> tuple[str, str]:
         """The answer and the reasoning that a token adds."""
-        ...
 
-    def finish(self) -> tuple[str, str]: ...
+    def finish(self) -> tuple[str, str]:
+        """The answer and the reasoning that were held back."""
 
 
 class MarkupReader:
@@ -53,7 +55,7 @@ class MarkupReader:
             return ("", "") if "fields missing" in str(error) else self._give_up()
 
     def _give_up(self) -> tuple[str, str]:
-        """Only a call has a structure that can be malformed."""
+        """End with an unreadable call, since only a call has a structure that can be malformed."""
         self.calls.append(UncheckedCall(name="", arguments=""))
         self.done = True
         return "", ""

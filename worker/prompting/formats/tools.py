@@ -10,7 +10,7 @@ from worker.protocol import Grammar, Message, ToolDefinition
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"
 
-RESPONSE_TEMPLATE = {
+RESPONSE_TEMPLATE: dict[str, Any] = {
     "start_anchor": "\0",
     "fields": {
         "content": {"content": "text"},
@@ -19,7 +19,7 @@ RESPONSE_TEMPLATE = {
         "made_up": {"open": RESULT_START, "close": RESULT_END, "repeats": True, "content": "text"},
     },
 }
-"""For transformers' response parser."""
+"""This format as a response template, for transformers' parser."""
 
 _TAGS = MarkerEscaper((CALL_START, CALL_END, RESULT_START, RESULT_END))
 _INSTRUCTIONS = f"""You can use these tools:
@@ -72,7 +72,7 @@ def without_tool_roles(chat: Sequence[Message], tools: Sequence[ToolDefinition])
 
 
 def call_grammar(tools: Sequence[ToolDefinition]) -> Grammar:
-    """One call, to one of these tools, with arguments that fit its schema."""
+    """The grammar of one call, to one of these tools, with arguments that fit its schema."""
     definitions: dict[str, Any] = {}
     calls = []
     for number, tool in enumerate(tools):
