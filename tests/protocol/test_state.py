@@ -2,9 +2,9 @@
 
 import asyncio
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 
-from tests.support.cuts import cut_logs, scenarios
+from tests.support.cuts import HARDEST, cut_logs, scenarios
 from worker.protocol import (
     AttemptStarted,
     ReasoningResponse,
@@ -115,6 +115,7 @@ def replay_changes(log):
     return state, final, texts.values()
 
 
+@example(HARDEST)
 @given(scenarios)
 @settings(max_examples=40)
 def test_the_changes_of_any_log_add_up_to_its_final_event(scenario):

@@ -42,7 +42,7 @@ class Scenario:
         return Script(model, self.way, limits={"continues_reasoning": self.continues_reasoning}, **options)
 
 
-_TOKENS = st.lists(st.text("ab 🙂", max_size=2), max_size=3)
+_TOKENS = st.lists(st.sampled_from(["Go", "a", "b ", "🙂", ""]), min_size=1, max_size=3)
 scenarios = st.builds(
     Scenario,
     passes=st.lists(
@@ -50,8 +50,13 @@ scenarios = st.builds(
     ).map(tuple),
     way=st.sampled_from([None, "text", "ids"]),
     continues_reasoning=st.booleans(),
-    second_try=st.sampled_from(["same", "thought", "answer"]),
+    second_try=st.sampled_from(["answer", "thought", "same"]),
     stop=st.sampled_from([(), ("ab",)]),
+)
+
+# Two rounds, and a backend that cannot continue, so that resets come after settled text.
+HARDEST = Scenario(
+    ((["H"], ["Go"]), (["m. "], ["a", "b "]), (["H", "m. "], ["Go", "🙂"])), second_try="answer"
 )
 
 

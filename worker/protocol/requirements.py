@@ -13,13 +13,14 @@ from worker.protocol.requests import WorkRequest
 from worker.protocol.values import StoredModel, Trait, fields_with
 
 _MODELS = (WorkRequest, WorkParameters, SamplingParameters, Grammar, ToolDefinition, Message, ToolCall)
-_ADDED = fields_with(Trait.ADDED, *_MODELS)
+_ADDED = {model: fields_with(Trait.ADDED, model) for model in _MODELS}
 _CALL_IDS = "field:calls.id"
 
 
 def met_by_worker(tools: Iterable[str], media: Iterable[str] = ()) -> set[str]:
     """The requirements that a worker of this release meets, with these tools and a backend for this media."""
-    return {_CALL_IDS} | _named("field", _ADDED) | _named("tool", tools) | _named("media", media)
+    fields = (name for names in _ADDED.values() for name in names)
+    return {_CALL_IDS} | _named("field", fields) | _named("tool", tools) | _named("media", media)
 
 
 def of_request(request: WorkRequest) -> set[str]:
@@ -56,6 +57,6 @@ def _added_fields(value: object) -> Iterator[str]:
             yield from _added_fields(item)
     elif isinstance(value, StoredModel):
         for name, inner in vars(value).items():
-            if name in _ADDED and inner != type(value).model_fields[name].default:
+            if name in _ADDED.get(type(value), ()) and inner != type(value).model_fields[name].default:
                 yield name
             yield from _added_fields(inner)
