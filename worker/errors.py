@@ -6,7 +6,7 @@ Every error has a stable `code`, a message that is safe to show, and says whethe
 import difflib
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from pydantic import ValidationError
@@ -251,7 +251,7 @@ def _problems_of(error: ValidationError, most: int = 3) -> list[Problem]:
     return problems
 
 
-def did_you_mean(name: str, names: Iterable[str]) -> str:
+def did_you_mean(name: str, names: Iterable[str], *, spell: Callable[[str], str] = str) -> str:
     """A hint at the nearest of `names`, to add to a message without a full stop. Empty if none is near."""
     nearest = difflib.get_close_matches(name, names, n=1)
-    return f". Did you mean {nearest[0]}?" if nearest else ""
+    return f". Did you mean {spell(nearest[0])}?" if nearest else ""

@@ -48,8 +48,8 @@ def render():
         f"| `chat-worker {name}` | {' '.join(command.help.split())} |" for name, command in everything.items()
     ]
     sections = {}
-    for group in Settings.__bases__:
-        sections.setdefault(group.__doc__, {}).update(group.model_fields)
+    for group in Settings.groups():
+        sections.setdefault(group.model_config["title"], {}).update(group.model_fields)
     for title, fields in sections.items():
         lines += ["", f"## {title}", "", "| Flag | Default | Meaning | Commands |", "|---|---|---|---|"]
         for name, field in fields.items():

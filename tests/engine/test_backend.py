@@ -18,6 +18,7 @@ from worker.errors import (
     InvalidRequest,
 )
 from worker.interface import Token
+from worker.telemetry.metrics import REGISTRY
 
 PROMPT, OTHER = random_prompts(20, 33)
 PAGE_BYTES = 16 * 2 * 2 * 2 * 12 * 4
@@ -118,16 +119,17 @@ async def test_preempted_replies_are_unchanged(folder):
 
 @pytest.mark.parametrize(("switch", "hits"), [("on", 32), ("off", 0)])
 async def test_follow_up_turn_reuses_the_cache_and_is_unchanged(folder, llama, switch, hits):
+    def sample(name):
+        return REGISTRY.get_sample_value(f"chat_worker_{name}")
+
     ratios = []
     async with serve(folder, kv_memory=10 * PAGE_BYTES, settings={"prefix_cache": switch}) as backend:
-        before_each_step(backend, lambda _: ratios.append(backend.statistics()["kv_cache_used_ratio"]))
+        before_each_step(backend, lambda _: ratios.append(sample("kv_cache_used_ratio")))
         follow_up = PROMPT + (await ask(backend, PROMPT, max_new_tokens=14)).ids + OTHER
         assert (await ask(backend, follow_up)).ids == generate(llama, follow_up)
-        assert backend.statistics() == {
-            "kv_cache_used_ratio": 0,
-            "prefix_cache_hit_tokens": hits,
-            "prefix_cache_query_tokens": len(PROMPT) + len(follow_up),
-        }
+        assert sample("kv_cache_used_ratio") == 0
+        assert sample("prefix_cache_hit_tokens_total") == hits
+        assert sample("prefix_cache_query_tokens_total") == len(PROMPT) + len(follow_up)
     assert ratios[0] == pytest.approx(0.2)
 
 

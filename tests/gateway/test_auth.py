@@ -136,7 +136,7 @@ async def test_the_cap_on_open_replies_holds_across_gateways(locked):
 
 
 async def test_without_keys_a_foreign_host_or_origin_is_refused(rig):
-    await rig.new_gateway(allowed_hosts=["Gateway.internal"])
+    await rig.new_gateway(allowed_host=["Gateway.internal"])
     for headers, status in [
         ({"Host": "rebound.example.com"}, 403),
         ({"Host": "localhost.example.com", "Origin": "http://localhost.example.com"}, 403),
@@ -154,7 +154,7 @@ async def test_without_keys_a_foreign_host_or_origin_is_refused(rig):
 
 @pytest.mark.parametrize("keys", [(), (ACME,)], ids=["no keys", "keys"])
 async def test_cors_is_for_the_configured_origins_alone(rig, keys):
-    await rig.new_gateway(keys=keys, cors_origins=["https://Chat.example.com:443/"])
+    await rig.new_gateway(keys=keys, cors_origin=["https://Chat.example.com:443/"])
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     listed = await rig.ask("OPTIONS", REPLIES, headers={"Origin": SITE} | asking)
     other = await rig.ask("OPTIONS", REPLIES, headers={"Origin": f"{SITE}.example.org"} | asking)

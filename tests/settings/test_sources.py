@@ -80,7 +80,7 @@ def test_a_misspelt_key_gets_the_nearest_right_one(tmp_path):
         ConfigError, match=r"CHAT_WORKER_CONCURENCY .* Did you mean CHAT_WORKER_CONCURRENCY\?"
     ):
         from_dotenv(tmp_path, "CHAT_WORKER_CONCURENCY=4")
-    with pytest.raises(ConfigError, match=r"backend_urls in .*w.toml .* Did you mean backend_url\?"):
+    with pytest.raises(ConfigError, match=r"w.toml: backend_urls .* Did you mean backend_url\?"):
         from_toml(tmp_path, "backend_urls = []")
 
 

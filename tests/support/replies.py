@@ -20,9 +20,9 @@ from worker.protocol import (
     decode_event,
     encode_event,
 )
-from worker.reply.generation import Timeouts
 from worker.reply.monitor import BackendMonitor
 from worker.reply.run import ReplyRun, ReplyServices
+from worker.reply.watchdog import Timeouts
 
 EOS = Token(text="</s>", special=True)
 QUICK = Timeouts(retry=0.3 * SECOND, first_retry=0.001)

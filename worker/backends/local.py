@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from typing import Self
 
 from worker.backends.base import Backend, BackendOptions
@@ -26,6 +26,7 @@ from worker.interface import (
     StreamDetails,
 )
 from worker.protocol import ScoredToken
+from worker.telemetry import metrics
 
 _OPTIONS = frozenset(
     {*PROCESSORS, "seed", "logprobs", "top_n_tokens", "prompt_logprobs", "truncate", "ignore_eos"}
@@ -44,6 +45,12 @@ class LocalBackend(Backend):
     async def __aenter__(self) -> Self:
         thread = EngineThread(self._options)
         self._loaded = thread, await thread.start()
+        # Plain numbers, which are safe to read while the engine's thread steps. Pages that only hold a
+        # cached prefix do not count as used.
+        scheduler = thread.engine.scheduler
+        metrics.KV_CACHE_USED.read = lambda: 1 - scheduler.pool.free / scheduler.pool.total
+        metrics.PREFIX_HITS.read = lambda: scheduler.reused_tokens
+        metrics.PREFIX_QUERIES.read = lambda: scheduler.prompt_tokens
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -92,18 +99,6 @@ class LocalBackend(Backend):
             generated_tokens=generated, seed=seed, finish_reason=finish_reason, prompt_tokens=prompt_tokens
         )
         yield GenerateStreamResponse(token=last, details=details)
-
-    def statistics(self) -> Mapping[str, float]:
-        """Counters for metrics. Pages that only hold a cached prefix do not count as used."""
-        if self._loaded is None:
-            return {}
-        # Plain numbers, which are safe to read while the engine's thread steps.
-        scheduler = self._loaded[0].engine.scheduler
-        return {
-            "kv_cache_used_ratio": 1 - scheduler.pool.free / scheduler.pool.total,
-            "prefix_cache_hit_tokens": scheduler.reused_tokens,
-            "prefix_cache_query_tokens": scheduler.prompt_tokens,
-        }
 
     def _running(self) -> tuple[EngineThread, ModelInfo]:
         if self._loaded is None:

@@ -1,4 +1,4 @@
-"""Gathers the commands."""
+"""Gathers the commands. Each is a function, or a group of them, in the module of its own name."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -15,7 +15,11 @@ def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in commands:
-        import_module(f"worker.cli.{name}").register(app)
+        command = getattr(import_module(f"worker.cli.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command()(command)
     return app
 
 

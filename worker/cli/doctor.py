@@ -20,18 +20,12 @@ from worker.launch.process import run_async
 from worker.prompting.builder import PromptRequest
 from worker.prompting.prompter import Prompter
 from worker.protocol import Message, WorkParameters
-from worker.settings import WORKER_GROUPS, Settings, groups
+from worker.settings import Settings, WorkerSettings, groups
 
 CONNECT_TIMEOUT = 5.0
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(doctor)
-
-
-@with_settings(
-    groups.QueueSettings, *WORKER_GROUPS, groups.GpuSettings, groups.OpenAssistantSettings, old_names=True
-)
+@with_settings(WorkerSettings, groups.GpuSettings, groups.OpenAssistantSettings, old_names=True)
 def doctor(settings: Settings) -> None:
     """Check what `run` would use, and say how to fix what is wrong. It takes no job."""
     level = settings.log_level if "log_level" in settings.model_fields_set else "error"

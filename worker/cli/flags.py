@@ -22,8 +22,13 @@ _CONFIG = typer.Option("--config", metavar="FILE", help="A TOML file of settings
 def with_settings(
     *groups: type[Group], old_names: bool = False
 ) -> Callable[[CommandFunction], CommandFunction]:
-    """The command's first parameter gets the `Settings`. Typer reads any others as usual."""
-    flags = [_flag(name, field, group) for group in groups for name, field in group.model_fields.items()]
+    """Give a command a flag for each setting in `groups`, and `--config`.
+
+    The command's first parameter gets the `Settings`, and Typer reads any others as usual. With `old_names`,
+    Open-Assistant's variables count too.
+    """
+    panels = [panel for group in groups for panel in group.groups()]
+    flags = [_flag(name, field, panel) for panel in panels for name, field in panel.model_fields.items()]
 
     def decorate(command: CommandFunction) -> CommandFunction:
         def run(config: Path | None, **values: Any) -> None:
@@ -44,18 +49,17 @@ def with_settings(
 
 
 def default_of(field: FieldInfo) -> str | None:
-    """As an operator would write it."""
+    """A setting's default as an operator would write it, or `None` if it is empty."""
     if field.default in (None, [], {}):
         return None
     return f"{field.default:g}" if isinstance(field.default, float) else str(field.default).lower()
 
 
 def _flag(name: str, field: FieldInfo, group: type[Group]) -> inspect.Parameter:
-    """Values stay text here, and are checked together with those from the other sources."""
+    """A setting as a parameter for Typer. Its value stays text, to be checked with those from other sources."""
     flag, default = flag_of(name), default_of(field)
-    kind: Any = (
-        list[str] if get_origin(field.annotation) in (list, dict) and FromJson not in field.metadata else str
-    )
+    is_repeatable = get_origin(field.annotation) in (list, dict) and FromJson not in field.metadata
+    kind: Any = list[str] if is_repeatable else str
     if field.annotation is bool:
         kind, flag = bool, f"{flag}/--no-{flag[2:]}"
     option = typer.Option(
@@ -63,7 +67,7 @@ def _flag(name: str, field: FieldInfo, group: type[Group]) -> inspect.Parameter:
         help=" ".join((field.description or "").split()) + (f" Default: {default}." if default else ""),
         metavar="" if kind is bool else "VALUE",
         show_default=False,
-        rich_help_panel=group.__doc__,
+        rich_help_panel=group.model_config["title"],
     )
     return _keyword(name, Annotated[kind | None, option])
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import typer
 from loguru import logger
 
 from worker.cli.flags import with_settings
@@ -17,20 +16,15 @@ from worker.gateway.options import GatewayOptions
 from worker.gateway.server import listen
 from worker.launch.process import on_signals, run_async
 from worker.settings import Settings, groups
-from worker.settings.gateway import GatewaySettings
+from worker.settings.gateway import GatewaySettings, HttpSettings
 from worker.settings.sources import read_toml
 
-DEFAULT_PORT = 8000
 QUEUE_TIMEOUT = 3.0
 """How long a request waits for a Redis that is away, before it gets 503."""
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(gateway)
-
-
 @with_settings(
-    groups.QueueSettings, groups.ModelSettings, groups.HttpSettings, GatewaySettings, groups.TelemetrySettings
+    groups.QueueSettings, groups.ModelSettings, HttpSettings, GatewaySettings, groups.TelemetrySettings
 )
 def gateway(settings: Settings) -> None:
     """Serve the HTTP API and the page. Requests that name no model get --model, or the only one served."""
@@ -48,20 +42,12 @@ async def _serve(settings: Settings, options: GatewayOptions) -> None:
 
 
 def gateway_options(settings: Settings) -> GatewayOptions:
-    path = settings.keys_file
-    return GatewayOptions(
-        host=settings.host,
-        port=DEFAULT_PORT if settings.port is None else settings.port,
-        keys=() if path is None else parse_keys(read_toml(Path(path)), path),
-        allow_anonymous=settings.allow_anonymous,
-        cors_origins=settings.cors_origin,
-        allowed_hosts=settings.allowed_host,
-        model=settings.served_name or settings.model,
-        queues=settings.queue,
-        max_body=settings.max_body,
-        max_context=settings.max_context,
-        shutdown_timeout=settings.shutdown_timeout,
-    )
+    """Raises `ConfigError` for a keys file that cannot be used."""
+    values = settings.model_dump(include=set(GatewayOptions.model_fields), exclude_none=True)
+    values["model"] = settings.served_name or settings.model
+    if settings.keys_file is not None:
+        values["keys"] = parse_keys(read_toml(Path(settings.keys_file)), settings.keys_file)
+    return GatewayOptions(**values)
 
 
 def gateway_client(settings: Settings) -> Client:

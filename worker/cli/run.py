@@ -1,27 +1,15 @@
 """`chat-worker run`."""
 
-import typer
-
 from worker.cli.flags import with_settings
 from worker.launch.coordinator import with_model_config
 from worker.launch.model import runs_locally
 from worker.launch.process import run_async
 from worker.launch.serve import serve
-from worker.settings import WORKER_GROUPS, Settings, groups
+from worker.settings import Settings, WorkerSettings, groups
+from worker.settings.gateway import HttpSettings
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(run)
-
-
-@with_settings(
-    groups.QueueSettings,
-    *WORKER_GROUPS,
-    groups.GpuSettings,
-    groups.OpenAssistantSettings,
-    groups.HttpSettings,
-    old_names=True,
-)
+@with_settings(WorkerSettings, groups.GpuSettings, groups.OpenAssistantSettings, HttpSettings, old_names=True)
 def run(settings: Settings) -> None:
     """Run one worker. Without --coordinator it takes jobs from redis://localhost."""
     if settings.per_gpu and runs_locally(with_model_config(settings)):

@@ -15,10 +15,6 @@ from worker.settings import Settings, groups
 _TIMEOUT = 5.0
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(status)
-
-
 @with_settings(groups.QueueSettings, old_names=True)
 def status(
     settings: Settings, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False

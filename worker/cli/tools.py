@@ -22,14 +22,10 @@ from worker.reply.tools.toolset import Toolset
 from worker.settings import Settings
 from worker.settings.plugins import PluginSettings
 
-
-def register(app: typer.Typer) -> None:
-    commands = typer.Typer(no_args_is_help=True, help="Try tools, without a model or a queue.")
-    commands.command("list")(list_tools)
-    commands.command("call")(call_tool)
-    app.add_typer(commands, name="tools")
+tools = typer.Typer(no_args_is_help=True, help="Try tools, without a model or a queue.")
 
 
+@tools.command("list")
 @with_settings(PluginSettings)
 def list_tools(
     settings: Settings,
@@ -39,6 +35,7 @@ def list_tools(
     run_async(_list(settings, as_json), settings)
 
 
+@tools.command("call")
 @with_settings(PluginSettings)
 def call_tool(
     settings: Settings,

@@ -3,9 +3,7 @@
 import asyncio
 import socket
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
 
-import typer
 from loguru import logger
 
 from worker._util.host import usable_cores
@@ -18,20 +16,17 @@ from worker.gateway.server import Listening, listen
 from worker.launch.children import Children
 from worker.launch.embedded_queue import embedded_queue
 from worker.launch.process import run_async
-from worker.settings import WORKER_GROUPS, Settings, groups
-from worker.settings.gateway import FleetSettings, GatewaySettings
+from worker.settings import Settings, WorkerSettings
+from worker.settings.gateway import FleetSettings, GatewaySettings, HttpSettings
 
 _POLL_INTERVAL = 0.1
-_OWN_QUEUE_SHUTDOWN = 0.2
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(up)
-
-
-@with_settings(FleetSettings, groups.HttpSettings, GatewaySettings, groups.QueueSettings, *WORKER_GROUPS)
+@with_settings(FleetSettings, HttpSettings, GatewaySettings, WorkerSettings)
 def up(settings: Settings) -> None:
     """Run a queue, workers and a gateway on this machine. With --coordinator it uses that Redis."""
+    # The workers stop with the gateway, so open requests have nothing to wait for.
+    settings = settings.with_defaults(shutdown_timeout=0.2)
     run_async(until_signal(_serve(settings, gateway_options(settings))), settings)
 
 
@@ -41,9 +36,6 @@ async def _serve(settings: Settings, options: GatewayOptions) -> None:
             url = await stack.enter_async_context(embedded_queue())
             settings = settings.model_copy(update={"coordinator": url, "coordinator_key": None})
         client = await stack.enter_async_context(gateway_client(settings))
-        if "shutdown_timeout" not in settings.model_fields_set:
-            # The workers stop with the gateway, so open requests have nothing to wait for.
-            options = replace(options, shutdown_timeout=_OWN_QUEUE_SHUTDOWN)
         listening = await stack.enter_async_context(listen(client, options))
 
         threads = settings.threads or max(1, usable_cores() // settings.workers)

@@ -12,7 +12,7 @@ from worker.errors import QueueUnavailable
 from worker.gateway import metrics
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import NoSuchRoute
-from worker.telemetry.metrics import show_queues
+from worker.queue.metrics import show_queues
 
 # Not from `mimetypes`, which some systems teach that a script is plain text.
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

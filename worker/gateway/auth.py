@@ -2,14 +2,15 @@
 
 import hashlib
 import hmac
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from worker.client import MAX_PRIORITY
-from worker.errors import ConfigError, describe_validation, did_you_mean
+from worker.errors import ConfigError, describe_validation
 from worker.protocol import Name
+from worker.settings.sources import with_known_names
 
 MIN_KEY_CHARS = 16
 _KEY_ID_LENGTH = 12
@@ -78,7 +79,7 @@ class Keyring:
 
 def parse_keys(document: Mapping[str, Any], source: str) -> list[ApiKey]:
     """The keys of a parsed keys file. Raises `ConfigError`, which never quotes a key."""
-    tables = _with_known_names(document, ["keys"], source).get("keys")
+    tables = with_known_names(document, ["keys"], source).get("keys")
     tables = [tables] if isinstance(tables, dict) else tables
     if not (tables and isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise ConfigError(f"{source} has no keys. Give each a [[keys]] table with `key` and `tenant`.")
@@ -86,27 +87,12 @@ def parse_keys(document: Mapping[str, Any], source: str) -> list[ApiKey]:
     for number, table in enumerate(tables, 1):
         place = f"{source}, entry {number}"
         try:
-            key = ApiKey.model_validate(_with_known_names(table, ApiKey.model_fields, place))
+            key = ApiKey.model_validate(with_known_names(table, ApiKey.model_fields, place))
         except ValidationError as error:
             raise ConfigError(f"{place}: {describe_validation(error)}.") from None
         if keys.setdefault(key.key, key) is not key:
             raise ConfigError(f"{place}: an earlier entry has the same key.")
     return list(keys.values())
-
-
-def _with_known_names(table: Mapping[str, Any], names: Collection[str], place: str) -> dict[str, Any]:
-    known: dict[str, Any] = {}
-    for written, value in table.items():
-        name = written.strip().lower().replace("-", "_")
-        if name in known:
-            raise ConfigError(f"{place}: {name} is given twice.")
-        if name not in names:
-            if advice := did_you_mean(name, names):
-                raise ConfigError(f"{place}: {written} is not a setting{advice}")
-            # What resembles no name may be a secret, written where a name belongs.
-            raise ConfigError(f"{place} has an unknown setting. It may have: {', '.join(names)}.")
-        known[name] = value
-    return known
 
 
 def _digest(secret: str) -> bytes:

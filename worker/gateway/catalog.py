@@ -22,7 +22,7 @@ class Catalog:
         self.default = options.model
         self._client = client
         self._limiter = limiter
-        self._queues = frozenset(options.queues)
+        self._queues = frozenset(options.queue)
         self._listed: list[str] = []
         self._listed_at = -math.inf
         self._seen: set[str] = set()

@@ -2,10 +2,11 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from worker.queue.metrics import QUEUE_GAUGES
 from worker.telemetry import metrics
 
 REGISTRY = metrics.process_registry()
-for _gauge in (metrics.QUEUE_WAITING, metrics.QUEUE_RUNNING, metrics.QUEUE_WORKERS, metrics.QUEUE_POISONED):
+for _gauge in QUEUE_GAUGES:
     REGISTRY.register(_gauge)
 
 REQUESTS = Counter(

@@ -27,8 +27,8 @@ class Origins:
                 "Give --keys-file, or pass --allow-anonymous."
             )
         self._has_keys = bool(options.keys)
-        self._origins = {_as_browsers_send(origin) for origin in options.cors_origins}
-        self._hosts = {"localhost", *map(_host_name, (options.host, *options.allowed_hosts))}
+        self._origins = {_as_browsers_send(origin) for origin in options.cors_origin}
+        self._hosts = {"localhost", *map(_host_name, (options.host, *options.allowed_host))}
 
     def may_read(self, origin: str) -> bool:
         return "*" in self._origins or origin in self._origins

@@ -75,7 +75,7 @@ def _application(gateway: Gateway) -> web.Application:
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Content-Type-Options"] = "nosniff"
         response.headers.setdefault("Cache-Control", "no-store")
-        if gateway.options.cors_origins:
+        if gateway.options.cors_origin:
             response.headers["Vary"] = "Origin"
         if (
             (origin := request.headers.get("Origin"))

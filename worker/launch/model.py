@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import fields
 from typing import TYPE_CHECKING, TypeVar
 
 from loguru import logger
@@ -32,13 +33,10 @@ def backend_options(settings: Settings) -> BackendOptions:
     if runs_locally(settings) and settings.backend_url:
         raise ConfigError("The local backend takes no --backend-url.")
     has_login = settings.backend_user is not None or settings.backend_password is not None
+    same_name = {field.name for field in fields(BackendOptions)} - {"model"}
     return BackendOptions(
+        **settings.model_dump(include=same_name),
         model=settings.model or (DEFAULT_MODEL if runs_locally(settings) else None),
-        revision=settings.revision,
-        tokenizer=settings.tokenizer,
-        trust_remote_code=settings.trust_remote_code,
-        max_context=settings.max_context,
-        concurrency=settings.concurrency,
         settings=settings.backend_option,
         urls=tuple(settings.backend_url),
         route=settings.backend_route,
@@ -46,11 +44,6 @@ def backend_options(settings: Settings) -> BackendOptions:
         extra=settings.backend_extra,
         key=settings.backend_key,
         basic_auth=(settings.backend_user or "", settings.backend_password or "") if has_login else None,
-        device=settings.device,
-        dtype=settings.dtype,
-        quantize=settings.quantize,
-        kv_memory=settings.kv_memory,
-        threads=settings.threads,
     )
 
 

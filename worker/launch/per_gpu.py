@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 
 import aiohttp
 import pynvml
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
@@ -43,9 +43,9 @@ async def serve_per_gpu(settings: Settings, gpus: list[str]) -> None:
         stack.enter_context(on_signals(children.drain))
         if settings.port is not None:
             session = await stack.enter_async_context(aiohttp.ClientSession(timeout=_CHILD_TIMEOUT))
-            await stack.enter_async_context(
-                serve_probes(_Workers(session, ports), settings.host, settings.port)
-            )
+            workers = _Workers(session, ports)
+            probes = serve_probes(settings.host, settings.port, workers.is_ready, workers.scrape)
+            await stack.enter_async_context(probes)
         await children.run()
 
 
@@ -67,9 +67,7 @@ class _Workers:
         return any((await self._ask_all("/ready")).values())
 
     async def scrape(self) -> bytes:
-        registry = CollectorRegistry()
-        registry.register(_Merged(await self._ask_all("/metrics")))
-        return generate_latest(registry)
+        return generate_latest(_Merged(await self._ask_all("/metrics")))
 
     async def _ask_all(self, route: str) -> dict[str, str]:
         """Each worker's answer, which is empty unless it was a 200."""

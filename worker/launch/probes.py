@@ -1,8 +1,7 @@
 """A worker's HTTP routes: /health, /ready and /metrics."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 from aiohttp import web
 from loguru import logger
@@ -12,32 +11,32 @@ from worker.client import Client
 from worker.errors import ChatWorkerError
 from worker.launch.worker import Worker
 from worker.net.server import serve_http
+from worker.queue.metrics import show_queues
 from worker.settings import Settings
-from worker.telemetry import metrics
+from worker.telemetry.metrics import REGISTRY
 
 _QUEUE_TIMEOUT = 1.0
 
 
-class Subject(Protocol):
-    async def is_ready(self) -> bool: ...
-
-    async def scrape(self) -> bytes: ...
-
-
 @asynccontextmanager
-async def serve_probes(subject: Subject, host: str, port: int) -> AsyncIterator[None]:
+async def serve_probes(
+    host: str, port: int, is_ready: Callable[[], Awaitable[bool]], scrape: Callable[[], Awaitable[bytes]]
+) -> AsyncIterator[None]:
+    """Serve the routes during the block. `scrape` gives the page of metrics."""
+
     async def health(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def ready(request: web.Request) -> web.Response:
-        is_ready = await subject.is_ready()
-        return web.Response(text="ready\n" if is_ready else "not ready\n", status=200 if is_ready else 503)
+        if await is_ready():
+            return web.Response(text="ready\n")
+        return web.Response(text="not ready\n", status=503)
 
-    async def scrape(request: web.Request) -> web.Response:
-        return web.Response(body=await subject.scrape(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(body=await scrape(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     app = web.Application()
-    app.add_routes([web.get("/health", health), web.get("/ready", ready), web.get("/metrics", scrape)])
+    app.add_routes([web.get("/health", health), web.get("/ready", ready), web.get("/metrics", metrics)])
     async with serve_http(app, host, port, shutdown_timeout=1) as bound_port:
         logger.info("Probes and metrics are at http://{}:{}", host, bound_port)
         yield
@@ -47,31 +46,25 @@ async def serve_probes(subject: Subject, host: str, port: int) -> AsyncIterator[
 async def serve_own_probes(
     settings: Settings, port: int, current: Callable[[], Worker | None]
 ) -> AsyncIterator[None]:
-    """Listens while the model is still loading, so that a liveness probe does not end a slow start."""
-    async with AsyncExitStack() as stack:
-        client = None
-        if not settings.is_open_assistant:
-            client = await stack.enter_async_context(
-                Client(settings.redis_url(), password=settings.coordinator_key, timeout=_QUEUE_TIMEOUT)
-            )
-        await stack.enter_async_context(serve_probes(_OwnWorker(current, client), settings.host, port))
-        yield
+    """Serve the routes for this process's worker, which `current` gives once it has started.
 
+    They answer while the model is still loading, so that a liveness probe does not end a slow start.
+    """
+    client = None
+    if not settings.is_open_assistant:
+        client = Client(settings.redis_url(), password=settings.coordinator_key, timeout=_QUEUE_TIMEOUT)
 
-class _OwnWorker:
-    def __init__(self, current: Callable[[], Worker | None], client: Client | None) -> None:
-        self._current = current
-        self._client = client
-        self._engine = metrics.EngineMetrics()
+    async def is_ready() -> bool:
+        worker = current()
+        return worker is not None and worker.runner.is_ready
 
-    async def is_ready(self) -> bool:
-        return (worker := self._current()) is not None and worker.runner.is_ready
-
-    async def scrape(self) -> bytes:
-        if (worker := self._current()) is not None:
-            self._engine.update(getattr(worker.backend, "statistics", dict)())
-            queues = []
+    async def scrape() -> bytes:
+        worker, queues = current(), []
+        if worker and client:
             with suppress(ChatWorkerError):
-                queues = await self._client.status([worker.served_name]) if self._client else []
-            metrics.show_queues(queues)
-        return generate_latest(metrics.REGISTRY)
+                queues = await client.status([worker.served_name])
+        show_queues(queues)
+        return generate_latest(REGISTRY)
+
+    async with client or nullcontext(), serve_probes(settings.host, port, is_ready, scrape):
+        yield

@@ -6,23 +6,21 @@ from dataclasses import dataclass
 
 from loguru import logger
 
-from worker.backends.base import Backend
 from worker.errors import ConfigError
 from worker.launch.coordinator import create_coordinator, model_config_of, reach_redis, with_model_config
 from worker.launch.model import load_template, open_backend
 from worker.launch.plugins import open_plugins
 from worker.prompting.prompter import Prompter
-from worker.reply.generation import Timeouts
 from worker.reply.monitor import BackendMonitor
 from worker.reply.run import ReplyServices
 from worker.reply.runner import Runner
+from worker.reply.watchdog import Timeouts
 from worker.settings import Settings
 
 
 @dataclass(frozen=True)
 class Worker:
     runner: Runner
-    backend: Backend
     served_name: str
     tool_names: tuple[str, ...]
 
@@ -65,4 +63,4 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             coordinator, services, concurrency=settings.concurrency, drain_timeout=settings.drain_timeout
         )
         logger.info("Serving {} with {} slots", served_name, settings.concurrency)
-        yield Worker(runner, backend, served_name, plugins.tool_names)
+        yield Worker(runner, served_name, plugins.tool_names)

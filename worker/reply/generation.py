@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import aclosing
-from dataclasses import dataclass
 from time import monotonic
 
 from loguru import logger
@@ -15,19 +14,8 @@ from worker.reply import hooks
 from worker.reply.journal import Journal
 from worker.reply.monitor import BackendMonitor
 from worker.reply.recorder import PassPlan, PassRecorder, Recorded
-from worker.reply.watchdog import Watchdog
+from worker.reply.watchdog import Timeouts, Watchdog
 from worker.telemetry import metrics
-
-
-@dataclass(frozen=True, kw_only=True)
-class Timeouts:
-    """How long a reply waits for its backend, in seconds."""
-
-    first_token: float = 120.0
-    stall: float = 60.0
-    retry: float = 30.0
-    """How long a backend may keep failing without a new token."""
-    first_retry: float = 0.05
 
 
 class Generation:

@@ -22,7 +22,7 @@ from worker.prompting.builder import Prompt, PromptRequest, can_force_call
 from worker.prompting.prompter import Prompter
 from worker.protocol import AttemptStarted, Final, GeneratedTextResponse, Message, media_in
 from worker.reply import hooks
-from worker.reply.generation import Generation, Timeouts
+from worker.reply.generation import Generation
 from worker.reply.journal import Journal
 from worker.reply.monitor import BackendMonitor
 from worker.reply.observer import observe
@@ -31,6 +31,7 @@ from worker.reply.output import OutputParser
 from worker.reply.recorder import PassPlan
 from worker.reply.tools.round import ToolRound
 from worker.reply.tools.toolset import Toolset
+from worker.reply.watchdog import Timeouts
 from worker.telemetry.logs import log_exception
 from worker.telemetry.traces import span
 

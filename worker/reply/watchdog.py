@@ -3,9 +3,21 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from time import monotonic
 
 from worker.errors import BackendTimeout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    """How long a reply waits for its backend, in seconds."""
+
+    first_token: float = 120.0
+    stall: float = 60.0
+    retry: float = 30.0
+    """How long a backend may keep failing without a new token."""
+    first_retry: float = 0.05
 
 
 class Watchdog:

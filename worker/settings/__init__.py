@@ -3,42 +3,36 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 
 from worker.errors import ConfigError
 from worker.settings import groups, open_assistant, sources
-from worker.settings.base import Group
-from worker.settings.gateway import FleetSettings, GatewaySettings
+from worker.settings.gateway import FleetSettings, GatewaySettings, HttpSettings
 from worker.settings.plugins import PluginSettings
 from worker.settings.sources import PREFIX, Given
 
-WORKER_GROUPS: tuple[type[Group], ...] = (
-    *(
-        groups.WorkSettings,
-        groups.BackendSettings,
-        groups.ModelSettings,
-        groups.PromptingSettings,
-        groups.EngineSettings,
-    ),
-    *(PluginSettings, groups.TelemetrySettings),
-)
 
-
-class Settings(
+class WorkerSettings(
     groups.QueueSettings,
     groups.WorkSettings,
     groups.BackendSettings,
     groups.ModelSettings,
     groups.PromptingSettings,
     groups.EngineSettings,
+    PluginSettings,
+    groups.TelemetrySettings,
+):
+    """The groups that every command with a worker of its own takes."""
+
+
+class Settings(
+    WorkerSettings,
     groups.GpuSettings,
     groups.OpenAssistantSettings,
-    groups.HttpSettings,
     groups.ChatSettings,
-    groups.TelemetrySettings,
-    PluginSettings,
+    HttpSettings,
     GatewaySettings,
     FleetSettings,
 ):
@@ -49,15 +43,20 @@ class Settings(
         return open_assistant.is_websocket(self.coordinator)
 
     def redis_url(self) -> str:
-        """For commands that work on Redis alone."""
+        """The coordinator's URL, for commands that work only on Redis. Raises `ConfigError` for any other."""
         if self.is_open_assistant:
             raise ConfigError(
                 "This command needs a Redis URL as --coordinator, not an Open-Assistant server."
             )
         return self.coordinator or "redis://localhost"
 
+    def with_defaults(self, **defaults: object) -> Self:
+        """A copy with a command's own defaults for those of these settings that the operator left out."""
+        left_out = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in left_out})
+
     def as_environment(self) -> dict[str, str]:
-        """What was given, as variables for a child process."""
+        """The settings that were given, as environment variables for a child process."""
         given = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         return {
             PREFIX + name.upper(): value if isinstance(value, str) else json.dumps(value)
@@ -72,23 +71,20 @@ def load_settings(
     config: Path | None = None,
     old_names: bool = False,
 ) -> Settings:
-    """`environment` includes `.env`. With `old_names`, Open-Assistant's variables fill the gaps.
+    """Merge and check the settings from every source.
 
-    Raises `ConfigError`, which names the flag, variable or key at fault, and never its value.
+    `environment` includes `.env`. With `old_names`, Open-Assistant's variables fill the gaps. Raises
+    `ConfigError`, which names the flag, variable or key at fault, and never its value.
     """
     names = Settings.model_fields.keys()
     variables = sources.normalized(environment)
     if config is None and (path := variables.get(f"{PREFIX}CONFIG")):
         config = Path(path)
-    given = {
-        **(sources.from_toml(config, names) if config else {}),
-        **sources.from_variables(variables, names),
-        **{
-            name: Given(value, sources.flag_of(name))
-            for name, value in flags.items()
-            if value not in (None, [], "")
-        },
-    }
+    given = sources.from_toml(config, names) if config else {}
+    given |= sources.from_variables(variables, names)
+    for name, value in flags.items():
+        if value not in (None, [], ""):
+            given[name] = Given(value, sources.flag_of(name))
     if old_names:
         given = open_assistant.fill_in(given, variables)
     try:

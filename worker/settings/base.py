@@ -10,7 +10,10 @@ _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?)b?|b)?", re.IGNORECAS
 
 
 class Group(BaseModel):
-    """Each field is a flag, an environment variable and a TOML key, and its docstring is its help."""
+    """Settings that belong together. The `title` in the class line names their panel in `--help`.
+
+    Each field is a flag, an environment variable and a TOML key, and its docstring is its help.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -20,6 +23,11 @@ class Group(BaseModel):
         coerce_numbers_to_str=True,
         defer_build=True,
     )
+
+    @classmethod
+    def groups(cls) -> list[type["Group"]]:
+        """The groups that declare this class's fields: itself, or its bases."""
+        return [base for base in cls.__mro__ if Group in base.__bases__]
 
 
 def _lines(value: Any) -> Any:
@@ -51,7 +59,9 @@ def _bytes(value: Any) -> Any:
         return value
     if (size := _SIZE.fullmatch(value)) is None:
         raise ValueError("write a size such as 512MB or 2GiB")
-    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index((size[2] or " ").lower()))
+    number, prefix, is_binary = size.groups("")
+    exponent = ("", "k", "m", "g", "t").index(prefix.lower())
+    return int(float(number) * (1024 if is_binary else 1000) ** exponent)
 
 
 def _json(value: Any) -> Any:

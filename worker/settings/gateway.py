@@ -1,14 +1,31 @@
-"""The settings of the gateway, and of `up`."""
+"""The settings of the HTTP servers, and of `up`."""
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from worker.settings.base import Bytes, Count, Group, Items
 
 
-class GatewaySettings(Group):
-    """Gateway"""
+def _host_name(host: str) -> str:
+    try:
+        return host.encode("idna").decode()
+    except UnicodeError:
+        raise ValueError("write an IP address or a host name") from None
+
+
+class HttpSettings(Group, title="HTTP"):
+    """Where a gateway, or a worker's probe routes, listen."""
+
+    host: Annotated[str, AfterValidator(_host_name)] = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    """The port to listen on; 0 picks a free one. A worker serves /health, /ready and /metrics only if it
+    is given. A gateway takes 8000."""
+
+
+class GatewaySettings(Group, title="Gateway"):
+    """Who may call a gateway, and its limits. `GatewayOptions` inherits these fields."""
 
     keys_file: str | None = None
     """A TOML file of API keys and their tenants."""
@@ -28,8 +45,8 @@ class GatewaySettings(Group):
     """Seconds that a stopping gateway gives to the requests that cannot move to another."""
 
 
-class FleetSettings(Group):
-    """Work"""
+class FleetSettings(Group, title="Work"):
+    """The size of the fleet that `up` starts."""
 
     workers: Annotated[Count, Field(le=256)] = 1
     """How many workers to start."""

@@ -1,24 +1,22 @@
-"""The settings of a worker and of the terminal chat."""
+"""The settings of a worker and of the terminal chat.
+
+A setting with the name of a field of `BackendOptions` reaches the backend with no further code.
+"""
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
+from worker.interface import BackendOptions
 from worker.protocol import JsonObject
+from worker.reply.watchdog import Timeouts
 from worker.settings.base import AnyCase, Bytes, Count, FromJson, Group, Items, Pairs, Seconds
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def _host_name(host: str) -> str:
-    try:
-        return host.encode("idna").decode()
-    except UnicodeError:
-        raise ValueError("write an IP address or a host name") from None
-
-
-class QueueSettings(Group):
-    """Queue"""
+class QueueSettings(Group, title="Queue"):
+    """Where jobs come from."""
 
     coordinator: str | None = Field(None, repr=False)
     """Where jobs come from: a Redis URL (redis://, rediss://, redis+sentinel://, redis+cluster://, unix://)
@@ -27,10 +25,10 @@ class QueueSettings(Group):
     """The Redis password, or the Open-Assistant API key."""
 
 
-class WorkSettings(Group):
-    """Work"""
+class WorkSettings(Group, title="Work"):
+    """How many jobs a worker holds, and how long it waits for things."""
 
-    concurrency: Count = 16
+    concurrency: Count = BackendOptions.concurrency
     """How many replies a worker makes at once."""
     lease: Annotated[Seconds, Field(ge=0.5)] = 5.0
     """Seconds after which a frozen or cut-off worker loses its jobs."""
@@ -42,8 +40,8 @@ class WorkSettings(Group):
     """Seconds to wait at start for the backend, and for an Open-Assistant server."""
 
 
-class BackendSettings(Group):
-    """Backend"""
+class BackendSettings(Group, title="Backend"):
+    """Which backend makes the tokens, and how its server is reached."""
 
     backend: Annotated[str | None, AnyCase] = None
     """local, tgi, lightllm, openai, gradio, lorem or an installed one. Without it: local, or whatever
@@ -64,16 +62,16 @@ class BackendSettings(Group):
     """A JSON object of the server's own options, sent with every request."""
     backend_option: Pairs = Field({})
     """NAME=VALUE for one kind of backend, such as fn_index=3. Repeatable."""
-    first_token_timeout: Seconds = 120.0
+    first_token_timeout: Seconds = Timeouts.first_token
     """Seconds that the backend may take over a first token."""
-    stall_timeout: Seconds = 60.0
-    """Seconds that it may take over any later token."""
-    retry_timeout: Annotated[float, Field(ge=0, le=86400)] = 30.0
+    stall_timeout: Seconds = Timeouts.stall
+    """Seconds that the backend may take over any later token."""
+    retry_timeout: Annotated[float, Field(ge=0, le=86400)] = Timeouts.retry
     """Seconds for which a failing backend is tried again before the reply fails."""
 
 
-class ModelSettings(Group):
-    """Model"""
+class ModelSettings(Group, title="Model"):
+    """Which model is served, and under what name."""
 
     model: str | None = None
     """A hub id or a folder. Without it: the server's model, or SmolLM2-360M-Instruct for the local engine."""
@@ -81,8 +79,8 @@ class ModelSettings(Group):
     """The name that callers use, which names the queue. Without it: the model."""
 
 
-class PromptingSettings(Group):
-    """Model"""
+class PromptingSettings(Group, title="Model"):
+    """How a chat becomes the model's prompt."""
 
     revision: str | None = None
     """The model's branch, tag or commit on the hub."""
@@ -96,12 +94,12 @@ class PromptingSettings(Group):
     """Run the Python code that a model ships."""
 
 
-class EngineSettings(Group):
-    """Local engine"""
+class EngineSettings(Group, title="Local engine"):
+    """How the local engine loads and runs the model."""
 
-    device: Annotated[str, AnyCase] = "auto"
+    device: Annotated[str, AnyCase] = BackendOptions.device
     """auto, cpu, mps, cuda or cuda:N. With auto, layers are spread over the visible GPUs."""
-    dtype: Annotated[str, AnyCase] = "auto"
+    dtype: Annotated[str, AnyCase] = BackendOptions.dtype
     """auto, float32, bfloat16 or float16."""
     quantize: Annotated[Literal["int8", "nf4"] | None, AnyCase] = None
     """Quantize the weights as they load: int8 or nf4."""
@@ -111,15 +109,15 @@ class EngineSettings(Group):
     """CPU threads. Without it: the cores that this process may use."""
 
 
-class GpuSettings(Group):
-    """Local engine"""
+class GpuSettings(Group, title="Local engine"):
+    """Whether `run` starts a worker for each GPU."""
 
     per_gpu: bool = False
     """Unless a model server is named, run one worker with the local engine for each visible GPU."""
 
 
-class OpenAssistantSettings(Group):
-    """Open-Assistant"""
+class OpenAssistantSettings(Group, title="Open-Assistant"):
+    """What only a worker of an Open-Assistant server needs."""
 
     model_config_name: str | None = None
     """The model configuration whose work this worker takes."""
@@ -131,18 +129,8 @@ class OpenAssistantSettings(Group):
     """A safety server, asked about each job whose safety level is above 0."""
 
 
-class HttpSettings(Group):
-    """HTTP"""
-
-    host: Annotated[str, AfterValidator(_host_name)] = "127.0.0.1"
-    """The address to listen on."""
-    port: Annotated[int, Field(ge=0, le=65535)] | None = None
-    """The port to listen on; 0 picks a free one. A worker serves /health, /ready and /metrics only if it
-    is given. A gateway takes 8000."""
-
-
-class ChatSettings(Group):
-    """Chat"""
+class ChatSettings(Group, title="Chat"):
+    """The requests that the terminal chat makes."""
 
     system: str | None = None
     """A system prompt."""
@@ -154,8 +142,8 @@ class ChatSettings(Group):
     """With required, each answer starts with a call to one of --tools. A small model needs that."""
 
 
-class TelemetrySettings(Group):
-    """Telemetry"""
+class TelemetrySettings(Group, title="Telemetry"):
+    """Logs and traces."""
 
     log_level: Annotated[Literal["trace", "debug", "info", "warning", "error"], AnyCase] = "info"
     """trace, debug, info, warning or error. Only trace can show chat text."""

@@ -9,7 +9,7 @@ from worker.settings.base import Group, Items, Pairs
 
 
 def _flattened(value: Any, prefix: str = "") -> Any:
-    """In TOML, `weather.key = "..."` is a table within a table."""
+    """Join nested tables into dotted names, since TOML reads `weather.key = "..."` as a table in a table."""
     if not isinstance(value, dict):
         return value
     flat: dict[str, Any] = {}
@@ -21,8 +21,8 @@ def _flattened(value: Any, prefix: str = "") -> Any:
     return flat
 
 
-class PluginSettings(Group):
-    """Tools"""
+class PluginSettings(Group, title="Tools"):
+    """Which plugins load, their options, and what they may reach."""
 
     tools: Items = Field([], repr=False)
     """A plugin to load: an installed one such as calculator or clock, a module, a Python file, the URL of

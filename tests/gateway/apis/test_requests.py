@@ -336,7 +336,7 @@ async def test_a_request_without_a_model_needs_a_default_once_two_are_served(rig
 
 
 async def test_a_configured_queue_waits_for_its_first_worker(rig):
-    await rig.new_gateway(queues=["cold"], header_delay=0.01, heartbeat=0.02)
+    await rig.new_gateway(queue=["cold"], header_delay=0.01, heartbeat=0.02)
     async with rig.http.post(rig.url + CHATS, json=CHAT | {"model": "cold", "stream": True}) as response:
         assert await soon(response.content.readexactly(6)) == b":\n\n:\n\n"
         assert 'queue_waiting_jobs{model="cold"} 1.0' in (await rig.ask("GET", "/metrics")).text

@@ -12,8 +12,8 @@ from worker.backends.local import LocalBackend
 from worker.plugins.base import SelectedTools, ToolSpec
 from worker.prompting.template import ChatTemplate
 from worker.protocol import ToolCallResponse, ToolResultResponse
-from worker.reply.generation import Timeouts
 from worker.reply.run import ReplyRun
+from worker.reply.watchdog import Timeouts
 
 
 class Fixed:

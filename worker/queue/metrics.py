@@ -1,0 +1,23 @@
+"""Prometheus gauges for the queues. Every worker and gateway reports the same, so aggregate with `max`."""
+
+from collections.abc import Iterable
+
+from worker.queue.status import QueueStatus
+from worker.telemetry.metrics import gauge
+
+WAITING = gauge("queue_waiting_jobs", "Jobs that wait for a worker.", "model")
+RUNNING = gauge("queue_running_jobs", "Jobs that a worker holds.", "model")
+WORKERS = gauge("queue_ready_workers", "Workers that take jobs.", "model")
+POISONED = gauge("queue_poisoned_jobs", "Jobs given up for killing workers, while they are kept.", "model")
+QUEUE_GAUGES = (WAITING, RUNNING, WORKERS, POISONED)
+
+
+def show_queues(queues: Iterable[QueueStatus]) -> None:
+    """Replace the gauges' values with what `Client.status` gave."""
+    for metric in QUEUE_GAUGES:
+        metric.clear()
+    for queue in queues:
+        WAITING.labels(queue.model).set(queue.waiting)
+        RUNNING.labels(queue.model).set(queue.running)
+        WORKERS.labels(queue.model).set(sum(worker.activity == "ready" for worker in queue.workers))
+        POISONED.labels(queue.model).set(len(queue.poisoned))
