@@ -1,6 +1,7 @@
 """What a log adds up to, and the changes on the way there."""
 
 import asyncio
+from itertools import takewhile
 
 from hypothesis import example, given, settings
 
@@ -123,5 +124,7 @@ def test_the_changes_of_any_log_add_up_to_its_final_event(scenario):
         state, final, items = replay_changes(log)
         text = "".join(text for kind, text in items if kind is TextItem)
         assert text == final.text + state.text_to_resend
+        since_reset = takewhile(lambda logged: not isinstance(logged, ResetResponse), reversed(log))
+        assert final.text == "".join([it.text for it in since_reset if isinstance(it, TokenResponse)][::-1])
         assert "".join(text for kind, text in items if kind is ReasoningItem) == final.reasoning
         assert sum(kind is CallItem for kind, _ in items) == sum(len(step.tool_calls) for step in final.steps)

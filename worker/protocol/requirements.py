@@ -13,7 +13,7 @@ from worker.protocol.requests import WorkRequest
 from worker.protocol.values import StoredModel, Trait, fields_with
 
 _MODELS = (WorkRequest, WorkParameters, SamplingParameters, Grammar, ToolDefinition, Message, ToolCall)
-_ADDED = {model: fields_with(Trait.ADDED, model) for model in _MODELS}
+_ADDED: dict[type, frozenset[str]] = {model: fields_with(Trait.ADDED, model) for model in _MODELS}
 _CALL_IDS = "field:calls.id"
 
 
