@@ -150,7 +150,11 @@ def sdist(tmp_path_factory):
 def bare(relay, wheel, tmp_path_factory):
     """The wheel with no extra."""
     venv = tmp_path_factory.mktemp("bare")
-    return install_alone(wheel, venv).borrowing(relay.packages, "mcp", "opentelemetry")
+    install = install_alone(wheel, venv).borrowing(relay.packages, "mcp", "opentelemetry(?!_api)")
+    # OpenTelemetry's API, which every install has, shares its folder with the extra's packages.
+    of_the_extra = shutil.ignore_patterns("sdk", "exporter", "proto", "semconv")
+    shutil.copytree(relay.packages / "opentelemetry", install.packages / "opentelemetry", ignore=of_the_extra)
+    return install
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ from worker import errors
 from worker.gateway import metrics as gateway_metrics
 from worker.gateway.server import ROUTES
 from worker.protocol import FinishReason
+from worker.queue import metrics as queue_metrics
 from worker.telemetry import metrics as worker_metrics
 
 MONITORING = DEPLOY / "monitoring"
@@ -27,11 +28,14 @@ TARGETS = [target for panel in DASHBOARD["panels"] for target in panel.get("targ
 [GROUP] = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]
 
 METRICS = {
-    family.name + "_total" * (family.type == "counter"): (family.type, set(metric._labelnames))
-    for module in (worker_metrics, gateway_metrics)
+    family.name + "_total" * (family.type == "counter"): (
+        family.type,
+        set(getattr(metric, "_labelnames", ())),
+    )
+    for module in (worker_metrics, queue_metrics, gateway_metrics)
     for metric in vars(module).values()
-    if isinstance(metric, MetricWrapperBase)
-    for family in metric.describe()
+    if isinstance(metric, MetricWrapperBase | worker_metrics.Sampled)
+    for family in metric.collect()
 }
 FROM_SCRAPING = {"job", "instance", "gpu"}
 VALUES = {

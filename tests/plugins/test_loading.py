@@ -68,15 +68,15 @@ def test_a_source_has_a_name_and_a_kind(text, name, kind, target):
 
 async def test_nothing_loads_unless_it_is_named():
     async with opened() as plugins:
-        assert plugins.tool_names == ()
+        assert tuple(plugins.tools) == ()
         with pytest.raises(UnknownTool, match="calculator"):
-            await plugins.toolbox.select(request_for("calculator"))
+            await plugins.select(request_for("calculator"))
 
 
 async def test_a_request_gets_only_the_tools_that_it_names(greeter):
     async with opened(tools=["calculator", "clock", str(greeter), "clock"]) as plugins:
-        assert plugins.tool_names == ("calculator", "clock", "greet", "wave")
-        assert list((await plugins.toolbox.select(request_for("wave", "clock"))).tools) == ["wave", "clock"]
+        assert tuple(plugins.tools) == ("calculator", "clock", "greet", "wave")
+        assert list((await plugins.select(request_for("wave", "clock"))).tools) == ["wave", "clock"]
 
 
 async def test_a_module_is_found_in_the_working_folder_and_can_be_narrowed(greeter, monkeypatch):
@@ -92,7 +92,7 @@ async def test_a_file_imports_its_neighbours_and_shadows_nothing(tmp_path):
     (tmp_path / "neighbour_of_calendar.py").write_text(GREETER)
     (path := tmp_path / "calendar.py").write_text("import calendar\nfrom neighbour_of_calendar import wave")
     async with opened(tools=[str(path)]) as plugins:
-        assert (plugins.tool_names, sys.modules["calendar"]) == (("wave",), calendar)
+        assert (tuple(plugins.tools), sys.modules["calendar"]) == (("wave",), calendar)
 
 
 async def test_options_come_from_flags_toml_and_variables(greeter, tmp_path, monkeypatch):
@@ -101,12 +101,12 @@ async def test_options_come_from_flags_toml_and_variables(greeter, tmp_path, mon
         f"tools = ['{greeter}']\n[tool_option.greeter]\nword = '${{GREETING}}'\nnames = ['Ada', 'Bo']"
     )
     async with opened(config) as plugins:
-        assert await use(plugins.toolbox, "greet") == "Hej Ada Bo"
+        assert await use(plugins, "greet") == "Hej Ada Bo"
     for_a_child = load_settings({}, {}, config=config).as_environment()
     async with open_plugins(load_settings({}, for_a_child)) as plugins:
-        assert await use(plugins.toolbox, "greet") == "Hej Ada Bo"
+        assert await use(plugins, "greet") == "Hej Ada Bo"
     async with opened(tools=[f"hi={greeter}"], tool_option=["hi.word=a=b, c"]) as plugins:
-        assert await use(plugins.toolbox, "greet") == "a=b, c"
+        assert await use(plugins, "greet") == "a=b, c"
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ async def test_a_teardown_that_hangs_is_left_behind(monkeypatch, logs):
 )
 async def test_only_open_assistant_reaches_the_operators_plugins_by_an_entry(coordinator, names):
     async with opened(tools=["clock"], coordinator=coordinator) as plugins:
-        selection = await plugins.toolbox.select(request_for({"url": "clock"}))
+        selection = await plugins.select(request_for({"url": "clock"}))
     assert (list(selection.tools), selection.incomplete) == (names, not names)
 
 

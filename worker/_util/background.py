@@ -26,11 +26,15 @@ class Background:
         if self.failure is not None:
             raise self.failure
 
+    async def wait(self, timeout: float | None = None) -> None:
+        """Wait for the tasks that run now, and cancel none of them."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout)
+
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        await self.wait()
 
     def _note_end(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -1,4 +1,4 @@
-"""`chat-worker chat`."""
+"""`chat-worker chat`: the command's arguments. The chat itself is in `terminal`."""
 
 import sys
 from typing import Annotated

@@ -1,10 +1,8 @@
 """`chat-worker doctor`: tries each part of a worker's set-up as a worker would, without taking a job."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass
-from typing import Literal
 
 import typer
 
@@ -28,59 +26,51 @@ CONNECT_TIMEOUT = 5.0
 @with_settings(WorkerSettings, groups.GpuSettings, groups.OpenAssistantSettings, old_names=True)
 def doctor(settings: Settings) -> None:
     """Check what `run` would use, and say how to fix what is wrong. It takes no job."""
-    level = settings.log_level if "log_level" in settings.model_fields_set else "error"
-    if not run_async(_report(settings), settings.model_copy(update={"log_level": level})):
+    if not run_async(_run_checks(settings), settings.with_defaults(log_level="error")):
         raise typer.Exit(1)
 
 
-async def _report(settings: Settings) -> bool:
-    healthy = True
-    async for finding in examine(settings):
-        print(f"{finding.verdict:4}  {finding.part:11}  {finding.detail}", flush=True)
-        healthy &= finding.verdict != "FAIL"
-    return healthy
-
-
-@dataclass(frozen=True)
-class Finding:
-    part: str
-    verdict: Literal["ok", "warn", "FAIL", "skip"]
-    detail: str
-
-
-async def examine(settings: Settings) -> AsyncIterator[Finding]:
-    """One part's failure does not keep the others from being tried, unless they need it."""
+async def _run_checks(settings: Settings) -> bool:
+    """Print a line for each part, and return whether all work. One failure does not stop the others."""
+    is_healthy = True
     async with AsyncExitStack() as stack:
-        checkup = _Checkup(settings, stack)
-        checks: dict[str, Callable[[], Awaitable[str | None]]] = {
-            "settings": checkup.settings,
-            "coordinator": checkup.open_assistant if settings.is_open_assistant else checkup.redis,
-            "tools": checkup.tools,
-            **({"safety": checkup.safety} if settings.safety_url else {}),
-            "device": checkup.device,
-            "backend": checkup.backend,
-            "model": checkup.model,
-        }
-        for part, check in checks.items():
+        checks = _Checks(settings, stack)
+        for part, check in checks.by_part().items():
             try:
-                detail = await check()
-                yield Finding(
-                    part, "skip" if detail is None else "ok", detail or "The backend has to work first."
-                )
+                found = await check()
+                _report(part, "ok" if found else "skip", found or "The backend has to work first.")
             except ChatWorkerError as error:
-                yield Finding(part, "FAIL", str(error))
-            while checkup.warnings:
-                yield Finding(part, "warn", checkup.warnings.pop(0))
+                _report(part, "FAIL", str(error))
+                is_healthy = False
+            while checks.warnings:
+                _report(part, "warn", checks.warnings.pop(0))
+    return is_healthy
 
 
-class _Checkup:
-    """Each check says what it found, or raises an error that says what to change."""
+def _report(part: str, verdict: str, detail: str) -> None:
+    print(f"{verdict:4}  {part:11}  {detail}", flush=True)
+
+
+class _Checks:
+    """A check for each part. Each says what it found, or raises an error that says what to change."""
 
     def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
         self.warnings: list[str] = []
         self._settings = settings
         self._stack = stack
         self._backend: tuple[Backend, Capabilities] | None = None
+
+    def by_part(self) -> dict[str, Callable[[], Awaitable[str | None]]]:
+        """The checks in order. One that returns `None` was skipped."""
+        return {
+            "settings": self.settings,
+            "coordinator": self.open_assistant if self._settings.is_open_assistant else self.redis,
+            "tools": self.tools,
+            **({"safety": self.safety} if self._settings.safety_url else {}),
+            "device": self.device,
+            "backend": self.backend,
+            "model": self.model,
+        }
 
     async def settings(self) -> str:
         given = sorted(self._settings.model_fields_set)
@@ -113,30 +103,25 @@ class _Checkup:
         return "It classifies a message."
 
     async def tools(self) -> str:
-        async with open_plugins(self._settings) as plugins:
-            return ", ".join(plugins.tool_names) or "None is enabled."
+        async with open_plugins(self._settings) as toolbox:
+            return ", ".join(toolbox.tools) or "None is enabled."
 
     async def device(self) -> str:
         if not runs_locally(self._settings):
             return "None is needed, since the model does not run in this process."
         from worker.engine.devices import choose_devices, free_memory
 
-        devices = choose_devices(self._settings.device)
-        return (
-            ", ".join(f"{device} with {free_memory(device) / 2**30:.1f} GiB free" for device in devices) + "."
-        )
+        free = {device: free_memory(device) / 2**30 for device in choose_devices(self._settings.device)}
+        return ", ".join(f"{device} with {size:.1f} GiB free" for device, size in free.items()) + "."
 
     async def backend(self) -> str:
-        settings = self._settings
-        if "startup_timeout" not in settings.model_fields_set:
-            settings = settings.model_copy(update={"startup_timeout": CONNECT_TIMEOUT})
+        settings = self._settings.with_defaults(startup_timeout=CONNECT_TIMEOUT)
         _, capabilities = self._backend = await self._stack.enter_async_context(open_backend(settings))
         if capabilities.continues_from is None:
             self.warnings.append("It cannot continue a reply, so a takeover generates the reply again.")
         context = capabilities.max_total_tokens
-        return f"It serves {capabilities.model_id or 'a model'}" + (
-            f" with {context} tokens of context." if context else "."
-        )
+        size = f" with {context} tokens of context" if context else ""
+        return f"It serves {capabilities.model_id or 'a model'}{size}."
 
     async def model(self) -> str | None:
         if self._backend is None:
@@ -150,16 +135,13 @@ class _Checkup:
             inputs=(await prompter.build(question, capabilities)).inputs,
             parameters=GenerateStreamParameters(max_new_tokens=2, do_sample=False),
         )
+        timeout = self._settings.first_token_timeout
         try:
-            async with (
-                asyncio.timeout(self._settings.first_token_timeout),
-                aclosing(backend.stream(request)) as stream,
-            ):
+            async with asyncio.timeout(timeout), aclosing(backend.stream(request)) as stream:
                 await anext(stream, None)
         except TimeoutError:
-            raise ConfigError(
-                "It made no token in time. Check the server, or raise --first-token-timeout."
-            ) from None
+            advice = "Check the server, or raise --first-token-timeout."
+            raise ConfigError(f"It made no token in time. {advice}") from None
         if capabilities.input == "messages":
             return "It answers a chat, and its server applies the template."
         if template.is_fallback:

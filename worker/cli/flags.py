@@ -56,7 +56,7 @@ def default_of(field: FieldInfo) -> str | None:
 
 
 def _flag(name: str, field: FieldInfo, group: type[Group]) -> inspect.Parameter:
-    """A setting as a parameter for Typer. Its value stays text, to be checked with those from other sources."""
+    """A setting as a parameter for Typer. Its value stays text, and is checked with the other sources'."""
     flag, default = flag_of(name), default_of(field)
     is_repeatable = get_origin(field.annotation) in (list, dict) and FromJson not in field.metadata
     kind: Any = list[str] if is_repeatable else str

@@ -1,10 +1,7 @@
-"""`chat-worker gateway`."""
+"""`chat-worker gateway`: the HTTP API in front of a queue."""
 
 import asyncio
-from collections.abc import Coroutine
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from loguru import logger
 
@@ -14,7 +11,7 @@ from worker.errors import QueueUnavailable
 from worker.gateway.auth import parse_keys
 from worker.gateway.options import GatewayOptions
 from worker.gateway.server import listen
-from worker.launch.process import on_signals, run_async
+from worker.launch.process import run_async, until_signal
 from worker.settings import Settings, groups
 from worker.settings.gateway import GatewaySettings, HttpSettings
 from worker.settings.sources import read_toml
@@ -42,7 +39,7 @@ async def _serve(settings: Settings, options: GatewayOptions) -> None:
 
 
 def gateway_options(settings: Settings) -> GatewayOptions:
-    """Raises `ConfigError` for a keys file that cannot be used."""
+    """The gateway's share of the settings, with its keys. Raises `ConfigError` for a bad keys file."""
     values = settings.model_dump(include=set(GatewayOptions.model_fields), exclude_none=True)
     values["model"] = settings.served_name or settings.model
     if settings.keys_file is not None:
@@ -57,10 +54,3 @@ def gateway_client(settings: Settings) -> Client:
         timeout=QUEUE_TIMEOUT,
         max_waiting=settings.max_waiting,
     )
-
-
-async def until_signal(work: Coroutine[Any, Any, None]) -> None:
-    """The first signal starts its clean-up, and a second cuts that short."""
-    task = asyncio.create_task(work)
-    with on_signals(task.cancel), suppress(asyncio.CancelledError):
-        await task

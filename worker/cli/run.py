@@ -1,4 +1,4 @@
-"""`chat-worker run`."""
+"""`chat-worker run`: one worker, or one for each GPU."""
 
 from worker.cli.flags import with_settings
 from worker.launch.coordinator import with_model_config

@@ -1,4 +1,4 @@
-"""`chat-worker status`."""
+"""`chat-worker status`: the queues in Redis, and their workers."""
 
 import dataclasses
 import json
@@ -33,14 +33,13 @@ async def _read(settings: Settings) -> list[QueueStatus]:
 
 
 def _describe(queue: QueueStatus) -> str:
-    lines = [
-        f"{queue.model}: {queue.waiting} waiting, {queue.running} running",
-        f"  jobs key  {queue.jobs_key}",
-    ]
-    lines += [
-        f"  worker    {worker.id}  {worker.activity:8}  {worker.running}/{worker.slots} slots"
-        f"  pid {worker.pid} on {worker.host}{'  tools: ' if worker.tools else ''}{', '.join(worker.tools)}"
-        for worker in queue.workers
-    ] or ["  no workers"]
+    lines = [f"{queue.model}: {queue.waiting} waiting, {queue.running} running"]
+    lines.append(f"  jobs key  {queue.jobs_key}")
+    for worker in queue.workers:
+        load = f"{worker.activity:8}  {worker.running}/{worker.slots} slots"
+        tools = f"  tools: {', '.join(worker.tools)}" if worker.tools else ""
+        lines.append(f"  worker    {worker.id}  {load}  pid {worker.pid} on {worker.host}{tools}")
+    if not queue.workers:
+        lines.append("  no workers")
     lines += [f"  poisoned  {reply_id}" for reply_id in queue.poisoned]
     return "\n".join(lines)

@@ -1,9 +1,8 @@
-"""`chat-worker tools`."""
+"""`chat-worker tools`: lists and calls tools, without a model or a queue."""
 
 import json
 import uuid
 from dataclasses import fields
-from importlib.metadata import entry_points
 from typing import Annotated, Any
 
 import typer
@@ -12,9 +11,9 @@ from pydantic import ValidationError
 from worker.cli.flags import with_settings
 from worker.coordinators.memory import MemoryJob
 from worker.errors import ConfigError, InvalidRequest
-from worker.launch.plugins import toolbox_of
+from worker.launch.plugins import open_plugins
 from worker.launch.process import run_async
-from worker.plugins.python.modules import ENTRY_POINTS
+from worker.plugins.python.modules import installed_plugins
 from worker.protocol import UncheckedCall, WorkRequest, storable
 from worker.reply.journal import Journal
 from worker.reply.tools.round import ToolRound
@@ -52,14 +51,14 @@ def call_tool(
 
 
 async def _list(settings: Settings, as_json: bool) -> None:
-    async with toolbox_of(settings) as toolbox:
+    async with open_plugins(settings) as toolbox:
         if as_json:
             print(json.dumps([tool.spec.model_dump() for tool in toolbox.tools.values()], indent=2))
             return
         if not toolbox.plugins:
             print(_nothing_loaded())
         for spec in (tool.spec for tool in toolbox.tools.values()):
-            print(f"{spec.name}({_parameters(spec.parameters)}){'  idempotent' if spec.idempotent else ''}")
+            print(f"{spec.name}({_signature(spec.parameters)}){'  idempotent' if spec.idempotent else ''}")
             for summary in spec.description.splitlines()[:1]:
                 print(f"    {summary}")
         for stage in fields(toolbox.hooks):
@@ -68,38 +67,39 @@ async def _list(settings: Settings, as_json: bool) -> None:
 
 
 async def _call(settings: Settings, name: str, arguments: str, caller: dict[str, str | None]) -> bool:
+    """Run one call through a reply's own checks and hooks. Returns whether it succeeded."""
     try:
         chat = [{"role": "user", "content": ""}]
         request = WorkRequest.model_validate({"id": uuid.uuid4().hex, "input": chat, **caller})
     except ValidationError as error:
         raise InvalidRequest.from_validation(error) from None
-    async with toolbox_of(settings) as toolbox:
+    async with open_plugins(settings) as toolbox:
         if name not in toolbox.tools:
             choice = f"Choose from: {', '.join(toolbox.tools)}." if toolbox.tools else _nothing_loaded()
             raise ConfigError(f"There is no tool called {name}. {choice}")
-        calls = (UncheckedCall(name=name, arguments=storable(arguments)),)
         journal = Journal(MemoryJob(request))
-        await ToolRound(journal, Toolset(request, {name: toolbox.tools[name]}), toolbox.hooks).run(
-            calls, rounds=0
-        )
+        tool_round = ToolRound(journal, Toolset(request, {name: toolbox.tools[name]}), toolbox.hooks)
+        await tool_round.run([UncheckedCall(name=name, arguments=storable(arguments))], rounds=0)
         [result] = journal.state.results.values()
         print(result.content)
         return not result.failed
 
 
 def _nothing_loaded() -> str:
-    installed = ", ".join(sorted(entry_points(group=ENTRY_POINTS).names))
-    return f"No tool is loaded. Give --tools a Python file, a module, a URL, or one of: {installed}."
+    return (
+        f"No tool is loaded. Give --tools a Python file, a module, a URL, or one of: {installed_plugins()}."
+    )
 
 
-def _parameters(schema: dict[str, Any]) -> str:
+def _signature(schema: dict[str, Any]) -> str:
+    """A tool's parameters in one line, such as `city: string, days?: integer`."""
     return ", ".join(
-        f"{name}{'' if name in schema.get('required', ()) else '?'}: {_type(described)}"
+        f"{name}{'' if name in schema.get('required', ()) else '?'}: {_type_name(described)}"
         for name, described in schema.get("properties", {}).items()
     )
 
 
-def _type(schema: Any) -> str:
+def _type_name(schema: Any) -> str:
     match schema:
         case {"enum": list(values)} if len(values) <= 8:
             return " | ".join(map(json.dumps, values))
@@ -108,7 +108,7 @@ def _type(schema: Any) -> str:
         case {"type": list(kinds)}:
             return " | ".join(kinds)
         case {"anyOf": list(choices)}:
-            return " | ".join(map(_type, choices))
+            return " | ".join(map(_type_name, choices))
         case {"$ref": str(target)}:
             return target.rpartition("/")[2]
     return "any"

@@ -1,4 +1,4 @@
-"""`chat-worker up`."""
+"""`chat-worker up`: a queue and a gateway in this process, and workers as its children."""
 
 import asyncio
 import socket
@@ -8,14 +8,14 @@ from loguru import logger
 
 from worker._util.host import usable_cores
 from worker.cli.flags import with_settings
-from worker.cli.gateway import gateway_client, gateway_options, until_signal
+from worker.cli.gateway import gateway_client, gateway_options
 from worker.client import Client
 from worker.errors import QueueUnavailable
 from worker.gateway.options import GatewayOptions
 from worker.gateway.server import Listening, listen
 from worker.launch.children import Children
 from worker.launch.embedded_queue import embedded_queue
-from worker.launch.process import run_async
+from worker.launch.process import run_async, until_signal
 from worker.settings import Settings, WorkerSettings
 from worker.settings.gateway import FleetSettings, GatewaySettings, HttpSettings
 
@@ -39,9 +39,8 @@ async def _serve(settings: Settings, options: GatewayOptions) -> None:
         listening = await stack.enter_async_context(listen(client, options))
 
         threads = settings.threads or max(1, usable_cores() // settings.workers)
-        children = Children(
-            settings.model_copy(update={"port": None, "threads": threads}), [{}] * settings.workers
-        )
+        for_workers = settings.model_copy(update={"port": None, "threads": threads})
+        children = Children(for_workers, [{}] * settings.workers)
         running = asyncio.create_task(children.run())
         announcing = asyncio.create_task(_announce(client, children, settings.workers, listening))
         try:

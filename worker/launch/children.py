@@ -15,21 +15,21 @@ from time import monotonic
 
 from loguru import logger
 
-from worker._util.background import Background
-from worker.errors import ConfigError, FatalError
+from worker.errors import ChatWorkerError, ConfigError, FatalError
 from worker.launch.entry import BAD_CONFIGURATION, as_main
 from worker.launch.process import run_async
 from worker.settings import Settings, load_settings
 from worker.settings.sources import PREFIX
 
-SHORT_LIFE = 60.0
+MAX_EARLY_SECONDS = 60.0
+"""A worker that fails sooner than this after its start has failed early."""
 MAX_EARLY_FAILURES = 5
 FIRST_RESTART_DELAY = 0.25
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
 
 class Children:
-    """One worker for each of `environments`, which add to, and win over, `settings`."""
+    """Supervises one worker process for each of `environments`, whose variables win over `settings`."""
 
     def __init__(self, settings: Settings, environments: Sequence[Mapping[str, str]]) -> None:
         # The settings already hold what our own variables, `.env` and the TOML file said.
@@ -38,35 +38,30 @@ class Children:
         self._environments = [{**inherited, **given, **extra} for extra in environments]
         self._processes: set[asyncio.subprocess.Process] = set()
         self._draining = asyncio.Event()
-        self._over = asyncio.Event()
-        self._places = len(environments)
 
     @property
     def pids(self) -> set[int]:
         return {process.pid for process in self._processes}
 
     async def run(self) -> None:
-        """Until drained. Cancelling it kills the workers.
+        """Keep the workers running until they are drained. Cancelling this kills them.
 
         Raises `ConfigError` if one cannot run as it is set up, and `FatalError` if one keeps failing.
         """
-        background = Background(on_failure=self._over.set)
-        for environment in self._environments:
-            background.start(self._keep_running(environment))
         try:
-            await self._over.wait()
-        finally:
-            await background.stop()
-        background.raise_failure()
+            async with asyncio.TaskGroup() as group:
+                for environment in self._environments:
+                    group.create_task(self._keep_running(environment))
+        except* ChatWorkerError as errors:
+            raise errors.exceptions[0] from None
 
     def drain(self) -> None:
         """Let the workers hand their replies over and exit. A second call kills them."""
-        if self._draining.is_set():
-            self._over.set()
+        number = signal.SIGKILL if self._draining.is_set() else signal.SIGTERM
         self._draining.set()
         for process in self._processes:
             with suppress(ProcessLookupError):
-                process.terminate()
+                process.send_signal(number)
 
     async def _keep_running(self, environment: Mapping[str, str]) -> None:
         failures = 0
@@ -79,27 +74,20 @@ class Children:
                 raise ConfigError("A worker cannot run as it is set up: see its message above.")
             # Any other signal is somebody's doing, and says nothing about whether a worker can start.
             has_failed = status > 0 or -status in _CRASHES
-            failures = failures + 1 if has_failed and monotonic() - started < SHORT_LIFE else 0
+            failures = failures + 1 if has_failed and monotonic() - started < MAX_EARLY_SECONDS else 0
             if failures == MAX_EARLY_FAILURES:
                 raise FatalError(f"A worker failed {failures} times in a row: see its messages above.")
             ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
             logger.warning("The worker with pid {} {}, and is being replaced", pid, ending)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._draining.wait(), FIRST_RESTART_DELAY * 2**failures)
-        self._places -= 1
-        if not self._places:
-            self._over.set()
 
     async def _run_one(self, environment: Mapping[str, str]) -> tuple[int, int]:
+        """Run a worker to its end. Returns its pid and its exit status."""
         # In a session of its own, a worker gets Ctrl-C once, from us, and not from the terminal too.
+        command = [sys.executable, "-P", "-m", __name__]
         process = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-P",
-            "-m",
-            __name__,
-            env=environment,
-            stdin=subprocess.PIPE,
-            start_new_session=True,
+            *command, env=environment, stdin=subprocess.PIPE, start_new_session=True
         )
         self._processes.add(process)
         try:
@@ -119,7 +107,7 @@ def _die_with_parent() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _be_a_worker() -> None:
+def _child_main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with as_main():
         from worker.launch.serve import serve
@@ -129,4 +117,4 @@ def _be_a_worker() -> None:
 
 
 if __name__ == "__main__":
-    _be_a_worker()
+    _child_main()

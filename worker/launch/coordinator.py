@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def model_config_of(settings: Settings) -> "ModelConfig | None":
-    """`None` unless the coordinator is an Open-Assistant server."""
+    """The Open-Assistant model configuration, or `None` if the coordinator is Redis."""
     if not settings.is_open_assistant:
         return None
     from worker.coordinators.oasst import MODEL_CONFIGS
@@ -42,7 +42,7 @@ def with_model_config(settings: Settings) -> Settings:
 
 
 async def reach_redis(settings: Settings) -> dict[str, str]:
-    """The INFO of a master. Raises `ConfigError`, so that a wrong URL shows before a model is loaded."""
+    """Check Redis before a model is loaded, and return a master's INFO. Raises `ConfigError`."""
     servers = Servers(RedisAddress.parse(settings.redis_url(), settings.coordinator_key))
     try:
         return await check_redis(servers, Queue.of_model(settings.served_name or settings.model or ""))
@@ -51,8 +51,9 @@ async def reach_redis(settings: Settings) -> dict[str, str]:
 
 
 def create_coordinator(
-    settings: Settings, *, served_name: str, tools: Collection[str], markers: Sequence[str]
+    settings: Settings, served_name: str, tools: Collection[str], markers: Sequence[str]
 ) -> Coordinator:
+    """The coordinator, not yet entered. `markers` are the turn markers of the chat format."""
     if (config := model_config_of(settings)) is None:
         return RedisCoordinator(
             settings.redis_url(),

@@ -1,4 +1,4 @@
-"""How each of our processes begins and ends. It imports little, so that it can come before the rest."""
+"""How each of our processes begins and ends. This module imports little, so it can come first."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ BAD_CONFIGURATION = 2
 
 @contextmanager
 def as_main() -> Iterator[None]:
-    """Turns our errors into one line and an exit status."""
+    """Wraps a process's main function, and turns our errors into one line and an exit status."""
     # We make few cycles. At the default of 700, looking for them slows start-up and pauses every stream.
     gc.set_threshold(50_000)
     # Otherwise transformers greets every relay worker with a warning that torch is missing.

@@ -18,13 +18,15 @@ from worker.settings import Settings
 
 @dataclass(frozen=True)
 class FleetAccess:
+    """A client, with the model and the tools that its requests name."""
+
     client: Client
     model: str
     tools: tuple[str, ...]
     own_worker: asyncio.Task[None] | None = None
 
     async def unless_worker_fails(self, work: Coroutine[Any, Any, None]) -> None:
-        """Nobody would take over from our own worker, so its failure has to end the wait."""
+        """Run `work`, and raise if our own worker fails first, since nobody would take over from it."""
         task = asyncio.create_task(work)
         try:
             done, _ = await asyncio.wait(
@@ -38,6 +40,7 @@ class FleetAccess:
 
 @asynccontextmanager
 async def reach_fleet(settings: Settings, *, say: Callable[[str], None]) -> AsyncIterator[FleetAccess]:
+    """Connect to the fleet at `--coordinator`, or else start a queue and a worker in this process."""
     async with AsyncExitStack() as stack:
         if settings.coordinator is not None:
             await reach_redis(settings)
@@ -60,7 +63,7 @@ async def reach_fleet(settings: Settings, *, say: Callable[[str], None]) -> Asyn
 
 
 async def _existing(client: Client, settings: Settings) -> FleetAccess:
-    """On a fleet, `--tools` names tools that its workers have."""
+    """Choose among a running fleet's models. `--tools` then names tools that its workers have."""
     queues = {queue.model: queue for queue in await client.status() if queue.workers}
     served = f"Served now: {', '.join(queues) or 'nothing'}."
     if (model := settings.served_name or settings.model) is None:

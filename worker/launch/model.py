@@ -1,4 +1,4 @@
-"""From settings to a backend that is ready, and the prompter that goes with it."""
+"""From settings to a backend that is ready, and the chat template that goes with it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -47,8 +47,8 @@ def backend_options(settings: Settings) -> BackendOptions:
     )
 
 
-def _name_servers(settings: Settings) -> str:
-    """A sentence to add to an error. A backend's own name no address, since they can reach callers."""
+def _address_note(settings: Settings) -> str:
+    """A sentence that names the servers. A backend's errors leave them out, since callers may see those."""
     schemes = ("http", "https", "ws", "wss")
     try:
         urls = [printable(parse_url(url, name="server", schemes=schemes)) for url in settings.backend_url]
@@ -60,7 +60,7 @@ def _name_servers(settings: Settings) -> str:
 
 @asynccontextmanager
 async def open_backend(settings: Settings) -> AsyncIterator[tuple[Backend, Capabilities]]:
-    """Waits for a server that is down or loading, up to `--startup-timeout`."""
+    """Open the backend, waiting up to `--startup-timeout` for a server that is down or loading."""
     options = backend_options(settings)
     if runs_locally(settings):
         if (settings.tokenizer or "").lower() == "none":
@@ -68,9 +68,9 @@ async def open_backend(settings: Settings) -> AsyncIterator[tuple[Backend, Capab
         logger.info("Loading {}", options.model)
         created = await create_backend(settings.backend, options)
     else:
-        created = await _once_up(lambda: create_backend(settings.backend, options), settings)
+        created = await _retry_until_up(lambda: create_backend(settings.backend, options), settings)
     async with created as backend:
-        yield backend, await _once_up(backend.ready, settings)
+        yield backend, await _retry_until_up(backend.ready, settings)
 
 
 async def load_template(settings: Settings, capabilities: Capabilities) -> ChatTemplate:
@@ -97,8 +97,9 @@ def _load_tokenizer(settings: Settings, capabilities: Capabilities) -> "PreTrain
         raise (error if chosen else ConfigError(f"{error} {advice}")) from None
 
 
-async def _once_up(attempt: Callable[[], Awaitable[T]], settings: Settings) -> T:
-    timeout, where = settings.startup_timeout, _name_servers(settings)
+async def _retry_until_up(attempt: Callable[[], Awaitable[T]], settings: Settings) -> T:
+    """Repeat `attempt` while the server is down. Raises `ConfigError` once waiting cannot help."""
+    timeout, where = settings.startup_timeout, _address_note(settings)
     delays, problem = jittered_delays(0.1, 2.0), None
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout):
@@ -109,9 +110,8 @@ async def _once_up(attempt: Callable[[], Awaitable[T]], settings: Settings) -> T
                     if not error.retryable:
                         raise ConfigError(f"{error} Check --backend-url and --backend.{where}") from None
                     if str(error) != problem:
-                        logger.warning(
-                            "{} Waiting up to {:g} s for it.{}", problem := str(error), timeout, where
-                        )
+                        problem = str(error)
+                        logger.warning("{} Waiting up to {:g} s for it.{}", problem, timeout, where)
                 await asyncio.sleep(next(delays))
     raise ConfigError(
         f"{problem or 'The backend is silent.'} Gave up after {timeout:g} s: check --backend-url.{where}"

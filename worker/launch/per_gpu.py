@@ -31,6 +31,7 @@ def visible_gpus() -> list[str]:
 
 
 async def serve_per_gpu(settings: Settings, gpus: list[str]) -> None:
+    """Run a child worker on each of `gpus`, until a signal has drained them."""
     ports = dict(zip(gpus, _free_ports(len(gpus)), strict=True))
     children = Children(
         settings,
@@ -57,7 +58,7 @@ def _free_ports(count: int) -> list[int]:
 
 
 class _Workers:
-    """Ready while any of them is. Their metrics get a `gpu` label."""
+    """Asks the workers' own probe routes. The group is ready while any of them is."""
 
     def __init__(self, session: aiohttp.ClientSession, ports: Mapping[str, int]) -> None:
         self._session = session
@@ -84,6 +85,8 @@ class _Workers:
 
 
 class _Merged(Collector):
+    """The workers' pages of metrics as one, with a `gpu` label on each sample."""
+
     def __init__(self, pages: Mapping[str, str]) -> None:
         self._pages = pages
 

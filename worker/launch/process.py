@@ -4,7 +4,7 @@ import asyncio
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from worker.launch.tracing import export_traces
@@ -15,16 +15,17 @@ T = TypeVar("T")
 
 
 def run_async(main: Coroutine[Any, Any, T], settings: Settings) -> T:
+    """Run a command's coroutine, with logs and traces set up as `settings` say."""
     configure_logs(settings.log_level, as_json=settings.log_format == "json")
     _allow_many_sockets()
     try:
         from uvloop import new_event_loop
     except ImportError:
         from asyncio import new_event_loop  # type: ignore[assignment]
-    with ExitStack() as stack:
-        stack.callback(main.close)
-        stack.enter_context(export_traces(settings.otlp_endpoint))
-        return stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(main)
+    runner = asyncio.Runner(loop_factory=new_event_loop)
+    # Closing `main` spares a warning about a coroutine that never ran, if tracing cannot start.
+    with closing(main), export_traces(settings.otlp_endpoint), runner:
+        return runner.run(main)
 
 
 @contextmanager
@@ -42,8 +43,15 @@ def on_signals(handler: Callable[[], object], *numbers: signal.Signals) -> Itera
             signal.signal(number, earlier)
 
 
+async def until_signal(work: Coroutine[Any, Any, None]) -> None:
+    """Run `work` until SIGINT or SIGTERM cancels it. A second signal cuts its clean-up short."""
+    task = asyncio.create_task(work)
+    with on_signals(task.cancel), suppress(asyncio.CancelledError):
+        await task
+
+
 def _allow_many_sockets() -> None:
-    """Each stream is a socket, and the usual soft limit is 1,024."""
+    """Raise the limit on open files, since each stream is a socket and the usual soft limit is 1,024."""
     if sys.platform != "win32":
         import resource
 

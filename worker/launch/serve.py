@@ -10,7 +10,7 @@ from worker.settings import Settings
 
 
 async def serve(settings: Settings) -> None:
-    """Until a signal has drained it. A signal during start-up ends it at once."""
+    """Serve until a signal has drained the worker. A signal during start-up ends it at once."""
     worker: Worker | None = None
 
     async def run() -> None:

@@ -13,7 +13,7 @@ _STANDARD_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES
 
 @contextmanager
 def export_traces(endpoint: str | None) -> Iterator[None]:
-    """Does nothing unless an endpoint is given, here or in OpenTelemetry's own variables."""
+    """Export spans during the block, if an endpoint is given here or in OpenTelemetry's own variables."""
     if not (endpoint or any(map(os.environ.get, _STANDARD_VARIABLES))):
         yield
         return
@@ -38,7 +38,7 @@ def export_traces(endpoint: str | None) -> Iterator[None]:
 
 
 def _traces_url(endpoint: str) -> str:
-    """The exporter takes any text, and would only fail with each batch of spans."""
+    """The URL for spans, checked here because the exporter takes any text and fails only when it sends."""
     url = parse_url(endpoint, name="trace collector", schemes=("http", "https"))
     root = re.sub("/v1(/traces)?$", "", url.path.rstrip("/"))
     return str(url.with_path(f"{root}/v1/traces", keep_query=True))

@@ -20,6 +20,8 @@ from worker.settings import Settings
 
 @dataclass(frozen=True)
 class Worker:
+    """A worker that is set up, and takes jobs once its runner is run."""
+
     runner: Runner
     served_name: str
     tool_names: tuple[str, ...]
@@ -27,12 +29,14 @@ class Worker:
 
 @asynccontextmanager
 async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
-    """A worker that takes jobs once its runner is run. What is quick to check is checked first."""
+    """Set up a worker, checking first what is quick to check. Raises `ConfigError`."""
     settings = with_model_config(settings)
     if (config := model_config_of(settings)) is None:
         await reach_redis(settings)
     async with AsyncExitStack() as stack:
-        plugins = await stack.enter_async_context(open_plugins(settings))
+        toolbox = await stack.enter_async_context(open_plugins(settings))
+        if tool_names := tuple(toolbox.tools):
+            logger.info("Tools: {}", ", ".join(tool_names))
         backend, capabilities = await stack.enter_async_context(open_backend(settings))
         if (served_name := settings.served_name or settings.model or capabilities.model_id) is None:
             raise ConfigError("The server does not say which model it runs. Name it with --model.")
@@ -50,17 +54,14 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             monitor=BackendMonitor(backend, capabilities),
             prompter=prompter,
             model=served_name,
-            toolbox=plugins.toolbox,
-            hooks=plugins.hooks,
+            toolbox=toolbox,
+            hooks=toolbox.hooks,
             timeouts=timeouts,
         )
-        coordinator = await stack.enter_async_context(
-            create_coordinator(
-                settings, served_name=served_name, tools=plugins.tool_names, markers=template.turn_markers
-            )
-        )
+        coordinator = create_coordinator(settings, served_name, tool_names, template.turn_markers)
+        await stack.enter_async_context(coordinator)
         runner = Runner(
             coordinator, services, concurrency=settings.concurrency, drain_timeout=settings.drain_timeout
         )
         logger.info("Serving {} with {} slots", served_name, settings.concurrency)
-        yield Worker(runner, served_name, plugins.tool_names)
+        yield Worker(runner, served_name, tool_names)

@@ -17,6 +17,8 @@ _ATTRIBUTE = "__chat_worker_mark__"
 
 @dataclass(frozen=True, kw_only=True)
 class ToolMark:
+    """What `@tool` leaves on a function."""
+
     name: str
     description: str | None
     timeout: float
@@ -25,6 +27,8 @@ class ToolMark:
 
 @dataclass(frozen=True)
 class HookMark:
+    """What `@hook` leaves on a function."""
+
     stage: str
 
 
@@ -70,7 +74,7 @@ def hook(function: Function, /) -> Function: ...
 def hook(target: Stage | Function, /) -> Function | Callable[[Function], Function]:
     """Run this function or method at a stage of every reply. A bare `@hook` goes by the function's name.
 
-    It takes, by name, any of what its stage offers, and returns a replacement or `None`:
+    The function takes, by name, any of what its stage offers, and returns a replacement or `None`:
 
     - `before_prompt(input, request)` returns other input.
     - `before_call(call, context)` returns other arguments.
@@ -90,7 +94,7 @@ def hook(target: Stage | Function, /) -> Function | Callable[[Function], Functio
 
 
 def mark_of(value: object) -> ToolMark | HookMark | None:
-    """Runs no code of the value's, which may be any object that a module holds."""
+    """The mark of a tool or hook. This runs none of the value's code, since it may be any object."""
     if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
         value = value.__func__
     mark = inspect.getattr_static(value, _ATTRIBUTE, None)
@@ -98,7 +102,7 @@ def mark_of(value: object) -> ToolMark | HookMark | None:
 
 
 def is_tool_name(text: str) -> bool:
-    """Model servers accept no others."""
+    """Whether model servers accept the text as a tool's name."""
     return 0 < len(text) <= MAX_NAME_CHARS and not _NOT_IN_A_NAME.search(text)
 
 
@@ -116,11 +120,8 @@ def unused_name(name: str, is_taken: Callable[[str], bool]) -> str:
 
 
 def _marked(function: Function, mark: ToolMark | HookMark) -> Function:
-    if (
-        inspect.isclass(function)
-        or inspect.isgeneratorfunction(function)
-        or inspect.isasyncgenfunction(function)
-    ):
+    is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    if is_generator or inspect.isclass(function):
         raise TypeError(f"{function.__name__} must be a function that returns its result")
     if mark_of(function) is not None:
         raise TypeError(f"{function.__name__} is already a tool or a hook")

@@ -25,35 +25,38 @@ async def open_toolbox(
     by_url: bool = False,
     resolver: "AbstractResolver | None" = None,
 ) -> AsyncIterator[LoadedToolbox]:
-    """Sets plugins up in order, and tears them down in reverse. Raises `ConfigError`."""
+    """Set plugins up in order, and tear them down in reverse. Raises `ConfigError`."""
     policy = policy or Policy()
     async with AsyncExitStack() as stack:
 
         @cache
-        def web() -> "Web":
+        def shared_web() -> "Web":
             from worker.plugins.openapi.web import Web
 
-            return stack.push_async_exit(Web(policy, resolver))
+            web = Web(policy, resolver)
+            stack.push_async_callback(web.close)
+            return web
 
         async def load(source: Source) -> Plugin:
             if source.kind == "openapi":
                 from worker.plugins.openapi.configured import load_api
 
-                return await load_api(source, web())
+                return await load_api(source, shared_web())
             if source.kind == "mcp":
                 if find_spec("mcp") is None:
                     raise ConfigError.missing_extra(f"The plugin {source.name}", "mcp")
                 from worker.plugins.mcp.tools import open_mcp
 
                 return await stack.enter_async_context(open_mcp(source))
-            from worker.plugins.python.modules import import_target, open_python
+            from worker.plugins.python.modules import open_python
 
-            return await stack.enter_async_context(open_python(source, import_target(source)))
+            return await stack.enter_async_context(open_python(source))
 
         plugins = [await load(source) for source in sources]
         discovery = None
         if policy.allows_some_url:
             from worker.plugins.openapi.discovery import Discovery
 
-            discovery = await stack.enter_async_context(Discovery(web()))
+            discovery = Discovery(shared_web())
+            stack.push_async_callback(discovery.close)
         yield LoadedToolbox(plugins, discovery, by_url=by_url)

@@ -11,15 +11,14 @@ import jsonschema_rs
 from worker.plugins.base import Tool
 from worker.plugins.decorators import as_tool_name
 from worker.plugins.sources import Source
-from worker.plugins.toolbox import RenamedTool
 from worker.protocol import JsonObject
 from worker.protocol.argument_check import ArgumentCheck
 
-_SHARED = ("only", "prefix", "timeout", "idempotent")
+_SHARED_OPTIONS = ("only", "prefix", "timeout", "idempotent")
 
 
 def check_schema(schema: JsonObject) -> None:
-    """Raises `ValueError`. One bad schema would otherwise fail every reply that is offered its tool."""
+    """Raise `ValueError` for a schema that would fail every reply that is offered its tool."""
 
     def refuse(uri: str) -> NoReturn:
         raise LookupError("a schema may refer only to itself")
@@ -32,12 +31,15 @@ def check_schema(schema: JsonObject) -> None:
 
 
 class RemoteOptions:
-    """`own` are the other options of this kind. One such as `header.NAME` stands for a whole family."""
+    """The options of an OpenAPI or MCP plugin. Raises `ConfigError` for a bad one.
+
+    `own` are the options of one kind only. One such as `header.NAME` stands for a whole family.
+    """
 
     def __init__(self, source: Source, *own: str) -> None:
         self._source = source
         families = tuple(option.removesuffix("NAME") for option in own if option.endswith(".NAME"))
-        source.check_options([*_SHARED, *own], families)
+        source.check_options([*_SHARED_OPTIONS, *own], families)
         self.only, self._idempotent = self._names("only"), self._names("idempotent")
         try:
             self._timeout = float(source.options.get("timeout", 30))
@@ -47,6 +49,7 @@ class RemoteOptions:
             raise source.error("its timeout is a positive number of seconds.")
 
     def family(self, name: str) -> dict[str, str]:
+        """The options that are called `name.KEY`, by their keys."""
         options, start = self._source.options, f"{name}."
         return {option.removeprefix(start): options[option] for option in options if option.startswith(start)}
 
@@ -54,6 +57,7 @@ class RemoteOptions:
         return self.only is None or name in self.only
 
     def apply(self, tools: Sequence[Tool]) -> list[Tool]:
+        """Keep the tools that are wanted, and set their names, timeouts and idempotence by the options."""
         names = [tool.spec.name for tool in tools]
         for name in (*(self.only or ()), *(self._idempotent or ())):
             if name not in names:
@@ -61,19 +65,18 @@ class RemoteOptions:
         chosen = [tool for tool in tools if self.wants(tool.spec.name)]
         if not chosen:
             raise self._source.error("it has no tool that can be used.")
-        return [self._respecified(tool) for tool in chosen]
-
-    def _respecified(self, tool: Tool) -> Tool:
-        spec = tool.spec
-        changes = {
-            "name": as_tool_name(self._source.options.get("prefix", "") + spec.name),
-            "timeout": self._timeout,
-            "idempotent": spec.idempotent if self._idempotent is None else spec.name in self._idempotent,
-        }
-        return RenamedTool(spec.model_copy(update=changes), tool)
+        for tool in chosen:
+            spec = tool.spec
+            changes = {
+                "name": as_tool_name(self._source.options.get("prefix", "") + spec.name),
+                "timeout": self._timeout,
+                "idempotent": spec.idempotent if self._idempotent is None else spec.name in self._idempotent,
+            }
+            tool.spec = spec.model_copy(update=changes)
+        return chosen
 
     def _names(self, option: str) -> list[str] | None:
-        """Written between commas, or as a list in a TOML file."""
+        """An option's list of names, written between commas or as a list in a TOML file."""
         if (text := self._source.options.get(option)) is None:
             return None
         with suppress(ValueError):

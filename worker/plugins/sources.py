@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from worker.errors import ConfigError
 from worker.net.endpoint import parse_url
-from worker.plugins.base import Hooks, Tool
+from worker.plugins.base import Tool
 from worker.plugins.decorators import as_tool_name
 
 _NAMED = re.compile(r"([A-Za-z0-9_-]+)=(.+)", re.DOTALL)
@@ -17,16 +17,21 @@ _WEB = re.compile("https?://", re.IGNORECASE)
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    """Where a plugin comes from, and its options."""
+
     name: str
-    """What its options, its hooks and our messages call it. Its target may hold a secret."""
+    """Stands for the plugin in options and messages, since its target may hold a secret."""
     kind: Literal["python", "openapi", "mcp"]
     target: str = field(repr=False)
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
+    imported: object = None
+    """A Python plugin's module, class or function, where the caller has it already."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """`[NAME=]TARGET`."""
-        name, target = named.groups() if (named := _NAMED.fullmatch(text.strip())) else (None, text.strip())
+        """Read one value of `--tools`, which is `[NAME=]TARGET`."""
+        named = _NAMED.fullmatch(text.strip())
+        name, target = named.groups() if named else (None, text.strip())
         is_mcp = target.startswith("mcp:")
         target = target.removeprefix("mcp:").strip()
         if not target:
@@ -50,6 +55,7 @@ class Source:
         return ConfigError(f"The plugin {self.name}: {problem}")
 
     def check_options(self, known: Collection[str], families: tuple[str, ...] = ()) -> None:
+        """Raise `ConfigError` for an option that is not `known`, and starts like none of `families`."""
         for option in self.options:
             if option not in known and not option.startswith(families):
                 choice = f"It has {', '.join(sorted(known))}." if known else "It has none."
@@ -58,19 +64,22 @@ class Source:
 
 @dataclass(frozen=True)
 class Plugin:
+    """The tools and hooks that a source gave."""
+
     source: Source
     tools: Sequence[Tool]
-    hooks: Hooks = field(default_factory=Hooks)
+    hooks: Sequence[tuple[str, object]] = ()
+    """Each hook, after the name of its stage."""
 
 
 def split_attribute(target: str) -> tuple[str, str | None]:
-    """`module:attribute` in two. A Windows drive's colon is left alone."""
+    """Split `module:attribute`. A Windows drive's colon is left alone."""
     place, _, attribute = target.rpartition(":")
     return (place, attribute) if place and attribute.isidentifier() else (target, None)
 
 
 def read_sources(targets: Iterable[str], options: Mapping[str, str]) -> list[Source]:
-    """`options` are named `PLUGIN.OPTION`."""
+    """Pair each value of `--tools` with its `options`, which are named `PLUGIN.OPTION`."""
     sources = [Source.parse(target) for target in dict.fromkeys(targets)]
     names = [source.name for source in sources]
     own: dict[str, dict[str, str]] = {name: {} for name in names}

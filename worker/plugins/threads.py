@@ -13,11 +13,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_THREADS = 64
-"""For one function. A thread cannot be stopped, so one that hangs keeps its place."""
+"""The limit for each function. A thread cannot be stopped, so a call that hangs keeps its place."""
 
 
 class _DaemonExecutor(ThreadPoolExecutor):
-    """A thread for each call. The pool's own threads would be joined at exit."""
+    """An executor with a daemon thread for each call. A pool's own threads would be joined at exit."""
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future = Future[T]()
@@ -39,6 +39,7 @@ _DAEMONS = _DaemonExecutor()
 
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Run a function on a daemon thread of its own."""
     return asyncio.get_running_loop().run_in_executor(_DAEMONS, contextvars.copy_context().run, function)
 
 
@@ -52,7 +53,7 @@ class PluginLoop:
         threading.Thread(target=self._serve, name=f"plugin {name}", daemon=True).start()
 
     async def run(self, start: Callable[[], Awaitable[T]]) -> T:
-        """Cancelling this cancels the work, and does not wait for it to stop."""
+        """Await `start()` on this loop. A cancel reaches the work, but does not wait for it to stop."""
 
         async def attempt() -> tuple[Any, BaseException | None]:
             await asyncio.sleep(0)  # A call that was given up while the loop was blocked must not begin.

@@ -1,25 +1,28 @@
 """All of a worker's tools and hooks, and which tools one request gets."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, fields
+from copy import copy
+from typing import Any
 
 from worker.errors import ConfigError, UnknownTool
-from worker.plugins.base import CallContext, Hooks, SelectedTools, Tool, ToolSpec
+from worker.plugins.base import Hooks, SelectedTools, Tool
 from worker.plugins.decorators import unused_name
 from worker.plugins.sources import Plugin
-from worker.protocol import JsonObject, WorkRequest
+from worker.protocol import WorkRequest
 
 MAX_URLS = 8
-"""In one request."""
+"""How many plugins of its own one request may bring."""
 
 Discover = Callable[[Sequence[str]], Awaitable[Sequence[Sequence[Tool] | None]]]
 """The tools behind each of an end user's URLs, or `None` for one that is not allowed or does not load."""
 
 
 class LoadedToolbox:
-    """With `by_url`, an entry that has the URL or name of one of the operator's plugins gets that plugin.
+    """The tools and hooks of the plugins that are loaded. Raises `ConfigError` if two tools share a name.
 
-    That is for Open-Assistant, which names no tools. Elsewhere it would be a way around a key's limits.
+    With `by_url`, a request's entry that has the URL or name of one of the operator's plugins gets that
+    plugin. Only Open-Assistant needs this, since it names no tools. Elsewhere it would be a way around a
+    key's limits.
     """
 
     def __init__(
@@ -42,12 +45,11 @@ class LoadedToolbox:
             if by_url:
                 for url in (source.name, source.target) if source.is_url else (source.name,):
                     self._by_url.setdefault(url, []).extend(plugin.tools)
-        self.hooks = Hooks(
-            **{
-                stage.name: [hook for plugin in plugins for hook in getattr(plugin.hooks, stage.name)]
-                for stage in fields(Hooks)
-            }
-        )
+        by_stage: dict[str, list[Any]] = {}
+        for plugin in plugins:
+            for stage, hook in plugin.hooks:
+                by_stage.setdefault(stage, []).append(hook)
+        self.hooks = Hooks(**by_stage)
 
     async def select(self, request: WorkRequest) -> SelectedTools:
         chosen: dict[str, Tool] = {}
@@ -68,17 +70,8 @@ class LoadedToolbox:
         # Hooks know a tool by its name, so an end user's tool never takes the name of an operator's.
         taken = {*self.tools, *(tool.name for tool in request.parameters.tools)}
         for tool in (tool for tools in found for tool in tools or ()):
-            taken.add(name := unused_name(tool.spec.name, taken.__contains__))
-            chosen[name] = RenamedTool(tool.spec.model_copy(update={"name": name}), tool)
+            name = unused_name(tool.spec.name, taken.__contains__)
+            taken.add(name)
+            chosen[name] = copy(tool)  # Other replies share the cached one.
+            chosen[name].spec = tool.spec.model_copy(update={"name": name})
         return SelectedTools(chosen, incomplete=len(urls) > MAX_URLS or None in found)
-
-
-@dataclass
-class RenamedTool:
-    """A tool under another name, or with other limits."""
-
-    spec: ToolSpec
-    tool: Tool
-
-    async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
-        return await self.tool(arguments, context)

@@ -33,7 +33,7 @@ _DEFAULTS = {
 }
 _DEFAULT_MODEL_SERVER = "http://localhost:8001"
 # API_KEY and the like are too common to show that someone means the old worker.
-_TELLING = (
+_SIGNS_OF_THE_OLD_WORKER = (
     "BACKEND_URL",
     "MODEL_CONFIG_NAME",
     "INFERENCE_SERVER_URL",
@@ -52,13 +52,16 @@ def is_websocket(url: str | None) -> bool:
 
 
 def fill_in(given: Mapping[str, Given], variables: Mapping[str, str]) -> dict[str, Given]:
-    """Our own names win. The old ones count only where the coordinator is an Open-Assistant server."""
+    """Add what Open-Assistant's variables say to the settings that were given, which win.
+
+    The old variables count only where the coordinator is an Open-Assistant server.
+    """
     names_a_server = "BACKEND_URL" in variables and not is_websocket(variables["BACKEND_URL"])
     if "coordinator" in given and not is_websocket(str(given["coordinator"].value)):
         if names_a_server and "backend_url" not in given:
             logger.warning("{} It is ignored.", _MIX_UP)
         return dict(given)
-    if not any(name in variables for name in _TELLING):
+    if not any(name in variables for name in _SIGNS_OF_THE_OLD_WORKER):
         return dict(given)
     if names_a_server and "coordinator" not in given:
         raise ConfigError(_MIX_UP)
@@ -78,6 +81,7 @@ def fill_in(given: Mapping[str, Given], variables: Mapping[str, str]) -> dict[st
 
 
 def check_mix_ups(coordinator: str | None, backend: str | None, backend_urls: Sequence[str]) -> None:
+    """Raise `ConfigError` if the coordinator's address and the model server's look swapped."""
     if _scheme(coordinator) in ("http", "https"):
         raise ConfigError(
             "--coordinator is where jobs come from, a redis:// or ws:// address. "
@@ -91,6 +95,7 @@ def check_mix_ups(coordinator: str | None, backend: str | None, backend_urls: Se
 
 
 def _model_server(given: Mapping[str, Given], variables: Mapping[str, str]) -> dict[str, Given]:
+    """The backend's settings. As in the old worker, the default is a TGI server on this machine."""
     backend = str(given["backend"].value).lower() if "backend" in given else None
     if backend in ("local", "lorem") or given["model_config_name"].value == "_lorem":
         return {}

@@ -67,7 +67,7 @@ def with_dotenv(environment: Mapping[str, str], path: Path) -> dict[str, str]:
 
 
 def normalized(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that have a value, with names in capitals and without the quotes of `docker --env-file`."""
+    """The variables that have a value, named in capitals, without the quotes that Docker leaves in."""
     variables = {
         name.upper(): re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())
         for name, value in environment.items()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def configure_logs(level: str, *, as_json: bool) -> None:
+    """Send the log to stderr, as text or as a JSON object on each line. A second call replaces the first."""
     logger.remove()
     # `diagnose` would print the values of variables, keys among them.
     if as_json:
@@ -23,14 +24,14 @@ def configure_logs(level: str, *, as_json: bool) -> None:
 
 
 def log_exception(what: str, error: BaseException) -> None:
-    """Say where an unexpected error arose. Its message may quote a chat, so that is held back."""
+    """Log where an unexpected error arose. The message may quote a chat, so only `trace` shows it."""
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("{}: {} (--log-level trace shows its message)\n{}", what, type(error).__name__, frames)
     logger.trace("{}: {}", what, error)
 
 
 class _LibraryLog(logging.Handler):
-    """Takes what `logging` would print as plain text, such as a failure to export spans."""
+    """Passes on to our log what libraries write with `logging`, such as a failure to export spans."""
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "ERROR" if record.levelno >= logging.ERROR else "WARNING"

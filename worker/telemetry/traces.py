@@ -1,23 +1,25 @@
-"""OpenTelemetry spans. They cost nothing, not even an import, in a process that has not loaded it."""
+"""OpenTelemetry spans. They record nothing until the process installs a tracer provider."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from worker.errors import ChatWorkerError
 
 Attributes = Mapping[str, str | int | float | list[str] | None]
 Annotate = Callable[[Attributes], None]
 
+_TRACER = trace.get_tracer("chat-worker")
+_W3C = TraceContextTextMapPropagator()
+
 
 def trace_headers() -> dict[str, str]:
     """The current span as W3C headers. Baggage is left out, since they go to other people's servers."""
     headers: dict[str, str] = {}
-    if "opentelemetry.trace" in sys.modules:
-        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-        TraceContextTextMapPropagator().inject(headers)
+    _W3C.inject(headers)
     return headers
 
 
@@ -30,16 +32,13 @@ def span(
     parent: Mapping[str, str] | None = None,
     began_ago: float = 0,
 ) -> Iterator[Annotate]:
-    """Yields a function that adds attributes. `parent` is what `trace_headers` gave elsewhere."""
-    if "opentelemetry.trace" not in sys.modules:
-        yield lambda attributes: None
-        return
-    from opentelemetry import trace
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+    """A span around the block, which gets a function that adds attributes to it.
 
-    with trace.get_tracer("chat-worker").start_as_current_span(
+    `parent` is what `trace_headers` gave in another process. `began_ago` moves the start back, in seconds.
+    """
+    with _TRACER.start_as_current_span(
         name,
-        context=TraceContextTextMapPropagator().extract(parent) if parent else None,
+        context=_W3C.extract(parent) if parent else None,
         kind=trace.SpanKind[kind.upper()],
         start_time=time.time_ns() - int(began_ago * 1e9),
         # An exception's message may quote a chat.
@@ -56,7 +55,6 @@ def span(
         try:
             yield annotate
         except Exception as error:
-            annotate(
-                {"error.type": error.code if isinstance(error, ChatWorkerError) else type(error).__name__}
-            )
+            kind_of_error = error.code if isinstance(error, ChatWorkerError) else type(error).__name__
+            annotate({"error.type": kind_of_error})
             raise

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import to_json
 
@@ -15,19 +15,10 @@ from worker.coordinators.memory import MemoryJob
 from worker.errors import BackendError, ReplyFailed
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.plugins.loading import open_toolbox
-from worker.plugins.python.modules import open_python
-from worker.plugins.sources import Plugin, Source
-from worker.plugins.toolbox import LoadedToolbox
+from worker.plugins.sources import Source
 from worker.prompting.prompter import Prompter
 from worker.prompting.template import ChatTemplate
-from worker.protocol import (
-    ErrorResponse,
-    Event,
-    GeneratedTextResponse,
-    Message,
-    UncheckedCall,
-    WorkRequest,
-)
+from worker.protocol import ErrorResponse, Event, GeneratedTextResponse, Message, UncheckedCall, WorkRequest
 from worker.reply.monitor import BackendMonitor
 from worker.reply.run import ReplyRun, ReplyServices
 
@@ -42,7 +33,10 @@ def call(name: str, /, **arguments: object) -> UncheckedCall:
 
 
 class ScriptedBackend(Backend):
-    """Plays a reply's first turn, and after each round of calls the next. `requests` is what it was asked."""
+    """A model that plays a reply's first turn, and the next turn after each round of calls.
+
+    `requests` holds what it was asked.
+    """
 
     def __init__(self, *turns: Turn) -> None:
         self.requests: list[GenerateStreamRequest] = []
@@ -67,17 +61,15 @@ class ScriptedBackend(Backend):
         for word in words:
             yield GenerateStreamResponse(token=Token(text=word))
         calls = tuple(part for part in parts if isinstance(part, UncheckedCall))
-        yield GenerateStreamResponse(
-            details=StreamDetails(
-                generated_tokens=len(words),
-                finish_reason="tool_calls" if calls else "eos_token",
-                tool_calls=calls,
-            )
-        )
+        reason: Literal["tool_calls", "eos_token"] = "tool_calls" if calls else "eos_token"
+        details = StreamDetails(generated_tokens=len(words), finish_reason=reason, tool_calls=calls)
+        yield GenerateStreamResponse(details=details)
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """Everything that happened in a reply that `run_reply` ran."""
+
     final: GeneratedTextResponse
     events: list[Event]
     prompts: list[list[Message]]
@@ -107,17 +99,16 @@ async def run_reply(
     Raises `ConfigError` if the plugin does not load, and `ReplyFailed` if the reply ends in an error.
     """
     backend = ScriptedBackend(*turns)
-    async with AsyncExitStack() as stack:
-        toolbox = LoadedToolbox([await _load(stack, plugin, options or {})])
+    async with open_toolbox([_source_of(plugin, options or {})]) as toolbox:
         chat = [{"role": "user", "content": ask}] if isinstance(ask, str) else ask
         parameters = {"plugins": list(toolbox.tools), "do_sample": False, **request.pop("parameters", {})}
         job = MemoryJob(
             WorkRequest.model_validate({"id": "test", "input": chat, "parameters": parameters, **request})
         )
-        prompter = stack.enter_context(closing(Prompter(ChatTemplate(None, "chatml"))))
         monitor = BackendMonitor(backend, await backend.ready())
-        services = ReplyServices(monitor=monitor, prompter=prompter, toolbox=toolbox, hooks=toolbox.hooks)
-        await ReplyRun(services, job).run()
+        with closing(Prompter(ChatTemplate(None, "chatml"))) as prompter:
+            services = ReplyServices(monitor=monitor, prompter=prompter, toolbox=toolbox, hooks=toolbox.hooks)
+            await ReplyRun(services, job).run()
 
     final = job.events[-1]
     if isinstance(final, ErrorResponse):
@@ -126,17 +117,15 @@ async def run_reply(
     return Transcript(final, job.events, [_chat_of(request) for request in backend.requests])
 
 
-async def _load(stack: AsyncExitStack, plugin: object, options: Mapping[str, object]) -> Plugin:
+def _source_of(plugin: object, options: Mapping[str, object]) -> Source:
     written = {
         name: str(value) if isinstance(value, str | Path) else to_json(value).decode()
         for name, value in options.items()
     }
     if isinstance(plugin, str | Path):
-        source = replace(Source.parse(str(plugin)), options=written)
-        return (await stack.enter_async_context(open_toolbox([source]))).plugins[0]
+        return replace(Source.parse(str(plugin)), options=written)
     name = getattr(plugin, "__name__", "plugin").rpartition(".")[2]
-    source = Source(name=name, kind="python", target=name, options=written)
-    return await stack.enter_async_context(open_python(source, plugin))
+    return Source(name=name, kind="python", target=name, options=written, imported=plugin)
 
 
 def _chat_of(request: GenerateStreamRequest) -> list[Message]:

@@ -12,7 +12,7 @@ from yarl import URL
 from tests.plugins.helpers import api, json_body
 from worker import ToolError
 from worker.plugins.openapi.documents import parse
-from worker.plugins.openapi.operations import MAX_SCHEMA_SIZE, OperationReader, Rules
+from worker.plugins.openapi.operations import MAX_SCHEMA_CHARS, OperationReader, Rules
 from worker.plugins.openapi.requests import build_request
 from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode
 
@@ -99,7 +99,7 @@ def test_a_schema_that_contains_itself_is_cut_there():
 def test_references_that_multiply_are_cut_to_size_and_their_cost_is_bounded():
     levels = {f"l{n}": {"properties": {c: {"$ref": f"#/s/l{n + 1}"} for c in "abcdefgh"}} for n in range(40)}
     document = with_schemas({"$ref": "#/s/l0"}, **levels, l40={})
-    assert 100 < len(json.dumps(properties(document))) < 2 * MAX_SCHEMA_SIZE
+    assert 100 < len(json.dumps(properties(document))) < 2 * MAX_SCHEMA_CHARS
     document["paths"] = {f"/{n}": document["paths"]["/ping"] for n in range(1000)}
     with pytest.raises(ToolError, match="too complex"):
         read(document)
@@ -108,7 +108,7 @@ def test_references_that_multiply_are_cut_to_size_and_their_cost_is_bounded():
 def test_the_descriptions_of_parameters_count_towards_the_size():
     parameters = [{"in": "query", "name": f"p{n}", "description": "d" * 256} for n in range(300)]
     described = properties(api(parameters=parameters))
-    assert (len(described), len(json.dumps(described)) < 2 * MAX_SCHEMA_SIZE) == (300, True)
+    assert (len(described), len(json.dumps(described)) < 2 * MAX_SCHEMA_CHARS) == (300, True)
     assert properties(api(parameters=parameters[:1])) == {"p0": {"description": "d" * 256}}
 
 

@@ -39,7 +39,9 @@ def echo(text: str) -> str:
 async def offered(function):
     """The tool as the model is told of it."""
 
-    async with open_python(Source.parse("sample"), function) as plugin:
+    async with open_python(
+        Source(name="sample", kind="python", target="sample", imported=function)
+    ) as plugin:
         return plugin.tools[0].spec
 
 

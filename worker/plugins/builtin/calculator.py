@@ -59,7 +59,8 @@ def _evaluate(node: ast.expr) -> Number:
             value = _FUNCTIONS[name](*map(_evaluate, arguments))
         case _:
             raise SyntaxError
-    if value.bit_length() > MAX_BITS if isinstance(value, int) else not math.isfinite(value):
+    is_too_large = value.bit_length() > MAX_BITS if isinstance(value, int) else not math.isfinite(value)
+    if is_too_large:
         raise OverflowError
     return value
 

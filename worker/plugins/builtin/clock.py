@@ -23,8 +23,7 @@ def clock(timezone: str = "UTC") -> str:
 
 @cache
 def _zones() -> dict[str, str]:
-    """By full name and by city, in small letters."""
+    """The time zones by full name and by city, in lower case."""
     names = sorted(available_timezones())
-    return {name.rpartition("/")[2].lower(): name for name in names if not name.startswith("Etc/")} | {
-        name.lower(): name for name in names
-    }
+    by_city = {name.rpartition("/")[2].lower(): name for name in names if not name.startswith("Etc/")}
+    return by_city | {name.lower(): name for name in names}

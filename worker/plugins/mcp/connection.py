@@ -4,7 +4,7 @@ import asyncio
 import shlex
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -15,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from yarl import URL
 
+from worker._util.background import Background
 from worker._util.backoff import jittered_delays
 from worker.errors import ToolError
 from worker.net.endpoint import Endpoint
@@ -34,17 +35,21 @@ CALL_ID = "chat-worker/call-id"
 
 
 class McpConnection:
-    """Keeps a connection up. One task opens and closes it, as the SDK's cancel scopes demand."""
+    """A connection to one MCP server, which is made again whenever it breaks.
+
+    One task, `run`, opens and closes it, as the SDK's cancel scopes demand.
+    """
 
     def __init__(self, source: Source, options: RemoteOptions) -> None:
         self.listed = asyncio.Future[list[types.Tool]]()
+        """The server's tools, or a `ConfigError` if the first connection fails."""
         self._source = source
         self._options = options
         self._client: Client | None = None
         self._is_up = asyncio.Event()
-        self._in_doubt = asyncio.Event()
-        self._calls: set[asyncio.Task[types.CallToolResult]] = set()
-        self._life = anyio.CancelScope()
+        self._needs_probe = asyncio.Event()
+        self._calls = Background()
+        self._lifetime = anyio.CancelScope()
         self._headers: dict[str, str] = {}
         if not source.is_url:
             try:
@@ -53,18 +58,17 @@ class McpConnection:
                 raise source.error("its command has a quote that is not closed.") from None
         else:
             key, headers = source.options.get("key"), options.family("header")
-            self._headers = Endpoint(
-                source.target, name=f"plugin {source.name}", key=key, headers=headers
-            ).headers
+            endpoint = Endpoint(source.target, name=f"plugin {source.name}", key=key, headers=headers)
+            self._headers = endpoint.headers
 
     def stop(self) -> None:
-        self._life.cancel()
+        self._lifetime.cancel()
 
     async def run(self) -> None:
-        """Raises `ConfigError` if the first connection fails. After that it never gives up."""
+        """Keep the connection up until `stop`. Only a failure of the first connection ends this sooner."""
         name, clock = self._source.name, asyncio.get_running_loop().time
         delays = jittered_delays(0.1, RECONNECT_TIMEOUT / 2)
-        with self._life:
+        with self._lifetime:
             while True:
                 began, reason = clock(), "it closed the connection"
                 try:
@@ -72,14 +76,16 @@ class McpConnection:
                 except Exception as error:
                     reason = _reason(error)
                     if not self.listed.done():
-                        raise self._source.error(f"its MCP server cannot be used: {reason}.") from None
+                        problem = f"its MCP server cannot be used: {reason}."
+                        self.listed.set_exception(self._source.error(problem))
+                        return
                 if clock() - began > RECONNECT_TIMEOUT:
                     delays = jittered_delays(0.1, RECONNECT_TIMEOUT / 2)
                 logger.warning("Connecting to the MCP server {} again: {}", name, reason)
                 await asyncio.sleep(next(delays))
 
     async def call(self, name: str, arguments: JsonObject, call_id: str) -> types.CallToolResult:
-        """A call is sent again only when it is certain that the server did not take it."""
+        """Call a tool. The call is sent again only when it is certain that the server did not take it."""
         deadline = asyncio.get_running_loop().time() + RECONNECT_TIMEOUT
         while True:
             try:
@@ -90,28 +96,27 @@ class McpConnection:
                 raise ToolError("The tool's server is down, so the call was not made.") from None
             try:
                 meta: Any = {CALL_ID: call_id}
-                self._calls.add(sent := asyncio.create_task(client.call_tool(name, arguments, meta=meta)))
-                sent.add_done_callback(self._calls.discard)
-                return await sent
+                return await self._calls.start(client.call_tool(name, arguments, meta=meta))
             except SessionNotFoundError:
                 self._drop(client)
             except ConnectionClosedError as error:
                 if not _was_never_sent(error.__cause__):
-                    self._in_doubt.set()
+                    self._needs_probe.set()
                     raise ToolError("The tool's server broke off. The call may have taken effect.") from None
                 self._drop(client)
             except MCPError as error:
-                self._in_doubt.set()
+                self._needs_probe.set()
                 raise ToolError(error.message) from None
             except asyncio.CancelledError:
-                self._in_doubt.set()  # It may be a timeout, from a server that hangs.
+                self._needs_probe.set()  # It may be a timeout, from a server that hangs.
                 raise
 
     async def _serve(self) -> None:
-        """Returns or raises when the connection is of no more use."""
+        """Make one connection, and hold it until it is of no more use."""
         with anyio.fail_after(CONNECT_TIMEOUT) as connecting:
+            transport = self._over_http() if self._source.is_url else self._over_stdio()
             # A result that fails its own schema is still better than none, once the call has had its effect.
-            async with Client(self._transport(), cache=None, validate_tool_results=False) as client:
+            async with Client(transport, cache=None, validate_tool_results=False) as client:
                 tools = await _list_tools(client)
                 connecting.deadline = float("inf")
                 if not self.listed.done():
@@ -122,12 +127,13 @@ class McpConnection:
                     await self._watch(client)
                 finally:
                     self._drop(client)
-                    if self._calls:  # Closing now would hide from each whether the server took it.
-                        await asyncio.wait(self._calls, timeout=SETTLE_TIMEOUT)
+                    # Closing now would hide from each call whether the server took it.
+                    await self._calls.wait(SETTLE_TIMEOUT)
 
     async def _watch(self, client: Client) -> None:
-        while await self._in_doubt.wait() and self._client is client:
-            self._in_doubt.clear()
+        """Probe the server after each call that failed. Returns once the connection has been dropped."""
+        while await self._needs_probe.wait() and self._client is client:
+            self._needs_probe.clear()
             with anyio.fail_after(PROBE_TIMEOUT):
                 await client.list_tools()  # Not every version of the protocol has a ping.
 
@@ -135,18 +141,13 @@ class McpConnection:
         if self._client is client:
             self._client = None
             self._is_up.clear()
-            self._in_doubt.set()
-
-    def _transport(self) -> AbstractAsyncContextManager[Any]:
-        return self._over_http() if self._source.is_url else self._over_stdio()
+            self._needs_probe.set()
 
     @asynccontextmanager
     async def _over_http(self) -> AsyncIterator[Any]:
         url = str(URL(self._source.target).with_user(None))
-        timeout, limits = (
-            httpx2.Timeout(None, connect=RECONNECT_TIMEOUT),
-            httpx2.Limits(max_connections=None),
-        )
+        timeout = httpx2.Timeout(None, connect=RECONNECT_TIMEOUT)
+        limits = httpx2.Limits(max_connections=None)
         async with (
             httpx2.AsyncClient(headers=self._headers, timeout=timeout, limits=limits) as http,
             streamable_http_client(url, http_client=http, keep_open_on_network_error=True) as streams,
@@ -155,14 +156,10 @@ class McpConnection:
 
     @asynccontextmanager
     async def _over_stdio(self) -> AsyncIterator[Any]:
-        """Watches the server's output, so that its death is known before a call is lost to it."""
+        """Start the server and watch its output, so that its death is known before a call is lost to it."""
         command, *arguments = self._command
-        parameters = StdioServerParameters(
-            command=command,
-            args=arguments,
-            env=self._options.family("env"),
-            cwd=self._source.options.get("cwd"),
-        )
+        env, cwd = self._options.family("env"), self._source.options.get("cwd")
+        parameters = StdioServerParameters(command=command, args=arguments, env=env, cwd=cwd)
         inlet, outlet = anyio.create_memory_object_stream[Any]()
 
         async def relay(output: Any) -> None:
@@ -183,7 +180,7 @@ class McpConnection:
 
 
 def _was_never_sent(cause: BaseException | None) -> bool:
-    """A GET that cannot connect was an attempt to resume the answer to a call that the server has taken."""
+    """Whether a call failed before it left. A failed GET was resuming a call that the server has taken."""
     return isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) and cause.request.method == "POST"
 
 
@@ -198,7 +195,7 @@ async def _list_tools(client: Client) -> list[types.Tool]:
 
 
 def _reason(error: BaseException) -> str:
-    """Without the text of an HTTP error, which quotes the URL."""
+    """Why a connection failed, without the text of an HTTP error, which quotes the URL."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, TimeoutError):

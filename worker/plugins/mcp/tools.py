@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from loguru import logger
 from mcp import types
@@ -21,16 +20,14 @@ from worker.protocol import JsonObject
 
 @asynccontextmanager
 async def open_mcp(source: Source) -> AsyncIterator[Plugin]:
-    """Its tools are those that it lists now, since the queue routes jobs by them."""
+    """Connect to an MCP server. The plugin keeps the tools listed now, since jobs are routed by them."""
     options = RemoteOptions(source, *(("key", "header.NAME") if source.is_url else ("env.NAME", "cwd")))
     server = McpConnection(source, options)
     running = asyncio.create_task(server.run())
     try:
-        outcomes: list[asyncio.Future[Any]] = [running, server.listed]
-        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
-        if running.done():
-            running.result()
-        yield Plugin(source, options.apply(_tools(source, server, server.listed.result())))
+        # Shielded, since a cancelled future would tell the connection that it has been up.
+        listed = await asyncio.shield(server.listed)
+        yield Plugin(source, options.apply(_tools(source, server, listed)))
     finally:
         server.stop()
         await asyncio.wait([running])
@@ -38,6 +35,8 @@ async def open_mcp(source: Source) -> AsyncIterator[Plugin]:
 
 @dataclass
 class _McpTool:
+    """One tool of an MCP server, which knows it as `own_name`."""
+
     spec: ToolSpec
     own_name: str
     server: McpConnection

@@ -11,14 +11,8 @@ from yarl import URL
 from worker.errors import ToolError
 from worker.plugins.base import CallContext, ToolSpec
 from worker.plugins.openapi import documents
-from worker.plugins.openapi.operations import (
-    MAX_DESCRIPTION_CHARS,
-    Operation,
-    OperationReader,
-    Rules,
-    methods_by_path,
-)
-from worker.plugins.openapi.requests import build_request
+from worker.plugins.openapi.operations import MAX_DESCRIPTION_CHARS, Operation, OperationReader, Rules
+from worker.plugins.openapi.requests import build_request, methods_by_path
 from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode
 from worker.plugins.openapi.web import SAFE_METHODS, Site, Web, WebRequest, WebResponse, join
 from worker.plugins.threads import in_thread
@@ -28,8 +22,8 @@ MAX_RESPONSE_BYTES = 256 * 2**10
 
 
 @dataclass(frozen=True, kw_only=True)
-class CallLimits:
-    """For one plugin's description, all of its documents together."""
+class LoadLimits:
+    """The limits on loading one plugin's description, all of its documents together."""
 
     seconds: float
     bytes: int
@@ -38,29 +32,25 @@ class CallLimits:
     operations: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Access:
-    """What the operator gave for one plugin. An end user's has none of it."""
-
-    sites: tuple[Site, ...] = ()
-    secrets: tuple[str, ...] = field(default=(), repr=False)
-
-
 @dataclass
 class ApiTool:
+    """One operation of an API, as a tool."""
+
     spec: ToolSpec
     operation: Operation
     paths: Mapping[str, Collection[str]]
     web: Web
-    access: Access
+    sites: tuple[Site, ...]
+    secrets: tuple[str, ...] = field(repr=False)
+    """What must not reach the model. Only the operator's plugins have sites and secrets."""
 
     async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
         request = build_request(self.operation, arguments, self.paths)
         if request.method not in SAFE_METHODS:
             request = replace(request, headers={**request.headers, "Idempotency-Key": context.call_id})
-        response = await self.web.send(request, most_bytes=MAX_RESPONSE_BYTES, sites=self.access.sites)
+        response = await self.web.send(request, max_bytes=MAX_RESPONSE_BYTES, sites=self.sites)
         text = _readable(response)
-        for secret in self.access.secrets:  # An error page may quote the request.
+        for secret in self.secrets:  # An error page may quote the request.
             text = text.replace(secret, "[hidden]")
         if not 200 <= response.status < 300:
             raise ToolError(f"HTTP {response.status}: {text}" if text else f"HTTP {response.status}")
@@ -68,9 +58,9 @@ class ApiTool:
 
 
 class Description:
-    """One attempt to read one API. Its methods raise `ToolError`."""
+    """The documents that describe one API, during one attempt to load it. Methods raise `ToolError`."""
 
-    def __init__(self, web: Web, limits: CallLimits, sites: tuple[Site, ...] = ()) -> None:
+    def __init__(self, web: Web, limits: LoadLimits, sites: tuple[Site, ...] = ()) -> None:
         self.skipped: dict[str, str] = {}
         self._web = web
         self._limits = limits
@@ -81,7 +71,7 @@ class Description:
         self.manifest = self.document = SchemaNode(None, URL())
 
     async def fetch(self, url: URL, permits: Callable[[URL], bool] = lambda url: True) -> None:
-        """`url` is that of an OpenAPI document, or of a manifest that points to one."""
+        """Fetch the OpenAPI document at `url`, or the one that a manifest at `url` points to."""
         self.document = await self._fetch(url, permits)
         if not self.document["paths"].keys and (target := self.document["api"]["url"].text):
             self.manifest = self.document
@@ -90,7 +80,7 @@ class Description:
             raise ToolError("Its URL gives neither an OpenAPI document with paths nor an ai-plugin.json.")
 
     async def operations(self, rules: Rules) -> list[Operation]:
-        """Fetches the documents that they refer to, and no others."""
+        """Read the operations, fetching the documents that they refer to and no others."""
         # One for all rounds, or a chain of documents would multiply the work.
         references = References(self._documents, self._limits.effort)
         while True:
@@ -104,7 +94,9 @@ class Description:
                 self.skipped = reader.skipped
                 return operations
 
-    def tools(self, operations: list[Operation], access: Access) -> list[ApiTool]:
+    def tools(
+        self, operations: list[Operation], sites: tuple[Site, ...] = (), secrets: tuple[str, ...] = ()
+    ) -> list[ApiTool]:
         paths, tools = methods_by_path(self.document), []
         # What a manifest tells the model about the whole plugin is said once, with the first tool.
         about = self.manifest["description_for_model"].text[:MAX_DESCRIPTION_CHARS]
@@ -116,7 +108,7 @@ class Description:
                 parameters=definition.parameters,
                 idempotent=operation.method in SAFE_METHODS,
             )
-            tools.append(ApiTool(spec, operation, paths, self._web, access))
+            tools.append(ApiTool(spec, operation, paths, self._web, sites, secrets))
             about = ""
         return tools
 
@@ -133,12 +125,8 @@ class Description:
             raise ToolError(f"Its description is spread over more than {limits.documents} documents.")
         try:
             async with asyncio.timeout_at(self._deadline):
-                response = await self._web.send(
-                    WebRequest(url=url),
-                    most_bytes=limits.bytes - self._bytes,
-                    sites=self._sites,
-                    permits=permits,
-                )
+                request, room = WebRequest(url=url), limits.bytes - self._bytes
+                response = await self._web.send(request, max_bytes=room, sites=self._sites, permits=permits)
                 self._bytes += len(response.body)
                 if response.status != 200:
                     raise ToolError(f"Its description cannot be fetched (HTTP {response.status}).")

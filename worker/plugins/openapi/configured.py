@@ -11,7 +11,7 @@ from yarl import URL
 
 from worker.errors import ToolError
 from worker.net.endpoint import Endpoint, header_value, parse_url, printable
-from worker.plugins.openapi.api import Access, CallLimits, Description
+from worker.plugins.openapi.api import Description, LoadLimits
 from worker.plugins.openapi.operations import Rules
 from worker.plugins.openapi.policy import origin_of
 from worker.plugins.openapi.schemas import SchemaNode
@@ -19,14 +19,14 @@ from worker.plugins.openapi.web import AddressRefused, Site, Web
 from worker.plugins.remote import RemoteOptions
 from worker.plugins.sources import Plugin, Source
 
-LIMITS = CallLimits(seconds=60, bytes=32 * 2**20, documents=128, effort=20_000_000, operations=2048)
+LIMITS = LoadLimits(seconds=60, bytes=32 * 2**20, documents=128, effort=20_000_000, operations=2048)
 
 _HOLDS_A_SECRET = re.compile("auth|cookie|credential|key|pass|secret|session|sig|token", re.IGNORECASE)
 _MIN_SECRET_CHARS = 6
 
 
 async def load_api(source: Source, web: Web) -> Plugin:
-    """Credentials go to one origin: that of the option `server`, or else that of the plugin's URL."""
+    """Load an API's tools. Credentials go to one origin: the option `server`'s, or else the URL's."""
     try:
         return await _load(source, web)
     except AddressRefused:
@@ -47,18 +47,16 @@ async def _load(source: Source, web: Web) -> Plugin:
     def sites_with(headers: dict[str, str], query: dict[str, str]) -> tuple[Site, ...]:
         home = url if server is None or origin_of(server) == origin_of(url) else server
         checked = Endpoint(str(home), name=name, headers=headers).headers
-        return Site(url=home, headers=checked, query=query), Site(
-            url=url, headers=Endpoint(str(url), name=name).headers
-        )
+        login_in_url = Endpoint(str(url), name=name).headers
+        return Site(url=home, headers=checked, query=query), Site(url=url, headers=login_in_url)
 
     # Where the key belongs is written in the description, which may itself ask for the key.
     description = Description(web, LIMITS, sites_with(_with_key(headers, query, key)[0], query))
     await description.fetch(url)
     sites = sites_with(*_with_key(headers, query, key, _scheme(description)))
     home = sites[0]
-    supplied = {("header", name.lower()) for name in home.headers} | {
-        ("query", n.lower()) for n in home.query
-    }
+    supplied = {("header", name.lower()) for name in home.headers}
+    supplied |= {("query", name.lower()) for name in home.query}
     operations = await description.operations(Rules(supplied=frozenset(supplied), wanted=options.wants))
     for skipped, reason in description.skipped.items():
         logger.warning("The plugin {} leaves out {}: {}", source.name, skipped, reason)
@@ -73,8 +71,7 @@ async def _load(source: Source, web: Web) -> Plugin:
                 f"its description names another server, {printable(operation.server)}. To send credentials "
                 f"there, give that URL as --tool-option {source.name}.server=URL."
             )
-    access = Access(sites=sites, secrets=_secrets(key, home))
-    return Plugin(source, options.apply(description.tools(operations, access)))
+    return Plugin(source, options.apply(description.tools(operations, sites, _secrets(key, home))))
 
 
 def _scheme(description: Description) -> SchemaNode:
@@ -89,6 +86,7 @@ def _scheme(description: Description) -> SchemaNode:
 def _with_key(
     headers: dict[str, str], query: dict[str, str], key: str, scheme: SchemaNode | None = None
 ) -> tuple[dict[str, str], dict[str, str]]:
+    """The headers and the query, with the key where the security scheme wants it."""
     if not key:
         return headers, query
     match scheme.value if scheme else None:
@@ -105,20 +103,13 @@ def _with_key(
 
 
 def _secrets(key: str, site: Site) -> tuple[str, ...]:
-    """In each spelling that a server might quote, the longest first."""
-    given = [
-        value for name, value in (*site.headers.items(), *site.query.items()) if _HOLDS_A_SECRET.search(name)
-    ]
-    parts = {
-        key,
-        key.partition(":")[2],
-        *given,
-        *(part for value in given for part in re.split(r"^\w+ |; *", value)),
-    }
-    spellings = {text for part in parts for text in _spellings(part)}
-    return tuple(
-        sorted((text for text in spellings if len(text) >= _MIN_SECRET_CHARS), key=len, reverse=True)
-    )
+    """The credentials in each spelling that a server might quote, the longest first."""
+    parts = {key, key.partition(":")[2]}
+    for name, value in (*site.headers.items(), *site.query.items()):
+        if _HOLDS_A_SECRET.search(name):
+            parts |= {value, *re.split(r"^\w+ |; *", value)}  # without its scheme, and each cookie
+    spellings = {text for part in parts for text in _spellings(part) if len(text) >= _MIN_SECRET_CHARS}
+    return tuple(sorted(spellings, key=len, reverse=True))
 
 
 def _spellings(secret: str) -> tuple[str, ...]:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from loguru import logger
 from yarl import URL
@@ -13,12 +12,12 @@ from worker._util.background import Background
 from worker.errors import ToolError
 from worker.net.endpoint import printable
 from worker.plugins.base import Tool
-from worker.plugins.openapi.api import Access, CallLimits, Description
+from worker.plugins.openapi.api import Description, LoadLimits
 from worker.plugins.openapi.operations import Rules
 from worker.plugins.openapi.web import Web
 from worker.telemetry.logs import log_exception
 
-LIMITS = CallLimits(seconds=10, bytes=2**20, documents=8, effort=200_000, operations=64)
+LIMITS = LoadLimits(seconds=10, bytes=2**20, documents=8, effort=200_000, operations=64)
 MAX_URL_CHARS = 2048
 MAX_CACHED_PLUGINS = 64
 CACHE_SECONDS = 300.0
@@ -27,6 +26,8 @@ FAILURE_CACHE_SECONDS = 5.0
 
 @dataclass
 class _Cached:
+    """The loading of one plugin, which gives its tools, or `None` if it failed."""
+
     loading: asyncio.Task[Sequence[Tool] | None]
     since: float
 
@@ -34,30 +35,28 @@ class _Cached:
     def is_stale(self) -> bool:
         if not self.loading.done():
             return False
-        return time.monotonic() - self.since > (
-            CACHE_SECONDS if self.loading.result() else FAILURE_CACHE_SECONDS
-        )
+        lifetime = CACHE_SECONDS if self.loading.result() else FAILURE_CACHE_SECONDS
+        return time.monotonic() - self.since > lifetime
 
 
 class Discovery:
-    """An entry's `plugin_config` is never read: it is the end user's word, and could name any server."""
+    """Loads and caches the plugins that requests name by URL.
+
+    An entry's `plugin_config` is never read: it is the end user's word, and could name any server.
+    """
 
     def __init__(self, web: Web) -> None:
         self._web = web
         self._cache: dict[str, _Cached] = {}
         self._background = Background()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def close(self) -> None:
         await self._background.stop()
 
     async def __call__(self, urls: Sequence[str]) -> list[Sequence[Tool] | None]:
+        loading = [self._loading(url[: MAX_URL_CHARS + 1]) for url in urls]
         # Shielded, since other replies may be waiting for the same description.
-        return await asyncio.gather(
-            *(asyncio.shield(self._loading(url[: MAX_URL_CHARS + 1])) for url in urls)
-        )
+        return await asyncio.gather(*map(asyncio.shield, loading))
 
     def _loading(self, url: str) -> asyncio.Task[Sequence[Tool] | None]:
         cached = self._cache.pop(url, None)
@@ -81,7 +80,7 @@ class Discovery:
             await description.fetch(url, self._web.policy.allows_url)
             if not (operations := await description.operations(Rules(patterns=False))):
                 raise ToolError("It has no operation that can be used.")
-            return description.tools(operations, Access())
+            return description.tools(operations)
         except ToolError as error:
             logger.warning("A request's plugin {!r} is left out. {}", shown, error)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""JSON or YAML from a stranger, read within bounds. No I/O."""
+"""Reads untrusted JSON or YAML within bounds. No I/O."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from worker.errors import ToolError
 
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
-"""With every YAML alias written out."""
+"""Counted as if every YAML alias were written out."""
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
@@ -20,7 +20,7 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,30}|[0-9]{1,30}(\.[0-9]{0,30})?)([eE][-+]?
 
 
 def parse(text: str) -> dict[str, Any]:
-    """Only what JSON can hold. Raises `ToolError`."""
+    """A document as the values that JSON can hold. Raises `ToolError`."""
     try:
         document = from_json(text, allow_inf_nan=False)
     except ValueError:
@@ -34,7 +34,7 @@ def parse(text: str) -> dict[str, Any]:
 
 
 @dataclass
-class _Open:
+class _OpenCollection:
     """A list or mapping whose end has not come yet. A mapping's keys and values alternate."""
 
     anchor: str | None
@@ -57,24 +57,24 @@ class _Open:
 
 
 def _from_yaml(text: str) -> Any:
-    """Built from the parser's events. `safe_load` has no bounds, and reads YAML 1.1, where NO is false."""
-    stack = [_Open(None, False, 0)]
+    """Build a value from YAML events. `safe_load` has no bounds, and reads YAML 1.1, where NO is false."""
+    stack = [_OpenCollection(None, False, 0)]
     anchors: dict[str | None, tuple[Any, int]] = {}
     values = 0
     for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
         top = stack[-1]
         if isinstance(event, yaml.CollectionStartEvent):
-            stack.append(_Open(event.anchor, isinstance(event, yaml.MappingStartEvent), values))
+            stack.append(_OpenCollection(event.anchor, isinstance(event, yaml.MappingStartEvent), values))
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             stack.pop()
-            stack[-1].items.append(value := top.close())
+            value = top.close()
+            stack[-1].items.append(value)
             anchors[top.anchor] = value, values - top.values_before
         elif isinstance(event, yaml.ScalarEvent):
             is_key = top.is_mapping and len(top.items) % 2 == 0
-            top.items.append(
-                value := _plain(event.value) if event.implicit[0] and not is_key else event.value
-            )
+            value = _plain(event.value) if event.implicit[0] and not is_key else event.value
+            top.items.append(value)
             anchors[event.anchor] = value, 1
             values += 1
         elif isinstance(event, yaml.AliasEvent):
@@ -89,6 +89,7 @@ def _from_yaml(text: str) -> Any:
 
 
 def _plain(text: str) -> Any:
+    """The value of an unquoted scalar, by YAML 1.2's rules."""
     if len(text) <= 5 and text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INTEGER.fullmatch(text):

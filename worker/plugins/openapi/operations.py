@@ -26,11 +26,13 @@ from worker.protocol import ToolDefinition
 FORM = "application/x-www-form-urlencoded"
 MAX_DESCRIPTION_CHARS = 512
 MAX_PATH_CHARS = 1024
-MAX_SCHEMA_SIZE = 12_000
-"""In characters, roughly. A larger one loses its deepest levels, and then its descriptions."""
+MAX_SCHEMA_CHARS = 12_000
+"""A rough limit. A larger schema loses its deepest levels, and then its descriptions."""
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 
-_METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace")
+METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace")
+_DETAIL_LEVELS = [(depth, MAX_NOTE_CHARS) for depth in (12, 6, 4, 2, 1)] + [(1, 64), (1, 0)]
+"""The depth of a schema and the length of its descriptions, from the fullest to the barest."""
 _JSON = re.compile(r"application/([\w.-]+\+)?json", re.ASCII)
 _NOT_FOR_A_MODEL = re.compile(
     r"accept(-encoding)?|authorization|connection|content-(encoding|length|type)|cookie|expect|forwarded|host"
@@ -42,6 +44,8 @@ _NOT_FOR_A_MODEL = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class Parameter:
+    """Where one of a tool's arguments goes in the HTTP request, and how it is written there."""
+
     name: str
     place: str
     """`path`, `query`, `header`, `field` for one property of the body, or `body` for all of it."""
@@ -52,18 +56,22 @@ class Parameter:
 
 @dataclass(frozen=True, kw_only=True)
 class Operation:
+    """One method of one path: the tool that the model sees, and how to make its request."""
+
     definition: ToolDefinition
     method: str
     server: URL
     path: str
     parameters: dict[str, Parameter]
-    """By the name of the tool's argument."""
+    """Where each of the tool's arguments goes, by its name."""
     media_type: str | None
     needs_body: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
+    """Which operations and parameters of a document to read."""
+
     patterns: bool = True
     """Whether to keep regular expressions, which a stranger could make slow."""
     supplied: frozenset[tuple[str, str]] = frozenset()
@@ -73,7 +81,7 @@ class Rules:
 
 @dataclass
 class _Arguments:
-    """One flat object, which small models get right more often than a nested one."""
+    """A tool's arguments as one flat object, which small models get right more often than a nested one."""
 
     parameters: dict[str, Parameter] = field(default_factory=dict)
     properties: dict[str, Any] = field(default_factory=dict)
@@ -89,11 +97,15 @@ class _Arguments:
 
 
 class OperationReader:
-    """Raises `MissingDocument`, and `ToolError` for a document that is of no use."""
+    """Reads a document's operations.
+
+    Raises `MissingDocument` for a `$ref` to one that is not loaded, and `ToolError` if the document is of no
+    use.
+    """
 
     def __init__(self, document: SchemaNode, references: References, rules: Rules) -> None:
         self.skipped: dict[str, str] = {}
-        """Why, by name."""
+        """Why each operation that is no tool was left out, by its name."""
         self._document = document
         self._references = references
         self._rules = rules
@@ -108,24 +120,22 @@ class OperationReader:
             except Unusable as problem:
                 self.skipped[as_tool_name(path)] = str(problem)
                 continue
-            for method in (method for method in _METHODS if isinstance(item[method].value, dict)):
+            for method in (method for method in METHODS if isinstance(item[method].value, dict)):
                 name = as_tool_name((item[method]["operationId"].text or f"{method}{path}")[:MAX_PATH_CHARS])
                 self._references.spend(len(names) if name in names else 1)
-                names.add(name := unused_name(name, names.__contains__))
+                name = unused_name(name, names.__contains__)
+                names.add(name)
                 if self._rules.wanted(name):
                     try:
-                        yield self._shallow_enough(name, method, path, item)
+                        yield self._fitted_operation(name, method, path, item)
                     except Unusable as problem:
                         self.skipped[name] = str(problem)
 
-    def _shallow_enough(self, name: str, method: str, path: str, item: SchemaNode) -> Operation:
-        for depth, notes in [*((depth, MAX_NOTE_CHARS) for depth in (12, 6, 4, 2, 1)), (1, 64), (1, 0)]:
+    def _fitted_operation(self, name: str, method: str, path: str, item: SchemaNode) -> Operation:
+        """The operation in as much detail as fits the limit on a schema's size."""
+        for depth, notes in _DETAIL_LEVELS:
             writer = SchemaWriter(
-                self._references,
-                depth=depth,
-                room=MAX_SCHEMA_SIZE,
-                notes=notes,
-                patterns=self._rules.patterns,
+                self._references, depth, notes, room=MAX_SCHEMA_CHARS, patterns=self._rules.patterns
             )
             try:
                 return self._operation(name, method, path, item, writer)
@@ -168,7 +178,7 @@ class OperationReader:
         )
 
     def _declared(self, path: str, item: SchemaNode, given: SchemaNode) -> dict[tuple[str, str], SchemaNode]:
-        """An operation's parameter replaces its path's. A placeholder is one even if nobody declared it."""
+        """The parameters by place and name: the path's placeholders, the path's, then the operation's."""
         in_path = PLACEHOLDER.findall(path)
         declared = {("path", name): SchemaNode({"schema": {"type": "string"}}, item.base) for name in in_path}
         for node in map(self._references.follow, chain(item["parameters"].items, given["parameters"].items)):
@@ -191,7 +201,7 @@ class OperationReader:
             return
         content = [node["content"][kind]["schema"] for kind in islice(node["content"].keys, 1)]
         schema = writer.write(content[0] if content else node["schema"])
-        writer.take(len(name))
+        writer.use_room(len(name))
         writer.describe(schema, node["description"].text)
         style = node["style"].text or ("form" if place == "query" else "simple")
         explode = style == "form" if node["explode"].value is None else node["explode"].value is True
@@ -210,22 +220,12 @@ class OperationReader:
         return join(server.base, url or "/").with_query(None).with_fragment(None)
 
 
-def methods_by_path(document: SchemaNode) -> dict[str, tuple[str, ...]]:
-    """Those that are no tools included. A path that is a reference is taken to have every method."""
-    return {
-        path: methods
-        for path, item in document["paths"].value.items()
-        if isinstance(item, dict)
-        and (methods := tuple(method.upper() for method in _METHODS if method in item or "$ref" in item))
-    }
-
-
 def _scalar(node: SchemaNode) -> object:
     return node.value if isinstance(node.value, str | int) else ""
 
 
 def _add_body(arguments: _Arguments, body: SchemaNode, writer: SchemaWriter) -> str | None:
-    """Returns its media type."""
+    """Add the request body to the arguments, and return its media type."""
     offered = {
         kind[:MAX_NOTE_CHARS].partition(";")[0].strip().lower(): kind
         for kind in islice(body["content"].keys, 32)

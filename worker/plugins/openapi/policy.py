@@ -22,7 +22,10 @@ _NOT_PUBLIC = [
 
 
 class Policy:
-    """`urls` are prefixes or `*`, and `networks` the private ones that are allowed. Raises `ConfigError`."""
+    """The operator's limits on plugins. Raises `ConfigError` for one that cannot be read.
+
+    `urls` are the prefixes that end users may name, or `*`. `networks` are the private ones that are allowed.
+    """
 
     def __init__(self, urls: Iterable[str] = (), networks: Iterable[str] = ()) -> None:
         urls = list(urls)
@@ -36,9 +39,8 @@ class Policy:
         try:
             self._networks = [ip_network(network.strip(), strict=False) for network in networks]
         except ValueError:
-            raise ConfigError(
-                "--allow-plugin-network: give an address, or a network like 10.1.0.0/16."
-            ) from None
+            advice = "give an address, or a network like 10.1.0.0/16."
+            raise ConfigError(f"--allow-plugin-network: {advice}") from None
 
     def allows_url(self, url: URL) -> bool:
         return self._allows_every_url or any(_is_under(url, prefix) for prefix in self._prefixes)

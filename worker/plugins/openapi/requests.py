@@ -8,8 +8,9 @@ from urllib.parse import parse_qs, quote, unquote, urlencode
 from yarl import URL
 
 from worker.errors import ToolError
-from worker.plugins.openapi.operations import FORM, PLACEHOLDER, Operation, Parameter
+from worker.plugins.openapi.operations import FORM, METHODS, PLACEHOLDER, Operation, Parameter
 from worker.plugins.openapi.policy import leaves_its_place
+from worker.plugins.openapi.schemas import SchemaNode
 from worker.plugins.openapi.web import WebRequest
 
 MAX_FILLED_PATH_CHARS = 8192
@@ -19,7 +20,10 @@ _SEPARATORS = {"spaceDelimited": " ", "pipeDelimited": "|"}
 def build_request(
     operation: Operation, arguments: Mapping[str, Any], paths: Mapping[str, Collection[str]]
 ) -> WebRequest:
-    """`paths` gives each path's methods. Raises `ToolError` for a value that is more than text."""
+    """The request for a call. Raises `ToolError` for a value that would change more than its own place.
+
+    `paths` is what `methods_by_path` gave for the document.
+    """
     template, _, fixed_query = operation.path.partition("?")
     in_query = {other.name for other in operation.parameters.values() if other.place == "query"}
     in_query |= parse_qs(fixed_query, keep_blank_values=True).keys()
@@ -49,13 +53,12 @@ def build_request(
             raise ToolError(f"Invalid {name}: it must be one line of text.")
 
     server = operation.server
+    query_parts = [quote(fixed_query, safe="=&%"), urlencode(query, quote_via=quote)]
     url = URL.build(
         scheme=server.scheme,
         authority=server.with_user(None).raw_authority if server.host else "",
         path=server.raw_path.rstrip("/") + _filled(template, in_path, operation.method, paths),
-        query_string="&".join(
-            filter(None, [quote(fixed_query, safe="=&%"), urlencode(query, quote_via=quote)])
-        ),
+        query_string="&".join(part for part in query_parts if part),
         encoded=True,
     )
     if body is None or operation.media_type is None:
@@ -65,9 +68,19 @@ def build_request(
     return WebRequest(method=operation.method, url=url, headers=headers, body=encoded.encode())
 
 
+def methods_by_path(document: SchemaNode) -> dict[str, list[str]]:
+    """The methods of each path, whether or not they are tools. A path that is a `$ref` may have any."""
+    return {
+        path: [method.upper() for method in METHODS if method in item or "$ref" in item]
+        for path, item in document["paths"].value.items()
+        if isinstance(item, dict) and item.keys() & {*METHODS, "$ref"}
+    }
+
+
 def _filled(
     template: str, values: Mapping[str, str], method: str, paths: Mapping[str, Collection[str]]
 ) -> str:
+    """A path with its placeholders filled in. Raises `ToolError` if it would then lead elsewhere."""
     pieces = PLACEHOLDER.split(template)  # Its own text and the names of placeholders alternate.
     for name in pieces[1::2]:
         if not values.get(name):

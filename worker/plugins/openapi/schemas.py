@@ -11,7 +11,6 @@ from worker.errors import ToolError
 from worker.plugins.openapi.web import join
 
 MAX_CHAINED_REFS = 32
-"""Of references to references."""
 MAX_NOTE_CHARS = 256
 MAX_CHOICES = 512
 
@@ -23,7 +22,7 @@ _FORMATS = ("date", "date-time", "time", "duration", "email", "uuid", "uri", "ho
 
 
 class MissingDocument(Exception):
-    """Fetch it, and try again."""
+    """A `$ref` points into a document that is not loaded. Fetch `url`, and read again."""
 
     def __init__(self, url: URL) -> None:
         self.url = url
@@ -34,7 +33,7 @@ class Unusable(Exception):
 
 
 class TooLarge(Unusable):
-    pass
+    """A schema does not fit at this level of detail."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,10 @@ class SchemaNode:
 
 
 class References:
-    """`documents` are by the URL that was asked for. All work on them is paid for from `effort`."""
+    """Follows `$ref`s among `documents`, which are keyed by the URL that was asked for.
+
+    `effort` is a budget of steps for all work on them. Raises `ToolError` once it is spent.
+    """
 
     def __init__(self, documents: Mapping[URL, SchemaNode], effort: int) -> None:
         self._documents = documents
@@ -85,9 +87,8 @@ class References:
             node = self._documents[url]
             for step in unquote(pointer).split("/")[1:]:
                 if isinstance(node.value, list) and step.isdecimal() and len(step) < 9:
-                    node = SchemaNode(
-                        node.value[int(step)] if int(step) < len(node.value) else None, node.base
-                    )
+                    index = int(step)
+                    node = SchemaNode(node.value[index] if index < len(node.value) else None, node.base)
                 else:
                     node = node[step.replace("~1", "/").replace("~0", "~")]
             if node.value is None or pointer[:1] not in ("", "/"):
@@ -103,7 +104,7 @@ class SchemaWriter:
     are cut to `notes` characters.
     """
 
-    def __init__(self, references: References, *, depth: int, room: int, notes: int, patterns: bool) -> None:
+    def __init__(self, references: References, depth: int, notes: int, *, room: int, patterns: bool) -> None:
         self._references = references
         self._depth = depth
         self._room = room
@@ -114,7 +115,7 @@ class SchemaWriter:
         target = self._references.follow(node)
         schema = self._own_keywords(target)
         self.describe(schema, node["description"].text or target["description"].text)
-        self.take(16)
+        self.use_room(16)
         if id(target.value) in within or len(within) >= self._depth:
             return schema
         within = (*within, id(target.value))
@@ -132,13 +133,13 @@ class SchemaWriter:
 
     def describe(self, schema: dict[str, Any], text: str) -> None:
         if note := text[: self._notes]:
-            self.take(len(note))
+            self.use_room(len(note))
             schema["description"] = note
 
     def _add_properties(self, schema: dict[str, Any], target: SchemaNode, within: tuple[int, ...]) -> None:
         properties, hidden = target["properties"], set()
         for name in properties.keys:
-            self.take(len(name) + 4)
+            self.use_room(len(name) + 4)
             if self._references.follow(properties[name])["readOnly"].value is True:
                 hidden.add(name)
             else:
@@ -160,7 +161,8 @@ class SchemaWriter:
         schema |= {key: given[key] for key in _BOUNDS if type(given.get(key)) in (int, float)}
         schema |= {key: given[key] for key in _COUNTS if type(given.get(key)) is int and given[key] >= 0}
         for bound in ("minimum", "maximum"):  # OpenAPI 3.0 has a flag where JSON Schema has a number.
-            if given.get(exclusive := f"exclusive{bound.title()}") is True and bound in schema:
+            exclusive = f"exclusive{bound.title()}"
+            if given.get(exclusive) is True and bound in schema:
                 schema[exclusive] = schema.pop(bound)
         if given.get("format") in _FORMATS:
             schema["format"] = given["format"]
@@ -172,8 +174,8 @@ class SchemaWriter:
         return {key: self._literal(value) for key, value in schema.items()}
 
     def _literal(self, value: Any, depth: int = 0) -> Any:
-        """Measured as it is copied, since YAML aliases can make a small text a huge value."""
-        self.take(4 + (len(str(value)) if isinstance(value, str | int | float) else 0))
+        """Copy a value and measure it on the way, since YAML aliases can make a small text huge."""
+        self.use_room(4 + (len(str(value)) if isinstance(value, str | int | float) else 0))
         if depth > 8:
             raise Unusable("a value in its schema is nested too deeply")
         if isinstance(value, list):
@@ -182,7 +184,7 @@ class SchemaWriter:
             return {self._literal(key): self._literal(item, depth + 1) for key, item in value.items()}
         return value
 
-    def take(self, characters: int) -> None:
+    def use_room(self, characters: int) -> None:
         self._references.spend(1)
         self._room -= characters
         if self._room < 0:
@@ -190,7 +192,7 @@ class SchemaWriter:
 
 
 def _merged(part: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
-    """`allOf` nearly always means inheritance, which models and grammars take better as one object."""
+    """Two parts of an `allOf` as one object, which models and grammars take better than inheritance."""
     merged = part | whole
     if "properties" in part and "properties" in whole:
         merged["properties"] = whole["properties"] | part["properties"]

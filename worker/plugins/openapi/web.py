@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -19,11 +18,20 @@ from worker.plugins.threads import in_thread
 CONNECT_TIMEOUT = 10.0
 MAX_REDIRECTS = 5
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_MAY_HAVE_RUN = "The request may have taken effect."
 _CHARSETS = ("iso-8859-1", "iso-8859-15", "windows-1252", "utf-16", "shift_jis", "euc-kr", "gbk", "big5")
 
 
 class AddressRefused(ToolError):
+    """The policy does not let a plugin reach the address that a URL resolves to."""
+
     default_message = "Its address is private, and is not allowed."
+
+
+class BrokeOff(ToolError):
+    """The connection failed after the request was sent."""
+
+    default_message = f"The server broke off its answer. {_MAY_HAVE_RUN}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +45,8 @@ class Site:
 
 @dataclass(frozen=True, kw_only=True)
 class WebRequest:
+    """A request before any credentials are added."""
+
     url: URL
     method: str = "GET"
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -45,6 +55,8 @@ class WebRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class WebResponse:
+    """A response, with as much of its body as the limit allowed."""
+
     url: URL
     status: int
     content_type: str
@@ -60,7 +72,10 @@ class WebResponse:
 
 
 class Web:
-    """The caller owns the timeout. No message raised from here names an address or holds a credential."""
+    """The HTTP client of all OpenAPI plugins, which connects only where the policy allows.
+
+    The caller owns the timeout. No message raised from here names an address or holds a credential.
+    """
 
     def __init__(self, policy: Policy, resolver: AbstractResolver | None = None) -> None:
         self.policy = policy
@@ -71,10 +86,7 @@ class Web:
         self._guarded = _session(resolver, self._guarded_socket)
         self._unguarded = _session(resolver, None)
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def close(self) -> None:
         await self._guarded.close()
         await self._unguarded.close()
 
@@ -82,11 +94,11 @@ class Web:
         self,
         request: WebRequest,
         *,
-        most_bytes: int,
+        max_bytes: int,
         sites: tuple[Site, ...] = (),
         permits: Callable[[URL], bool] = lambda url: True,
     ) -> WebResponse:
-        """Follows redirects, checking each. Raises `ToolError`."""
+        """Send a request, and follow its redirects with the same checks. Raises `ToolError`."""
         was_taken = False
         try:
             for _ in range(MAX_REDIRECTS + 1):
@@ -95,31 +107,29 @@ class Web:
                     raise ToolError("Only http and https URLs can be used.")
                 if not permits(url):
                     raise ToolError("Its URL is not allowed.")
-                site = next((site for site in sites if origin_of(site.url) == origin_of(url)), None)
-                response, location = await self._send_once(request, site, most_bytes)
+                site = _site_at(url, sites)
+                response, location = await self._send_once(request, site, max_bytes)
                 if location is None:
                     return response
                 was_taken |= request.method not in SAFE_METHODS and response.status in (302, 303)
                 request = _redirected(request, response.status, join(url, location))
                 if origin_of(request.url) != origin_of(url):
                     # For good: a stranger who redirects back must not choose what our credentials do.
-                    sites = tuple(
-                        Site(url=site.url) for site in sites if origin_of(site.url) == origin_of(request.url)
-                    )
+                    site_there = _site_at(request.url, sites)
+                    sites = (Site(url=site_there.url),) if site_there else ()
                     kept = {name: value for name, value in request.headers.items() if name == "Content-Type"}
                     url = request.url.without_query_params(*site.query) if site else request.url
                     request = replace(request, url=url, headers=kept)
             raise ToolError("The server redirects too often.")
         except ToolError:
             if was_taken:  # Told only that a server is out of reach, the model would make the change again.
-                raise ToolError(
-                    "Its redirect cannot be followed. The request may have taken effect."
-                ) from None
+                raise ToolError(f"Its redirect cannot be followed. {_MAY_HAVE_RUN}") from None
             raise
 
     async def _send_once(
-        self, request: WebRequest, site: Site | None, most: int
+        self, request: WebRequest, site: Site | None, max_bytes: int
     ) -> tuple[WebResponse, str | None]:
+        """The response to one request, and where it redirects to."""
         url, headers = request.url.with_user(None), dict(request.headers)
         if site is not None:
             url = url.update_query(site.query) if site.query else url
@@ -131,15 +141,15 @@ class Web:
                 is_redirect = answer.status in (301, 302, 303, 307, 308)
                 location = answer.headers.get("Location") if is_redirect else None
                 body = bytearray()
-                while location is None and len(body) <= most and (chunk := await answer.content.read(2**16)):
-                    body += chunk
+                while location is None and len(body) <= max_bytes and not answer.content.at_eof():
+                    body += await answer.content.read(2**16)
                 return WebResponse(
                     url=request.url,
                     status=answer.status,
                     content_type=answer.content_type,
                     charset=answer.charset,
-                    body=bytes(body[:most]),
-                    is_cut=len(body) > most,
+                    body=bytes(body[:max_bytes]),
+                    is_cut=len(body) > max_bytes,
                 ), location
         except aiohttp.ClientSSLError:
             raise ToolError("No secure connection to the server could be made.") from None
@@ -150,10 +160,10 @@ class Web:
         except ValueError:
             raise ToolError("The URL or a header is not valid.") from None
         except (aiohttp.ClientError, OSError):
-            raise _broke_off() from None
+            raise BrokeOff from None
 
     def _guarded_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
-        """Called with the very address that the socket will connect to, so no DNS answer can change it."""
+        """A socket for an allowed address. The check comes after DNS, so no later answer can change it."""
         family, kind, protocol, _, (host, *_) = address
         if not self.policy.allows_address(str(host)):
             raise OSError(errno.EACCES, "not allowed")
@@ -161,7 +171,7 @@ class Web:
 
 
 class _Resolver(AbstractResolver):
-    """The event loop has few threads for look-ups, and a stranger's slow name server could hold them all."""
+    """Looks each name up on its own thread, since a slow name server could hold all of the event loop's."""
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
@@ -177,21 +187,22 @@ class _Resolver(AbstractResolver):
 
 
 def join(base: URL, reference: str) -> URL:
-    """Raises `ToolError`."""
+    """Resolve a reference against a base URL. Raises `ToolError`."""
     try:
         return base.join(URL(reference.strip()))
     except ValueError:
         raise ToolError("It names a URL that is not valid.") from None
 
 
-def _session(
-    resolver: AbstractResolver, socket_factory: aiohttp.SocketFactoryType | None
-) -> aiohttp.ClientSession:
+def _site_at(url: URL, sites: tuple[Site, ...]) -> Site | None:
+    return next((site for site in sites if origin_of(site.url) == origin_of(url)), None)
+
+
+def _session(resolver: AbstractResolver, sockets: aiohttp.SocketFactoryType | None) -> aiohttp.ClientSession:
+    # One slow server could use up a limit on connections, and end users' names would fill a DNS cache.
+    connector = aiohttp.TCPConnector(resolver=resolver, socket_factory=sockets, limit=0, use_dns_cache=False)
     return aiohttp.ClientSession(
-        # One slow server could use up a limit on connections, and end users' names would fill a DNS cache.
-        connector=aiohttp.TCPConnector(
-            resolver=resolver, socket_factory=socket_factory, limit=0, use_dns_cache=False
-        ),
+        connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
         headers={"User-Agent": "chat-worker"},
@@ -202,17 +213,13 @@ def _session(
 async def _at_most_once(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """Left alone, aiohttp sends a PUT or DELETE again when its connection drops."""
+    """A middleware that keeps aiohttp from sending a PUT or DELETE again when its connection drops."""
     try:
         return await send(request)
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
         if request.method in SAFE_METHODS or isinstance(error, aiohttp.ClientConnectorError):
             raise
-        raise _broke_off() from None
-
-
-def _broke_off() -> ToolError:
-    return ToolError("The server broke off its answer. The request may have taken effect.")
+        raise BrokeOff from None
 
 
 def _redirected(request: WebRequest, status: int, url: URL) -> WebRequest:

@@ -16,7 +16,7 @@ from worker.plugins.python.signatures import Arguments, named_parameters
 from worker.plugins.threads import PluginLoop, ThreadedCall
 from worker.protocol import JsonObject, ToolCall, WorkRequest
 
-_OFFERED = {
+_PARAMETERS_BY_STAGE = {
     "before_prompt": ("input", "request"),
     "before_call": ("call", "context"),
     "after_call": ("call", "result", "context"),
@@ -25,6 +25,8 @@ _OFFERED = {
 
 
 class FunctionTool:
+    """A function marked `@tool`, with a schema from its type hints and descriptions from its docstring."""
+
     def __init__(self, function: Callable[..., Any], mark: ToolMark, loop: PluginLoop) -> None:
         parameters = named_parameters(function)
         self._context_names = [parameter.name for parameter in parameters if _is_context(parameter)]
@@ -34,11 +36,10 @@ class FunctionTool:
         self._threaded = ThreadedCall(self._run, loop, is_async=inspect.iscoroutinefunction(function))
         docstring = docstring_parser.parse(inspect.getdoc(function) or "")
         descriptions = {item.arg_name: item.description for item in docstring.params if item.description}
+        summary = (docstring.description or "").strip()
         self.spec = ToolSpec(
             name=mark.name,
-            description=(docstring.description or "").strip()
-            if mark.description is None
-            else mark.description,
+            description=summary if mark.description is None else mark.description,
             parameters=self._arguments.schema(descriptions),
             idempotent=mark.idempotent,
             timeout=mark.timeout,
@@ -58,15 +59,19 @@ class FunctionTool:
 
 
 class FunctionHook:
-    """Serves one stage. It hands out copies, so that a change made in place is logged like any other."""
+    """A function marked `@hook`. Only the method of its own stage is ever called.
+
+    The function gets copies, so that a change made in place is logged like any other.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any], mark: HookMark, loop: PluginLoop) -> None:
         self.name = name
-        self.stage = mark.stage
         self._function = ThreadedCall(function, loop, is_async=inspect.iscoroutinefunction(function))
         self._wanted = list(inspect.signature(function).parameters)
-        if unknown := [name for name in self._wanted if name not in _OFFERED[mark.stage]]:
-            raise TypeError(f"{mark.stage} offers {', '.join(_OFFERED[mark.stage])}, but not {unknown[0]}")
+        if unknown := [name for name in self._wanted if name not in _PARAMETERS_BY_STAGE[mark.stage]]:
+            raise TypeError(
+                f"{mark.stage} offers {', '.join(_PARAMETERS_BY_STAGE[mark.stage])}, but not {unknown[0]}"
+            )
 
     async def before_prompt(self, context: PromptContext) -> Rewrite | None:
         input = deepcopy(context.input)
@@ -84,9 +89,8 @@ class FunctionHook:
         return call.arguments if returned is None else returned
 
     async def after_call(self, call: ToolCall, result: str, context: CallContext) -> str | None:
-        returned: str | None = await self._run(
-            call=call.model_copy(deep=True), result=result, context=context
-        )
+        call = call.model_copy(deep=True)
+        returned: str | None = await self._run(call=call, result=result, context=context)
         return returned
 
     async def on_text(self, text: str, request: WorkRequest) -> str | None:

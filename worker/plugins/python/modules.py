@@ -10,14 +10,7 @@ import sys
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    contextmanager,
-    suppress,
-)
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -27,7 +20,6 @@ from loguru import logger
 from pydantic import ValidationError
 
 from worker.errors import ConfigError, describe_validation
-from worker.plugins.base import Hooks
 from worker.plugins.decorators import ToolMark, mark_of, unused_name
 from worker.plugins.python.functions import FunctionHook, FunctionTool
 from worker.plugins.python.signatures import Arguments, named_parameters
@@ -39,10 +31,15 @@ ENTRY_POINTS = "chat_worker.plugins"
 TEARDOWN_TIMEOUT = 10.0
 
 
-def import_target(source: Source) -> object:
+def installed_plugins() -> str:
+    """The names of the installed plugins, for a message."""
+    return ", ".join(sorted(entry_points(group=ENTRY_POINTS).names))
+
+
+def _import_target(source: Source) -> object:
     """The module, class or function that the source names."""
     place, attribute = split_attribute(source.target)
-    with _blaming(source, "importing it"):
+    with _as_config_error(source, "importing it"):
         if place.endswith(".py") or Path(place).name != place:
             found = _import_file(source, Path(place).expanduser().resolve())
         elif points := entry_points(group=ENTRY_POINTS, name=place):
@@ -57,15 +54,17 @@ def import_target(source: Source) -> object:
 
 
 @asynccontextmanager
-async def open_python(source: Source, target: object) -> AsyncIterator[Plugin]:
-    """The marked functions in `target`, and the marked methods of its classes, each made and entered once."""
-    members = _members(target)
+async def open_python(source: Source) -> AsyncIterator[Plugin]:
+    """Load the marked functions of a source, and the marked methods of its classes.
+
+    Each such class is made once, and entered if it is a context manager. Raises `ConfigError`.
+    """
+    members = _members(_import_target(source) if source.imported is None else source.imported)
     if not members:
         raise source.error("nothing in it is marked with @tool or @hook.")
     classes = [member for member in members if inspect.isclass(member)]
     settings = _settings(source, classes)
-    loop = PluginLoop(source.name)
-    try:
+    with closing(PluginLoop(source.name)) as loop:
         async with _instances(source, settings, loop) as instances:
             functions: list[Callable[..., Any]] = []
             for member in members:
@@ -74,8 +73,6 @@ async def open_python(source: Source, target: object) -> AsyncIterator[Plugin]:
                 else:
                     functions.append(member)
             yield _assemble(source, functions, loop)
-    finally:
-        loop.close()
 
 
 def _import_file(source: Source, path: Path) -> ModuleType:
@@ -103,11 +100,11 @@ def _import_module(source: Source, name: str) -> ModuleType:
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
-    installed = ", ".join(sorted(entry_points(group=ENTRY_POINTS).names))
-    raise source.error(f"there is no such module or installed plugin. Installed: {installed}.")
+    raise source.error(f"there is no such module or installed plugin. Installed: {installed_plugins()}.")
 
 
 def _search_last(folder: Path) -> None:
+    """Put a folder at the end of the import path, where it cannot hide an installed module."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
@@ -116,11 +113,8 @@ def _search_last(folder: Path) -> None:
 def _members(target: object) -> list[Any]:
     """Marked functions and the classes that have some, in the order written. A base class is left out."""
     values = vars(target).values() if isinstance(target, ModuleType) else [target]
-    found = {
-        id(value): value
-        for value in values
-        if (_marked_methods(value) if _is_class(value) else mark_of(value))
-    }
+    marked = [value for value in values if (_marked_methods(value) if _is_class(value) else mark_of(value))]
+    found = {id(value): value for value in marked}
     bases = {id(base) for value in found.values() if _is_class(value) for base in value.__mro__[1:]}
     return [value for key, value in found.items() if key not in bases]
 
@@ -135,28 +129,28 @@ def _marked_methods(cls: type) -> list[str]:
 
 
 def _settings(source: Source, classes: list[type]) -> dict[type, dict[str, Any]]:
-    """Each class's options are the parameters of its constructor."""
-    with _blaming(source, "reading its options"):
+    """The arguments for each class's constructor, whose parameters are the plugin's options."""
+    with _as_config_error(source, "reading its options"):
         parameters = {cls: named_parameters(cls) for cls in classes}
         source.check_options({parameter.name for own in parameters.values() for parameter in own})
-        return {
-            cls: {parameter.name: value for parameter in own for value in _setting(source, parameter)}
-            for cls, own in parameters.items()
-        }
+        settings: dict[type, dict[str, Any]] = {cls: {} for cls in classes}
+        for cls, own in parameters.items():
+            for parameter in own:
+                if parameter.name in source.options:
+                    settings[cls] |= _read_option(source, parameter)
+                elif parameter.default is parameter.empty:
+                    raise source.error(f"it needs --tool-option {source.name}.{parameter.name}=VALUE.")
+        return settings
 
 
-def _setting(source: Source, parameter: inspect.Parameter) -> list[Any]:
-    """Its value, or nothing where the constructor has a default of its own."""
-    name, arguments = parameter.name, Arguments([parameter])
-    if (text := source.options.get(name)) is None:
-        if parameter.default is parameter.empty:
-            raise source.error(f"it needs --tool-option {source.name}.{name}=VALUE.")
-        return []
+def _read_option(source: Source, parameter: inspect.Parameter) -> dict[str, Any]:
+    """One option by its name, converted to the parameter's type."""
+    arguments, text = Arguments([parameter]), source.options[parameter.name]
     try:
-        return [arguments.read({name: text})[name]]
+        return arguments.read({parameter.name: text})
     except ValidationError as error:
         with suppress(ValueError):  # A list or an object is written as JSON.
-            return [arguments.read({name: json.loads(text)})[name]]
+            return arguments.read({parameter.name: json.loads(text)})
         raise source.error(f"option {describe_validation(error)}.") from None
 
 
@@ -164,6 +158,7 @@ def _setting(source: Source, parameter: inspect.Parameter) -> list[Any]:
 async def _instances(
     source: Source, settings: dict[type, dict[str, Any]], loop: PluginLoop
 ) -> AsyncIterator[dict[type, object]]:
+    """An instance of each class, set up and torn down on the plugin's own event loop."""
     ready, over = Future[dict[type, object]](), Future[None]()
 
     async def live() -> None:
@@ -172,54 +167,52 @@ async def _instances(
             instances = {}
             for cls, arguments in settings.items():
                 instances[cls] = instance = cls(**arguments)
-                if isinstance(instance, AbstractAsyncContextManager):
+                if hasattr(instance, "__aenter__"):
                     await stack.enter_async_context(instance)
-                elif isinstance(instance, AbstractContextManager):
+                elif hasattr(instance, "__enter__"):
                     stack.enter_context(instance)
             ready.set_result(instances)
             await asyncio.wrap_future(over)
 
-    life = asyncio.create_task(loop.run(live))
+    lifetime = asyncio.create_task(loop.run(live))
     try:
-        outcomes: list[asyncio.Future[Any]] = [life, asyncio.wrap_future(ready)]
+        outcomes: list[asyncio.Future[Any]] = [lifetime, asyncio.wrap_future(ready)]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if not ready.done():
-            with _blaming(source, "its set-up"):
-                life.result()
+            with _as_config_error(source, "its set-up"):
+                lifetime.result()
         yield ready.result()
     finally:
         if ready.done():
             if not over.done():
                 over.set_result(None)
-            await asyncio.wait([life], timeout=TEARDOWN_TIMEOUT)
-            if not life.done():
+            await asyncio.wait([lifetime], timeout=TEARDOWN_TIMEOUT)
+            if not lifetime.done():
                 logger.warning("The plugin {} did not tear down within {:g} s", source.name, TEARDOWN_TIMEOUT)
-            elif not life.cancelled() and (error := life.exception()):
+            elif not lifetime.cancelled() and (error := lifetime.exception()):
                 log_exception(f"The teardown of the plugin {source.name} failed", error)
-        life.cancel()
+        lifetime.cancel()
 
 
 def _assemble(source: Source, functions: list[Callable[..., Any]], loop: PluginLoop) -> Plugin:
     tools = []
-    hooks: dict[str, FunctionHook] = {}
+    hooks: dict[str, tuple[str, FunctionHook]] = {}
     for function in functions:
         try:
             if isinstance(mark := mark_of(function), ToolMark):
                 tools.append(FunctionTool(function, mark, loop))
             elif mark is not None:
                 name = unused_name(f"{source.name}.{function.__name__}", hooks.__contains__)
-                hooks[name] = FunctionHook(name, function, mark, loop)
+                hooks[name] = mark.stage, FunctionHook(name, function, mark, loop)
         except (TypeError, ValueError, RuntimeError) as error:
             reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
             raise source.error(f"{function.__name__} cannot be used: {reason}.") from None
-    stages = {hook.stage for hook in hooks.values()}
-    by_stage = {stage: [hook for hook in hooks.values() if hook.stage == stage] for stage in stages}
-    return Plugin(source, tools, Hooks(**by_stage))
+    return Plugin(source, tools, list(hooks.values()))
 
 
 @contextmanager
-def _blaming(source: Source, doing: str) -> Iterator[None]:
-    """No chat has reached the plugin yet, so its author may see the whole message."""
+def _as_config_error(source: Source, doing: str) -> Iterator[None]:
+    """Report an error in the plugin's code with its message and place. No chat has reached it yet."""
     try:
         yield
     except ConfigError:

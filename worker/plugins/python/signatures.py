@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 
 def named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """With their type hints resolved. Raises `TypeError` for one that cannot be passed by name."""
+    """A function's parameters, with hints resolved. Raises `TypeError` if one cannot be passed by name."""
     try:
         parameters = list(inspect.signature(function, eval_str=True).parameters.values())
     except NameError as error:
@@ -22,6 +22,8 @@ def named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 class Arguments:
+    """A pydantic model of some parameters, which gives their schema and converts their values."""
+
     def __init__(self, parameters: Iterable[inspect.Parameter]) -> None:
         # Fields go by number, since a parameter may be named like an attribute of pydantic's models.
         self._parameters = {f"field{number}": parameter for number, parameter in enumerate(parameters)}
@@ -46,7 +48,7 @@ class Arguments:
         return schema
 
     def read(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """JSON values as those of the hinted types. Raises pydantic's `ValidationError`."""
+        """Convert JSON values to the hinted types. Raises pydantic's `ValidationError`."""
         checked = self._model.model_validate_json(to_json(values))
         return {
             parameter.name: getattr(checked, field)
@@ -57,7 +59,7 @@ class Arguments:
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """A title repeats a name, and costs the prompt tokens."""
+    """Writes a schema without titles, which only repeat names and cost the prompt tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
