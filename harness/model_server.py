@@ -18,6 +18,7 @@ class Special:
 
 
 EOS = Special("</s>")
+END_OF_THOUGHT = "</think>"
 SPLIT_CHARACTER = "🙂"
 _WORDS = (" amber", " brook", " cedar", " dune", " ember", " fjord", " grove", " heath", " isle", " jötunn")
 
@@ -38,6 +39,22 @@ def babble(pieces=40):
             tokens = ["", "", SPLIT_CHARACTER] if position % 8 == 3 else [_WORDS[state % len(_WORDS)]]
             yield from tokens
             state = zlib.crc32(tokens[-1].encode(), state)
+
+    return generate
+
+
+def ponders(thought=12, answer=12):
+    """A thinking model of the input text alone: `babble`, then `END_OF_THOUGHT`, then more `babble`.
+
+    It is for an `OpenAiServer` that `thinks`. Its answer depends on its whole thought.
+    """
+
+    def generate(inputs, parameters):
+        if END_OF_THOUGHT not in inputs.rpartition("assistant:")[2]:
+            tokens = [*babble(thought)(inputs, parameters), END_OF_THOUGHT]
+            yield from tokens
+            inputs += "".join(tokens)
+        yield from babble(answer)(inputs, parameters)
 
     return generate
 

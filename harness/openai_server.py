@@ -5,17 +5,19 @@ async with OpenAiServer(flavor="vllm") as server:
 """
 
 import json
+import time
 from dataclasses import dataclass
 from functools import partial
 
 from aiohttp import web
 
-from harness.model_server import ErrorEvent, HttpError, ModelServer, Received, document, sse
+from harness.model_server import END_OF_THOUGHT, ErrorEvent, HttpError, ModelServer, Received, document, sse
 
-FLAVORS = ("vllm", "sglang", "ollama", "tgi", "webui", "openai")
+FLAVORS = ("vllm", "sglang", "llamacpp", "ollama", "tgi", "webui", "openai")
 DONE = b"data: [DONE]\n\n"
 
-_OWNERS = {"vllm": "vllm", "sglang": "sglang", "ollama": "library", "webui": "user", "openai": "system"}
+_OWNERS = {"ollama": "library", "webui": "user", "openai": "system"}
+_REASONING_FIELDS = {"vllm": "reasoning", "ollama": "reasoning"}
 _OPENAI_FIELDS = {
     *("model", "messages", "prompt", "stream", "stream_options", "max_tokens", "max_completion_tokens"),
     *("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "stop", "user"),
@@ -32,12 +34,27 @@ class OpenAiServer(ModelServer):
     """Begin a continuation with the text that it was given, as some releases do."""
     version: tuple = (3, 3, 0)
     """TGI's."""
+    weights: str | None = None
+    """Where the model was loaded from, if it is served under another name."""
+    thinks: bool = False
+    """The template opens a thought, and what precedes `END_OF_THOUGHT` is sent as reasoning."""
+    continues_thoughts: bool = True
+    """False for a llama.cpp build, or a template, that closes the last message's thought."""
 
     def _routes(self):
         own = {
             "vllm": [document("/health", dict)],
+            "sglang": [document("/model_info", lambda: {"model_path": self._path})],
+            "llamacpp": [
+                document("/health", lambda: {"status": "ok"}),
+                document("/props", lambda: {"model_path": self._path}),
+                web.post("/apply-template", self._apply_template),
+            ],
             "ollama": [document("/api/version", lambda: {"version": "0.12.0"})],
-            "webui": [document("/v1/internal/health", lambda: {"status": "ok"})],
+            "webui": [
+                document("/v1/internal/health", lambda: {"status": "ok"}),
+                document("/v1/internal/model/info", lambda: {"model_name": self._path}),
+            ],
             "tgi": [document("/health", dict), document("/info", self._info)],
         }
         return [
@@ -47,15 +64,25 @@ class OpenAiServer(ModelServer):
             web.post(f"{self.prefix}/completions", partial(self._complete, chat=False)),
         ]
 
+    @property
+    def _path(self):
+        return self.weights or self.model_id
+
+    async def _apply_template(self, request):
+        return web.json_response({"prompt": self._render(await request.json())[0]})
+
     def _info(self):
         version = ".".join(map(str, self.version))
-        return {"model_id": self.model_id, "version": version, "max_total_tokens": self.max_total_tokens}
+        return {"model_id": self._path, "version": version, "max_total_tokens": self.max_total_tokens}
 
     def _models(self):
         limit = {"max_model_len": self.max_total_tokens} if self.flavor in ("vllm", "sglang") else {}
-        owner = _OWNERS.get(self.flavor, self.model_id)
+        owner = self.model_id if self.flavor == "tgi" else _OWNERS.get(self.flavor, self.flavor)
         names = (self.model_id, *self.other_models)
-        return {"object": "list", "data": [{"id": name, "owned_by": owner} | limit for name in names]}
+        models = [{"id": name, "owned_by": owner, "created": time.time()} | limit for name in names]
+        if self.flavor == "vllm":
+            models[0]["root"] = self._path
+        return {"object": "list", "data": models}
 
     async def _complete(self, request, *, chat):
         body = await request.json()
@@ -80,14 +107,25 @@ class OpenAiServer(ModelServer):
             "tgi": self.version >= (3, 0),
             "openai": False,
         }.get(self.flavor, True)
-        prefill = ""
+        prefill = thought = ""
         if last["role"] == "assistant" and continues:
-            prefill = last["content"].rstrip()
+            prefill, thought = last["content"].rstrip(), self._thought_in(last)
         else:
             turns.append(last | {"role": "user"} if self.flavor == "sglang" else last)
-        return "".join(
-            f"{turn['role']}: {turn['content']}\n" for turn in turns
-        ) + f"assistant:{prefill}", prefill
+        history = "".join(f"{turn['role']}: {turn['content']}\n" for turn in turns)
+        return f"{history}assistant:{thought}{prefill}", prefill
+
+    def _thought_in(self, message):
+        """How the thought of a message that is continued is rendered. SGLang renders only the content."""
+        if not self.thinks or self.flavor == "sglang":
+            return ""
+        thought = (message.get("reasoning_content") or "").strip()
+        thought = thought and f" {thought}"
+        if message["content"]:
+            return thought + END_OF_THOUGHT
+        if self.flavor == "llamacpp":
+            return thought if self.continues_thoughts else ""
+        return thought + END_OF_THOUGHT
 
     def _refusal(self, body, length, limit):
         flavor, most = self.flavor, self.max_total_tokens
@@ -185,11 +223,15 @@ class OpenAiServer(ModelServer):
         # The webui takes the reply so far for part of its answer: in the text, the count and the reason.
         echo = prefill if self.flavor == "webui" else ""
         echoed = self.count_tokens(echo)
+        thinking = self.thinks and chat and END_OF_THOUGHT not in received.inputs.rpartition("assistant:")[2]
         for index, token, reason in self._tokens(received.inputs, body, limit):
             text = "" if token["special"] and (chat or not tgi) else token["text"]
+            if thinking and text == END_OF_THOUGHT:
+                thinking, text = False, ""
+            field = _REASONING_FIELDS.get(self.flavor, "reasoning_content") if thinking else "content"
             text, echo, count = echo + text, "", echoed + index
             reason = "length" if reason and count >= limit else reason
-            choice = {"index": 0} | ({"delta": {"content": text}} if chat else {"text": text})
+            choice = {"index": 0} | ({"delta": {field: text}} if chat else {"text": text})
             if tgi and not chat:
                 choice["finish_reason"] = reason or ""
             else:

@@ -19,7 +19,9 @@ def chat(*turns):
 
 def request(inputs="Say something", generated=(), **parameters):
     fields = {name: parameters.pop(name) for name in _OF_THE_REQUEST if name in parameters}
-    tokens = tuple(Token(text=token) if isinstance(token, str) else token for token in generated)
+    tokens = [Token(text=token) if isinstance(token, str) else token for token in generated]
+    fields["reasoning"] = tuple(token for token in tokens if token.reasoning)
+    tokens = tuple(token for token in tokens if not token.reasoning)
     return GenerateStreamRequest(
         inputs=inputs, generated=tokens, parameters=GenerateStreamParameters(**parameters), **fields
     )
@@ -31,6 +33,14 @@ async def collect(backend, *args, **kwargs):
 
 def tokens_of(items):
     return [item.token for item in items if item.token is not None]
+
+
+def thought(*texts):
+    return [Token(text=text, reasoning=True) for text in texts]
+
+
+def thought_of(items):
+    return "".join(token.text for token in tokens_of(items) if token.reasoning)
 
 
 def text_of(items):

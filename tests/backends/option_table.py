@@ -12,7 +12,7 @@ from worker.backends.base import BackendOptions
 from worker.backends.registry import create_backend
 from worker.backends.remote import lightllm, tgi
 from worker.backends.remote.gradio import backend as gradio
-from worker.backends.remote.openai.dialects import DIALECTS, declared_options
+from worker.backends.remote.openai.dialects import DIALECTS
 from worker.protocol import GenerationControls, SamplingParameters
 
 PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
@@ -38,7 +38,7 @@ async def _own_apis():
     declared |= {"tgi": tgi.OPTIONS, "lightllm": lightllm.OPTIONS, "gradio": gradio.OPTIONS}
     columns = {kind: dict.fromkeys(names, "yes") for kind, names in declared.items()}
     columns["tgi"] |= {name: ".".join(map(str, version)) + "+" for name, version in tgi.SINCE.items()}
-    columns["lightllm"] |= dict.fromkeys(lightllm.OPT_IN, "opt-in")
+    columns["lightllm"] |= {"grammar": "opt-in"}
     return _table("`--backend`", _OPTIONS, columns)
 
 
@@ -47,7 +47,7 @@ def _dialects():
     for name, dialect in DIALECTS.items():
         chat, raw = (
             {
-                *declared_options(route),
+                *route.declared_options,
                 *route.options,
                 *(["continues"] if route.continuation is not None else []),
             }

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from harness.lightllm_server import LightLlmServer
-from harness.model_server import says
+from harness.model_server import ponders, says
 from harness.models import DISTILGPT2
 from harness.openai_server import FLAVORS, OpenAiServer
 from harness.tgi_server import TgiServer
@@ -20,11 +20,17 @@ from worker.backends.registry import create_backend
 from worker.testing.backend_contract import BackendContract
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "backend"
+THINKER = ponders(thought=2)
 STAND_INS = {
     "tgi-0.9": ("tgi", lambda: TgiServer(version=(0, 9)), {}),
     "tgi-3.3": ("tgi", TgiServer, {}),
     "lightllm": ("lightllm", LightLlmServer, {"grammar": "yes"}),
     "vllm-completions": ("openai", OpenAiServer, {"api": "completions"}),
+    "llamacpp-thinking": (
+        "openai",
+        lambda: OpenAiServer(flavor="llamacpp", thinks=True, generate=THINKER),
+        {},
+    ),
     **{f"{name}-chat": ("openai", lambda name=name: OpenAiServer(flavor=name), {}) for name in FLAVORS},
 }
 

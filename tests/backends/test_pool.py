@@ -10,6 +10,7 @@ from harness.waiting import soon, until
 from tests.backends.helpers import chat, collect, request, text_of
 from worker.backends import pool as pool_module
 from worker.backends.base import BackendOptions
+from worker.backends.lorem import LoremBackend
 from worker.backends.registry import create_backend
 from worker.errors import (
     BackendError,
@@ -20,6 +21,7 @@ from worker.errors import (
     Refusal,
     StreamBroken,
 )
+from worker.interface import Capabilities
 
 
 @pytest.fixture
@@ -108,7 +110,7 @@ async def test_a_failing_server_is_rested_and_comes_back_after_a_probe(pool, ser
 
 
 async def test_a_retry_after_a_stall_goes_to_another_server(pool, servers, monkeypatch):
-    monkeypatch.setattr(pool_module, "STALL", 0)
+    monkeypatch.setattr(pool_module, "STALL_SECONDS", 0)
     home = await served_by(pool, servers, chat("Hi"))
     home.faults.append(Stall())
     reader = asyncio.create_task(collect(pool, chat("Hi")))
@@ -177,6 +179,52 @@ async def test_it_declares_what_all_can_do_and_is_ready_while_one_is(logs):
     assert "unlike the servers before it" in "".join(logs)
 
 
+async def test_it_continues_thoughts_and_takes_media_only_if_all_do():
+    class Declaring(LoremBackend):
+        async def ready(self):
+            return Capabilities(input="messages", **self.declared)
+
+    async def common(*declared):
+        backends = {str(n): Declaring(BackendOptions()) for n in range(len(declared))}
+        for backend, fields in zip(backends.values(), declared, strict=True):
+            backend.declared = fields
+        async with pool_module.Pool(backends) as pool:
+            found = await pool.ready()
+        return found.continues_reasoning, found.media
+
+    able = {"continues_reasoning": True, "media": frozenset({"image"})}
+    assert await common(able, able) == (True, {"image"})
+    assert await common(able, {}) == (False, set())
+
+
+async def test_a_server_whose_model_changed_is_left_out_until_the_first_is_back(pool, servers, logs):
+    first = await pool.ready()
+
+    async def logged(words):
+        assert await pool.ready() == first
+        return words in "".join(logs)
+
+    servers[0].weights = "another/model"
+    await until(lambda: logged("another model"))
+    assert await loads_with(pool, servers, [chat(f"A {n}") for n in range(4)]) == [0, 2, 2]
+    assert servers[0].requests == []
+    servers[0].weights = None
+    await until(lambda: logged("is back"))
+    assert await loads_with(pool, servers, [chat(f"B {n}") for n in range(3)]) == [1, 1, 1]
+
+
+async def test_servers_that_failed_are_not_ready_before_they_show_their_model(pool, servers):
+    for server in servers:
+        server.faults.append(ErrorEvent())
+    for _ in servers:
+        with pytest.raises(StreamBroken):
+            await collect(pool, chat("Hi"))
+    for server in servers:
+        server.weights = "another/model"
+    with pytest.raises(BackendUnavailable, match="another model"):
+        await pool.ready()
+
+
 async def _until_it_fails(pool):
     async def never():
         await pool.ready()
@@ -185,8 +233,8 @@ async def _until_it_fails(pool):
 
 
 async def test_a_silent_server_does_not_hold_up_the_others(servers, monkeypatch):
-    monkeypatch.setattr(pool_module, "ROLL_CALL_TIMEOUT", 0)
-    monkeypatch.setattr("worker.backends.remote.base.READY_TIMEOUT", 3600)
+    monkeypatch.setattr(pool_module, "FIRST_PROBE_TIMEOUT", 0)
+    monkeypatch.setattr("worker.backends.remote.probes.PROBE_TIMEOUT", 3600)
     silent = await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)
     urls = (f"http://127.0.0.1:{silent.sockets[0].getsockname()[1]}", servers[0].url)
     async with await soon(create_backend(None, BackendOptions(urls=urls))) as pool:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from harness.lightllm_server import LightLlmServer
-from harness.model_server import Endless, ErrorEvent, Raw, says, sse
+from harness.model_server import Cut, Endless, ErrorEvent, Raw, ponders, says, sse
 from harness.models import SMOLLM
 from harness.openai_server import DONE, OpenAiServer
 from harness.processes import worker
@@ -22,16 +22,17 @@ HI = [{"role": "user", "content": "Hi"}]
 
 @asynccontextmanager
 async def worker_for(*urls, **settings):
-    """A function that runs a job to its end."""
+    """A function that runs a job to its end, with the worker as its `process`."""
     with RedisServer() as redis:
         async with (
-            worker(coordinator=redis.url, served_name="m", backend_url=urls, **settings),
+            worker(coordinator=redis.url, served_name="m", backend_url=urls, **settings) as process,
             Client(redis.url) as client,
         ):
 
             async def ask(input=HI, **options):
                 return await soon((await client.submit(input, model="m", **options)).result())
 
+            ask.process = process
             yield ask
 
 
@@ -50,6 +51,42 @@ async def test_a_reply_moves_to_another_server_when_its_own_dies():
         undisturbed.usage.completion_tokens,
     )
     assert other.requests[-1].parameters["messages"][-1]["role"] == "assistant"
+
+
+async def test_a_broken_thought_is_continued_or_thought_again_and_never_repeated():
+    server = OpenAiServer(flavor="llamacpp", thinks=True, generate=ponders())
+    async with server, worker_for(server.url) as ask:
+        whole = await ask()
+        for continues, cut, last_role in (
+            (True, 2, "assistant"),
+            (True, 19, "assistant"),
+            (False, 2, "user"),
+        ):
+            server.continues_thoughts = continues
+            server.faults.append(Cut(after=cut))
+            final = await ask()
+            assert (final.reasoning, final.text) == (whole.reasoning, whole.text)
+            assert server.requests[-1].parameters["messages"][-1]["role"] == last_role
+
+
+async def test_a_server_that_restarts_with_another_model_gets_no_job_until_the_first_is_back():
+    async with OpenAiServer(flavor="sglang") as server, worker_for(server.url, model="given") as ask:
+        whole = await ask()
+        server.hold_after = 5
+        reply = asyncio.create_task(ask())
+        await until(lambda: server.held_streams)
+        await server.stop()
+        server.release()
+        server.weights, asked = "another/model", len(server.requests)
+        await server.start()
+        await ask.process.says("now runs another model")
+        assert (await ask.process.get("/ready"))[0] == 503
+        assert len(server.requests) == asked
+        server.weights = None
+        assert (await reply).text == whole.text
+
+        server.weights = "a/third"  # This time no stream and no check fails.
+        await until(lambda: ask.process.log.count("now runs another model. Taking") == 2)
 
 
 async def test_a_hosted_api_with_no_tokenizer():

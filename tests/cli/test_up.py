@@ -97,7 +97,7 @@ async def test_on_a_shared_redis_its_workers_hand_their_replies_over():
 async def test_a_worker_that_is_set_up_wrongly_ends_it_with_its_message():
     outcome = await run_to_end("up", port=0, backend="lorem", backend_option=["speed=3"])
     assert (outcome.returncode, outcome.stdout) == (2, "")
-    assert "The lorem backend's options are" in outcome.stderr
+    assert "has no option 'speed'. It has delay, words." in outcome.stderr
 
 
 async def test_its_workers_collect_garbage_as_rarely_as_a_lone_one(tmp_path):

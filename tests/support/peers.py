@@ -30,7 +30,7 @@ def fetch_json(url, body=None, *, key=None):
 
 
 @contextmanager
-def llama_server():
+def llama_server(*flags):
     """The URL of llama.cpp serving SmolLM2, behind `LLAMA_KEY`."""
     program = _find("LLAMA_SERVER", "llama/bin/llama-server")
     from harness.gguf_model import write_gguf
@@ -39,7 +39,7 @@ def llama_server():
     command = [program, "--model", weights, "--host", "127.0.0.1", "--port", port, "--api-key", LLAMA_KEY]
     command += ["--offline", "--no-webui", "--cache-ram", 0, "--parallel", 2, "--ctx-size", 2 * LLAMA_CONTEXT]
     # With more threads it spins, and crawls whenever the cores are shared.
-    with _serving([*command, "--threads", 1], port, "/health") as url:
+    with _serving([*command, "--threads", 1, *flags], port, "/health") as url:
         yield url
 
 

@@ -1,19 +1,26 @@
-"""The seam between the reply pipeline and whatever makes tokens."""
+"""The interface between the reply pipeline and whatever makes tokens."""
 
 from collections.abc import AsyncGenerator
 from typing import Protocol, Self
 
-from worker.interface import BackendOptions, Capabilities, GenerateStreamRequest, GenerateStreamResponse
+from worker.interface import (
+    BackendOptions,
+    BackendSettings,
+    Capabilities,
+    GenerateStreamRequest,
+    GenerateStreamResponse,
+)
 
-__all__ = ["Backend", "BackendOptions"]
+__all__ = ["Backend", "BackendOptions", "BackendSettings"]
 
 
 class Backend(Protocol):
-    """Subclass it for do-nothing `async with` methods."""
+    """A source of tokens: a model, or a server that runs one. Subclass it for empty `async with` methods."""
 
     async def ready(self) -> Capabilities:
         """Check once that it can serve. Called at start and then every second, so keep it cheap.
 
+        The fingerprint has to be that of the model which would answer now, so that a change is noticed.
         Raises `BackendUnavailable` if waiting can help, `ConfigError` if the set-up is wrong, and
         `FatalError` if this process must be replaced.
         """

@@ -1,12 +1,12 @@
 """Filler words, for trying a fleet without a model."""
 
 import asyncio
-import math
 import random
 from collections.abc import AsyncGenerator
 
-from worker.backends.base import Backend, BackendOptions
-from worker.errors import ConfigError
+from pydantic import Field
+
+from worker.backends.base import Backend, BackendOptions, BackendSettings
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 
 _WORDS = (
@@ -17,17 +17,19 @@ _VOCABULARY = _WORDS.split()
 _SENTENCE = 8
 
 
+class LoremSettings(BackendSettings, frozen=True):
+    """The `--backend-option`s of the `lorem` backend."""
+
+    delay: float = Field(0.2, ge=0, allow_inf_nan=False)
+    """Seconds between words."""
+    words: int = Field(40, ge=1)
+
+
 class LoremBackend(Backend):
-    """A reply depends on its input and seed alone. Its options are `delay` between words, and `words`."""
+    """A backend with no model. Its reply depends on the input and the seed alone."""
 
     def __init__(self, options: BackendOptions) -> None:
-        settings = {"delay": "0.2", "words": "40", **options.settings}
-        try:
-            self._delay, self._length = float(settings.pop("delay")), int(settings.pop("words"))
-            if settings or not 0 <= self._delay < math.inf or self._length < 1:
-                raise ValueError
-        except ValueError:
-            raise ConfigError("The lorem backend's options are delay=SECONDS and words=COUNT.") from None
+        self._settings = LoremSettings.parse(options.settings)
 
     async def ready(self) -> Capabilities:
         return Capabilities(
@@ -40,13 +42,13 @@ class LoremBackend(Backend):
 
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
         parameters, start = request.parameters, len(request.generated)
-        length = parameters.max_new_tokens if parameters.ignore_eos else self._length
+        length = parameters.max_new_tokens if parameters.ignore_eos else self._settings.words
         end = min(length, parameters.max_new_tokens)
         dice = random.Random(f"{parameters.seed} {request.inputs}")
         for position in range(end):
             word_id = dice.randrange(len(_VOCABULARY))
             if position >= start:
-                await asyncio.sleep(self._delay)
+                await asyncio.sleep(self._settings.delay)
                 yield GenerateStreamResponse(token=Token(text=_spell(word_id, position, length), id=word_id))
         details = StreamDetails(
             generated_tokens=max(end - start, 0),

@@ -12,6 +12,7 @@ from typing import Self
 
 from loguru import logger
 
+from worker._util.background import Background
 from worker._util.backoff import jittered_delays
 from worker.backends.base import Backend
 from worker.errors import BackendError, BackendOverloaded, BackendUnavailable, ConfigError
@@ -21,11 +22,11 @@ from worker.protocol import Message
 FIRST_COOLDOWN_SECONDS = 1.0
 MAX_COOLDOWN_SECONDS = 30.0
 MAX_RETRY_AFTER_SECONDS = 600.0
-ROLL_CALL_TIMEOUT = 1.0
-STALL = 0.5
+FIRST_PROBE_TIMEOUT = 1.0
+STALL_SECONDS = 0.5
 """A stream that is given up after this much silence counts as stalled, and its retry goes elsewhere."""
 
-_REMEMBERED_CONVERSATIONS = 10_000
+_MAX_CONVERSATIONS = 10_000
 _OPENING_LENGTH = 256
 # A prefix cache is worth this much imbalance: a factor, and more streams where it is known to be warm.
 _TOLERATED_LOAD = 1.25
@@ -38,6 +39,8 @@ def _cooldowns() -> Iterator[float]:
 
 @dataclass(eq=False)
 class _Server:
+    """One member of a pool, with its load and its health."""
+
     name: str
     backend: Backend
     streams: int = 0
@@ -59,7 +62,10 @@ class _Server:
 
 
 class Pool(Backend):
-    """Like any backend it makes one attempt. It is the caller's retry that reaches another server."""
+    """A backend that spreads streams over several others, and leaves out those that fail.
+
+    Like any backend it makes one attempt. The caller's retry is what reaches another server.
+    """
 
     def __init__(self, backends: Mapping[str, Backend]) -> None:
         """The keys name the servers in logs, and must be the same on every worker."""
@@ -67,6 +73,8 @@ class Pool(Backend):
         # Where each conversation last ran, and whether that went well.
         self._visits: OrderedDict[bytes, tuple[_Server, bool]] = OrderedDict()
         self._entered = AsyncExitStack()
+        self._probes = Background()
+        self._first: Capabilities | None = None
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -76,28 +84,28 @@ class Pool(Backend):
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        probes = [server.probe for server in self._servers if server.probe]
-        for probe in probes:
-            probe.cancel()
-        await asyncio.gather(*probes, return_exceptions=True)
+        await self._probes.stop()
         await self._entered.aclose()
 
     async def ready(self) -> Capabilities:
-        """What all the servers can do. A silent one delays this only while no other is healthy."""
-        first_call = self._servers[0].probe is None
+        """What all the servers can do. A silent one delays this only while no other is known to be well."""
+        is_first_call = self._servers[0].probe is None
         probes = set()
         for server in self._servers:
             if server.probe is None or server.probe.done():
-                server.probe = asyncio.create_task(self._probe(server))
+                server.probe = self._probes.start(self._probe(server))
             probes.add(server.probe)
-        if first_call:
-            await asyncio.wait(probes, timeout=ROLL_CALL_TIMEOUT)
-        while probes and not any(server.healthy for server in self._servers):
+        if is_first_call:
+            await asyncio.wait(probes, timeout=FIRST_PROBE_TIMEOUT)
+        # A server that has just failed a stream may be back with another model, so its probe is awaited.
+        while not any(it.healthy and (it.probe not in probes or not it.cooling_down) for it in self._servers):
+            if not probes:
+                problems = [server.problem for server in self._servers if server.problem]
+                raise next((it for it in problems if isinstance(it, BackendError)), problems[0])
             _, probes = await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
-        if not any(server.healthy for server in self._servers):
-            problems = [server.problem for server in self._servers if server.problem]
-            raise next((problem for problem in problems if isinstance(problem, BackendError)), problems[0])
-        return _common([server.capabilities for server in self._servers if server.capabilities])
+        declared = [server.capabilities for server in self._servers if server.capabilities]
+        self._first = self._first or declared[0]
+        return _common(self._first, declared)
 
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
         conversation = _conversation(request)
@@ -113,7 +121,7 @@ class Pool(Backend):
                     yield item
                     heard_at = time.monotonic()
         except asyncio.CancelledError:
-            if time.monotonic() - heard_at >= STALL:
+            if time.monotonic() - heard_at >= STALL_SECONDS:
                 self._remember(conversation, server, went_well=False)
             raise
         except BackendError as error:
@@ -126,12 +134,12 @@ class Pool(Backend):
         started = time.monotonic()
         try:
             capabilities = await server.backend.ready()
+            if server.capabilities and capabilities.fingerprint != server.capabilities.fingerprint:
+                raise BackendUnavailable("The model server now runs another model.")
         except Exception as problem:
             if server.problem is None:
-                known = isinstance(problem, BackendError | ConfigError)
-                logger.warning(
-                    "Leaving out {}: {}", server.name, problem if known else type(problem).__name__
-                )
+                shown = problem if isinstance(problem, BackendError | ConfigError) else type(problem).__name__
+                logger.warning("Leaving out {}: {}", server.name, shown)
             server.problem = problem
             return
         if server.problem is not None:
@@ -151,7 +159,7 @@ class Pool(Backend):
         if not willing:
             wait = min(server.retry_at for server in healthy) - now
             raise BackendOverloaded("Every model server is overloaded.", retry_after=wait)
-        # One bad job can put every server to rest, and that must not stop the others.
+        # One bad job can put every server in cooldown, and that must not stop the others.
         candidates = [server for server in willing if not server.cooling_down] or willing
         last, went_well = self._visits.get(conversation, (None, True))
         if not went_well:
@@ -169,14 +177,14 @@ class Pool(Backend):
     def _remember(self, conversation: bytes, server: _Server, *, went_well: bool) -> None:
         self._visits[conversation] = server, went_well
         self._visits.move_to_end(conversation)
-        if len(self._visits) > _REMEMBERED_CONVERSATIONS:
+        if len(self._visits) > _MAX_CONVERSATIONS:
             self._visits.popitem(last=False)
 
     def _cool_down(self, server: _Server, error: BackendError) -> BackendError:
-        """Rests the server, and returns the error as it stands for the whole pool."""
+        """Starts the server's cooldown, and returns the error as it stands for the whole pool."""
         now = time.monotonic()
         if not server.cooling_down:  # When a server dies all its streams fail, which is one failure.
-            logger.warning("Resting {}: {}", server.name, error.code)
+            logger.warning("Avoiding {} for a while: {}", server.name, error.code)
             server.cooling_down, server.cooldown_ends = True, now + next(server.cooldowns)
         another_is_free = any(
             other.healthy and not other.cooling_down and other.retry_at <= now for other in self._servers
@@ -190,27 +198,24 @@ class Pool(Backend):
         return BackendOverloaded(str(error), retry_after=wait if wait > 0 else None)
 
 
-def _common(declared: list[Capabilities]) -> Capabilities:
-    first = declared[0]
+def _common(first: Capabilities, declared: list[Capabilities]) -> Capabilities:
+    """What all of `declared` can do, under the name and fingerprint of `first`."""
     return replace(
         first,
-        options=first.options.intersection(*(other.options for other in declared)),
+        options=frozenset.intersection(*(other.options for other in declared)),
         continues_from=first.continues_from if all(other.continues_from for other in declared) else None,
         continues_grammar=all(other.continues_grammar for other in declared),
+        continues_reasoning=all(other.continues_reasoning for other in declared),
+        media=frozenset.intersection(*(other.media for other in declared)),
         max_input_tokens=min(filter(None, (other.max_input_tokens for other in declared)), default=None),
         max_total_tokens=min(filter(None, (other.max_total_tokens for other in declared)), default=None),
     )
 
 
 def _conversation(request: GenerateStreamRequest) -> bytes:
-    """A digest of the input's opening, which later turns share."""
-    opening = request.conversation
-    if not opening:
-        messages = [item for item in request.inputs[:2] if isinstance(item, Message)]
-        if messages and messages[0].role != "system":
-            del messages[1:]
-        opening = repr(messages or request.inputs[:_OPENING_LENGTH])
-    return _digest(opening.encode())
+    """A digest of the request's `conversation`, or else of the input's opening, which later turns share."""
+    length = 1 if isinstance(next(iter(request.inputs), None), Message) else _OPENING_LENGTH
+    return _digest((request.conversation or repr(request.inputs[:length])).encode())
 
 
 def _digest(data: bytes) -> bytes:

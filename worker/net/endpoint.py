@@ -23,7 +23,7 @@ _ADDRESS = re.compile(
 
 
 def parse_url(text: str, *, name: str, schemes: Collection[str]) -> URL:
-    """Raises `ConfigError`, without repeating the text, which may hold a password."""
+    """A URL with a host. Raises `ConfigError`, without repeating the text, which may hold a password."""
     try:
         url = URL(text.strip())
         if url.scheme in schemes and url.host and url.port and not re.search(r"\s", url.host):

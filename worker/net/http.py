@@ -1,4 +1,7 @@
-"""HTTP for long streams, with every failure translated into our error tree."""
+"""An HTTP client for the servers that a reply depends on, made for long streams.
+
+Failures are raised as `BackendError`s, because that branch of our errors says whether a retry can help.
+"""
 
 import asyncio
 import json
@@ -13,22 +16,23 @@ import aiohttp
 from loguru import logger
 from pydantic_core import from_json
 
-from worker.errors import (
-    BackendError,
-    BackendOverloaded,
-    BackendTimeout,
-    BackendUnavailable,
-    ChatWorkerError,
-    ContextOverflow,
-    InvalidRequest,
-    StreamBroken,
-)
+from worker import errors
 from worker.net.endpoint import Endpoint
 from worker.telemetry.traces import trace_headers
 
-CONNECT_TIMEOUT = 10.0
 CLOSE_TIMEOUT = 0.5
 MAX_BODY_BYTES = 64 * 2**10
+
+# Why a server cannot be reached. The first class that fits applies.
+_REASONS = {
+    TimeoutError: "connecting timed out",
+    aiohttp.ClientConnectorCertificateError: "its TLS certificate is not trusted",
+    aiohttp.ClientSSLError: "the TLS handshake failed",
+    aiohttp.ClientConnectorDNSError: "its host name does not resolve",
+    aiohttp.ClientConnectorError: "it accepts no connection",
+    aiohttp.ClientResponseError: "its answer is not HTTP",
+    Exception: "it closed the connection without an answer",
+}
 
 Response = aiohttp.ClientResponse
 WebSocket = aiohttp.ClientWebSocketResponse
@@ -40,13 +44,11 @@ class HttpClient:
     No message raised from here names an address or holds a credential.
     """
 
-    def __init__(
-        self, endpoint: Endpoint, *, connect_timeout: float = CONNECT_TIMEOUT, traced: bool = False
-    ) -> None:
-        """`traced`: tell the server the current span."""
-        self._trace_headers: Callable[[], dict[str, str]] = trace_headers if traced else dict
+    def __init__(self, endpoint: Endpoint, *, connect_timeout: float = 10.0, traced: bool = False) -> None:
+        """With `traced`, each request tells the server the current span."""
         self.endpoint = endpoint
         self._connect_timeout = connect_timeout
+        self._trace_headers: Callable[[], dict[str, str]] = trace_headers if traced else dict
         self._session: aiohttp.ClientSession | None = None
 
     async def close(self) -> None:
@@ -94,28 +96,28 @@ class HttpClient:
                 async with asyncio.timeout(CLOSE_TIMEOUT):
                     await socket.close()
 
-    def status_error(self, response: Response, detail: str | None = None) -> ChatWorkerError:
+    def status_error(self, response: Response, detail: str | None = None) -> errors.ChatWorkerError:
         """What an unexpected status means on any server. `detail` is the server's own message."""
         status = response.status
         said = f"(HTTP {status}): {self.endpoint.quote(detail)}" if detail else f"(HTTP {status})."
         server = f"The {self.endpoint.name}"
         if status in (401, 403):
             # Its message may quote a part of the key, which we could not recognize.
-            return BackendError(f"{server} refused this worker's credentials (HTTP {status}).")
+            return errors.BackendError(f"{server} refused this worker's credentials (HTTP {status}).")
         if status in (404, 405):
-            return BackendError(f"{server} has no such route {said}")
+            return errors.BackendError(f"{server} has no such route {said}")
         if status == 413:
-            return ContextOverflow(f"{server} refused a request this large {said}")
+            return errors.ContextOverflow(f"{server} refused a request this large {said}")
         if status in (400, 422):
-            return InvalidRequest(f"{server} refused the request {said}")
+            return errors.InvalidRequest(f"{server} refused the request {said}")
         retry_after = _retry_after(response)
         if status == 429 or (status >= 500 and retry_after is not None):
-            return BackendOverloaded(f"{server} is overloaded {said}", retry_after=retry_after)
+            return errors.BackendOverloaded(f"{server} is overloaded {said}", retry_after=retry_after)
         if status in (408, 504):
-            return BackendTimeout(f"{server} timed out {said}")
+            return errors.BackendTimeout(f"{server} timed out {said}")
         if status >= 500:
-            return BackendUnavailable(f"{server} is unavailable {said}")
-        return BackendError(f"{server} gave an unexpected answer {said}")
+            return errors.BackendUnavailable(f"{server} is unavailable {said}")
+        return errors.BackendError(f"{server} gave an unexpected answer {said}")
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
@@ -126,14 +128,14 @@ class HttpClient:
                 headers=self.endpoint.headers,
                 # One user's reply must not set cookies for another's.
                 cookie_jar=aiohttp.DummyCookieJar(),
-                middlewares=[self._upgrade_or_fail],
+                middlewares=[self._must_upgrade],
             )
         return self._session
 
-    async def _upgrade_or_fail(
+    async def _must_upgrade(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> Response:
-        """Left alone, aiohttp lets a websocket's handshake follow redirects, with our headers."""
+        """Fails a websocket's handshake that is redirected, which aiohttp would follow with our headers."""
         response = await send(request)
         if "Upgrade" in request.headers and response.status != 101:
             response.close()
@@ -146,8 +148,9 @@ class HttpClient:
             yield
         except (aiohttp.ClientError, OSError) as error:
             self._log(error)
-            raise BackendUnavailable(
-                f"The {self.endpoint.name} cannot be reached: {_reason(error)}."
+            reason = next(words for kind, words in _REASONS.items() if isinstance(error, kind))
+            raise errors.BackendUnavailable(
+                f"The {self.endpoint.name} cannot be reached: {reason}."
             ) from None
 
     @contextmanager
@@ -156,8 +159,7 @@ class HttpClient:
             yield
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
             self._log(error)
-            name = self.endpoint.name
-            raise StreamBroken(f"The connection to the {name} broke in the middle of its answer.") from None
+            raise errors.StreamBroken(f"The connection to the {self.endpoint.name} broke midway.") from None
 
     def _log(self, error: Exception) -> None:
         """aiohttp's errors hold the request's URL and headers, so they are logged clean and never chained."""
@@ -186,23 +188,6 @@ def parse_json(text: str | bytearray) -> Any:
         return from_json(spelled_out.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
     except (ValueError, RecursionError):
         return None
-
-
-def _reason(error: Exception) -> str:
-    match error:
-        case TimeoutError():
-            return "connecting timed out"
-        case aiohttp.ClientConnectorCertificateError():
-            return "its TLS certificate is not trusted"
-        case aiohttp.ClientSSLError():
-            return "the TLS handshake failed"
-        case aiohttp.ClientConnectorDNSError():
-            return "its host name does not resolve"
-        case aiohttp.ClientConnectorError():
-            return "it accepts no connection"
-        case aiohttp.ClientResponseError():
-            return "its answer is not HTTP"
-    return "it closed the connection without an answer"
 
 
 def _retry_after(response: Response) -> float | None:

@@ -35,7 +35,7 @@ async def serve_http(app: web.Application, host: str, port: int, **options: Any)
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a malformed request with a traceback that quotes it, and so perhaps its key."""
+    """Filters out aiohttp's record of a malformed request, which quotes it, and so perhaps its key."""
     if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
         logger.debug("A request was not valid HTTP")
         return False

@@ -10,11 +10,13 @@ MAX_EVENT_BYTES = 4 * 2**20
 
 
 class EventTooLarge(BackendError):
-    pass
+    """The server sent an event beyond the limit, so the stream cannot be read on."""
 
 
 @dataclass(slots=True)
 class ServerSentEvent:
+    """One event of a stream."""
+
     fields: dict[str, str]
     """Every field, standard or not: some servers report a failure in one named `error`."""
 
@@ -28,7 +30,7 @@ class ServerSentEvent:
 
 
 class SseParser:
-    """Feed it one stream. An event that the stream's end cuts short is never returned."""
+    """The parser of one stream. An event that the stream's end cuts short is never returned."""
 
     def __init__(self, *, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self._max_event_bytes = max_event_bytes

@@ -25,6 +25,8 @@ _EXAMPLES: dict[str, Any] = {name: it.example for name, it in OPTIONS.items() if
 
 @dataclass
 class _Reply:
+    """All that one stream brought."""
+
     tokens: list[Token]
     details: StreamDetails
     prompt: list[ScoredToken]
@@ -36,9 +38,10 @@ class _Reply:
 
 @pytest.mark.asyncio
 class BackendContract:
-    """Give a subclass a `backend` fixture that yields the entered backend.
+    """The tests that every backend has to pass. A subclass has a `backend` fixture that yields it, entered.
 
-    Its greedy answer to `prompt` must be longer than `budget` tokens, without reasoning, and repeatable.
+    Its greedy reply to `prompt` must be repeatable, and longer than `budget` tokens. The reply may have
+    reasoning if the backend `continues_reasoning`.
     """
 
     prompt = "Count from one to twenty, in words, and put a comma after each of them."
@@ -82,6 +85,7 @@ class BackendContract:
         for cut in (1, len(whole.tokens) // 2):
             rest = await self._ask(backend, generated=whole.tokens[:cut])
             assert "".join(token.text for token in whole.tokens[:cut]) + rest.text == whole.text
+            assert rest.tokens[0].reasoning == whole.tokens[cut].reasoning
             assert rest.details.finish_reason == "length"
             assert rest.details.generated_tokens <= self.budget - cut
 
@@ -96,7 +100,7 @@ class BackendContract:
         names = (await backend.ready()).options & {"logprobs", "top_n_tokens", "prompt_logprobs"}
         reply = await self._ask(backend, **{name: _EXAMPLES[name] for name in names})
         assert bool(reply.prompt) == ("prompt_logprobs" in names)
-        for token in reply.tokens:
+        for token in [token for token in reply.tokens if not token.reasoning]:
             assert len(token.top) == (2 if "top_n_tokens" in names else 0)
             assert "logprobs" not in names or (token.logprob is not None and token.logprob <= 0)
 
@@ -143,8 +147,11 @@ class BackendContract:
             inputs = self.encode(text)
         elif form == "messages" and not raw:
             inputs = [Message(role="user", content=text)]
-        given = GenerateStreamParameters(**{"max_new_tokens": self.budget, "do_sample": False, **parameters})
-        return GenerateStreamRequest(inputs=inputs, parameters=given, generated=tuple(generated))
+        thought = tuple(token for token in generated if token.reasoning)
+        answer = tuple(token for token in generated if not token.reasoning)
+        defaults = {"max_new_tokens": self.budget - len(thought), "do_sample": False}
+        given = GenerateStreamParameters(**defaults | parameters)
+        return GenerateStreamRequest(inputs=inputs, parameters=given, generated=answer, reasoning=thought)
 
     async def _ask(self, backend: Backend, prompt: str | None = None, **request: Any) -> _Reply:
         return await self._read(backend, await self._request(backend, prompt, **request))

@@ -8,7 +8,7 @@ import pytest
 
 from harness.lightllm_server import LightLlmServer
 from harness.model_server import Cut, Endless, HttpError, Raw, sse
-from harness.openai_server import OpenAiServer
+from harness.openai_server import FLAVORS, OpenAiServer
 from harness.tgi_server import TgiServer
 from harness.waiting import soon, until
 from tests.backends.helpers import collect, connect
@@ -166,13 +166,48 @@ async def test_the_operator_can_list_what_jobs_may_set(kind, server):
 @pytest.mark.parametrize(
     ("kind", "options", "words"),
     [
-        ("tgi", {"settings": {"fn_index": "1"}}, "no --backend-option fn_index"),
-        ("gradio", {"settings": {"fn_index": "-1"}}, "from 0 up"),
-        ("openai", {"settings": {"dialect": "x"}}, "one of vllm"),
-        ("lightllm", {"settings": {"grammar": "maybe"}}, "yes or no"),
+        ("tgi", {"settings": {"fn_index": "1"}}, "no option 'fn_index'. It has allowed_extra"),
+        ("gradio", {"settings": {"fn_index": "-1"}}, "fn_index: .* greater than or equal to 0"),
+        ("openai", {"settings": {"dialect": "x"}}, "dialect: .* 'vllm', 'sglang'"),
+        ("lightllm", {"settings": {"grammar": "maybe"}}, "grammar: .* boolean"),
+        ("openai", {"settings": {"continues": "no"}}, "It has allowed_extra, api, dialect, continue, tools"),
+        ("lorem", {"settings": {"delay": "nan"}}, "delay: "),
+        ("lorem", {"settings": {"words": "0"}}, "words: "),
         ("openai", {"extra": {"stream": False}}, "cannot set stream"),
     ],
 )
 def test_a_bad_setting_is_refused(kind, options, words):
     with pytest.raises(ConfigError, match=words):
         connect(kind, NOWHERE, **options)
+
+
+@pytest.mark.parametrize("word", ["yes", "YES", "True", "1", "no", "No", "FALSE", "0"])
+async def test_a_switch_takes_any_of_its_spellings(word):
+    async with (
+        LightLlmServer() as server,
+        connect("lightllm", server.url, settings={"grammar": word}) as backend,
+    ):
+        assert ("grammar" in (await backend.ready()).options) == (word.lower() in ("yes", "true", "1"))
+
+
+@pytest.mark.parametrize("model", [None, "stand-in/model"], ids=["found", "given"])
+@pytest.mark.parametrize(
+    ("kind", "fields", "changed"),
+    [
+        ("tgi", {}, "model_id"),
+        ("lightllm", {}, "model_id"),
+        *(("openai", {"flavor": flavor}, "model_id") for flavor in FLAVORS),
+        *(("openai", {"flavor": name}, "weights") for name in ("vllm", "sglang", "llamacpp", "tgi", "webui")),
+    ],
+    ids=str,
+)
+async def test_another_model_is_noticed_though_no_check_failed(kind, fields, changed, model, monkeypatch):
+    monkeypatch.setattr("worker.backends.remote.openai.backend.HOSTED_CHECK_INTERVAL", 0)
+    async with SERVERS[kind](**fields) as server, connect(kind, server.url, model=model) as backend:
+        first, before = await backend.ready(), getattr(server, changed)
+        setattr(server, changed, "another/model")
+        for _ in range(2):
+            assert (await backend.ready()).fingerprint != first.fingerprint
+        setattr(server, changed, before)
+        assert await backend.ready() == first
+        assert (await collect(backend))[-1].is_end

@@ -198,6 +198,18 @@ async def test_the_index_is_looked_up_again_after_a_restart():
     assert [frame["fn_index"] for frame in seen["frames"]] == [1, 1, 2, 2]
 
 
+async def test_a_restart_with_another_model_changes_the_fingerprint():
+    def config(model):
+        return CONFIG | {"components": [{"type": "dropdown", "props": {"label": "Model", "value": model}}]}
+
+    async with scripted(config=config("first"), model="given") as (backend, seen):
+        first = await backend.ready()
+        seen.update(app_id=2, config=config("second"))
+        assert (await backend.ready()).fingerprint != first.fingerprint
+        seen.update(app_id=3, config=config("first"))
+        assert await backend.ready() == first
+
+
 @pytest.mark.parametrize("config", [CONFIG | {"protocol": "sse_v3"}, {"dependencies": [{"api_name": None}]}])
 async def test_a_newer_webui_is_recognized(config):
     async with scripted(config=config) as (backend, _):

@@ -14,7 +14,7 @@ from tests.backends import helpers
 from tests.backends.helpers import collect, request
 from tests.support.recordings import recording
 from worker.backends.base import BackendOptions
-from worker.backends.remote import base
+from worker.backends.remote import probes
 from worker.backends.remote.tgi import TgiBackend
 from worker.errors import (
     BackendError,
@@ -266,11 +266,11 @@ async def test_limits_come_from_info_when_it_exists(server, version, expected):
     assert server.requests == []
 
 
-async def test_info_is_read_again_only_after_an_outage(server, backend):
+async def test_a_check_is_two_cheap_requests_and_outlasts_an_outage(server, backend):
     await backend.ready()
     server.paths.clear()
     await backend.ready()
-    assert server.paths == ["/health"]
+    assert server.paths == ["/health", "/info"]
 
     await server.stop()
     with pytest.raises(BackendUnavailable, match="cannot be reached"):
@@ -284,7 +284,7 @@ async def test_info_is_read_again_only_after_an_outage(server, backend):
 
 
 async def test_a_silent_server_is_unavailable(monkeypatch):
-    monkeypatch.setattr(base, "READY_TIMEOUT", 0.01)
+    monkeypatch.setattr(probes, "PROBE_TIMEOUT", 0.01)
 
     async def silence(request):
         await asyncio.Event().wait()

@@ -1,4 +1,4 @@
-"""A `--backend-url` as people write it: a bare host, an API's base, or a whole route."""
+"""Reads a `--backend-url` as people write it: a bare host, an API's base, or a whole route."""
 
 import re
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _VERSIONED = re.compile(r"/v\d\w*/openai$|/openai/deployments/[^/]+$|/v\d\w*$")
 
 @dataclass(frozen=True)
 class Address:
+    """Where a model server and its routes are."""
+
     endpoint: Endpoint
     """The server's root."""
     host: str
@@ -24,7 +26,7 @@ class Address:
 
 
 def locate(url: str, options: BackendOptions) -> Address:
-    """Raises `ConfigError`."""
+    """Split the URL into the server's root and what follows it. Raises `ConfigError`."""
     parsed = parse_url(url, name=_NAME, schemes=("http", "https", "ws", "wss"))
     parsed = parsed.with_scheme(parsed.scheme.replace("ws", "http"))
     path, prefix, names_openai = parsed.path.rstrip("/"), "/v1", False
@@ -35,11 +37,8 @@ def locate(url: str, options: BackendOptions) -> Address:
     elif _OPENAI_ROUTE.search(path) or _VERSIONED.search(path):
         path, names_openai = _OPENAI_ROUTE.sub("", path), True
         path, prefix = path.removesuffix("/v1"), "/v1" if path.endswith("/v1") else ""
+    root = str(parsed.with_path(path, keep_query=True))
     endpoint = Endpoint(
-        str(parsed.with_path(path, keep_query=True)),
-        name=_NAME,
-        key=options.key,
-        basic_auth=options.basic_auth,
-        headers=options.headers,
+        root, name=_NAME, key=options.key, basic_auth=options.basic_auth, headers=options.headers
     )
     return Address(endpoint, parsed.host or "", prefix, names_openai)

@@ -5,11 +5,12 @@ from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
-from harness.model_server import Endless, ErrorEvent, HttpError, Raw, says, sse
+from harness.model_server import Endless, ErrorEvent, HttpError, Raw, ponders, says, sse
 from harness.openai_server import DONE, FLAVORS, OpenAiServer
-from tests.backends.helpers import chat, collect, connect, request, text_of, tokens_of
+from tests.backends.helpers import chat, collect, connect, request, text_of, thought, thought_of, tokens_of
 from tests.support.recordings import recording
 from worker.errors import (
+    BackendError,
     BackendOverloaded,
     BackendUnavailable,
     ConfigError,
@@ -330,9 +331,10 @@ async def test_switches_turn_tools_and_continuation_off():
 
 
 @pytest.mark.parametrize(
-    ("flavor", "asked"), [("openai", []), ("sglang", ["/v1/models"]), ("vllm", ["/health"])]
+    ("flavor", "asked"),
+    [("openai", []), ("sglang", ["/v1/models", "/model_info"]), ("vllm", ["/v1/models", "/health"])],
 )
-async def test_a_health_check_is_one_cheap_request_and_spares_a_hosted_api(flavor, asked):
+async def test_a_health_check_reads_only_cheap_routes_and_spares_a_hosted_api(flavor, asked):
     async with serving(flavor) as (server, backend):
         for _ in range(3):
             server.paths.clear()
@@ -356,3 +358,52 @@ async def test_a_failure_after_the_finish_reason_loses_only_the_usage():
     async with serving(faults=[Raw(stream)]) as (_, backend):
         items = await collect(backend, HI)
     assert (text_of(items), items[-1].details.generated_tokens) == ("a", 1)
+
+
+async def test_a_model_that_replaces_the_chosen_one_is_not_asked_for():
+    async with serving("ollama") as (server, backend):
+        await backend.ready()
+        server.model_id = "another/model"
+        await backend.ready()
+        with pytest.raises(BackendError, match="does not exist"):
+            await collect(backend, HI)
+    assert server.requests[0].parameters["model"] == "stand-in/model"
+
+
+async def test_an_adapter_that_is_loaded_later_is_no_other_model():
+    async with serving() as (server, backend):
+        first = await backend.ready()
+        server.other_models = ("lora",)
+        assert await backend.ready() == first
+
+
+async def test_a_thought_is_continued_from_any_token():
+    async with serving("llamacpp", thinks=True, generate=ponders()) as (_, backend):
+        whole = await collect(backend, HI)
+        assert (await backend.ready()).continues_reasoning
+        assert "" not in (thought_of(whole), text_of(whole))
+        for cut in range(1, len(whole) - 1):
+            both = [*whole[:cut], *await collect(backend, HI, tokens_of(whole[:cut]))]
+            assert (thought_of(both), text_of(both)) == (thought_of(whole), text_of(whole))
+
+
+@pytest.mark.parametrize(
+    ("model", "so_far", "rest"),
+    [
+        (says("One", " two", " three"), ["One", " two"], (" three", "")),
+        (says("\n", "\nTwo"), ["One", "\n\n"], ("Two", "")),
+        (says("</think>", "\n", "A"), ["One", "\n"], ("", "\nA")),
+        (says("One", "</think>", "A"), ["One", " two"], ("One", "A")),
+    ],
+)
+async def test_a_continued_thought_repeats_neither_its_text_nor_its_last_white_space(model, so_far, rest):
+    async with serving("llamacpp", thinks=True, generate=model) as (_, backend):
+        items = await collect(backend, HI, thought(*so_far))
+    assert (thought_of(items), text_of(items)) == rest
+
+
+async def test_a_server_that_would_think_anew_is_not_asked_to_continue():
+    async with serving("llamacpp", thinks=True, continues_thoughts=False) as (server, backend):
+        with pytest.raises(InvalidRequest, match="cannot continue a thought"):
+            await collect(backend, HI, thought("One", " two"))
+    assert server.requests == []

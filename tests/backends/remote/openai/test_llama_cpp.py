@@ -10,7 +10,7 @@ from yarl import URL
 from harness.processes import worker
 from harness.redis_servers import RedisServer
 from harness.waiting import DEADLINE, soon, until
-from tests.backends.helpers import chat, collect, connect, text_of, tokens_of
+from tests.backends.helpers import chat, collect, connect, text_of, thought, thought_of, tokens_of
 from tests.support import peers
 from worker import Client
 from worker.backends.base import BackendOptions
@@ -20,6 +20,12 @@ from worker.protocol import ResetResponse, TokenResponse
 from worker.testing.backend_contract import BackendContract
 
 QUESTION = "What is the capital of France?"
+THINKING_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +96,29 @@ async def test_a_bad_request_is_the_jobs_fault(backend, inputs, given, kind):
     with pytest.raises(InvalidRequest) as caught:
         await collect(backend, inputs, **given)
     assert type(caught.value) is kind
+
+
+async def test_a_thought_is_continued_and_stays_in_the_prompt_once_the_answer_has_begun():
+    with peers.llama_server("--chat-template", THINKING_TEMPLATE) as url:
+        async with connect("openai", url, key=peers.LLAMA_KEY) as backend:
+            whole = await collect(backend, chat(QUESTION), do_sample=False, max_new_tokens=6)
+            tokens, prompt_tokens = tokens_of(whole), whole[-1].details.prompt_tokens
+            assert [token.reasoning for token in tokens] == [True] * 6
+            for cut in (1, 4):
+                rest = await collect(
+                    backend, chat(QUESTION), tokens[:cut], do_sample=False, max_new_tokens=6 - cut
+                )
+                assert thought_of(whole[:cut] + rest) == thought_of(whole)
+                assert rest[-1].details.prompt_tokens == prompt_tokens
+
+            so_far = [*thought("The password is Walrus."), "The password is"]
+            rest = await collect(backend, chat(QUESTION), so_far, do_sample=False, max_new_tokens=5)
+            assert "Walrus" in text_of(rest)
+
+
+async def test_a_template_without_thoughts_is_not_asked_to_continue_one(backend):
+    with pytest.raises(InvalidRequest, match="cannot continue a thought"):
+        await collect(backend, chat(QUESTION), thought("The", " capital"))
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""One websocket for each reply. Closing it is what stops the webui."""
+"""The backend for text-generation-webui's Gradio API."""
 
 import json
 import secrets
@@ -7,56 +7,53 @@ from contextlib import aclosing
 from typing import Any
 
 from aiohttp import WSCloseCode, WSMsgType
+from pydantic import NonNegativeInt
 
 from worker.backends.base import BackendOptions
-from worker.backends.remote.base import (
-    MAX_DOCUMENT_BYTES,
-    UNFINISHED,
-    RemoteBackend,
-    count,
-    given_among,
-    malformed,
-    prompt_so_far,
-    read_document,
-)
+from worker.backends.remote.base import RemoteBackend, RemoteSettings, given_among, prompt_so_far
+from worker.backends.remote.errors import UNFINISHED
 from worker.backends.remote.gradio.snapshots import Snapshots
-from worker.errors import BackendError, BackendOverloaded, ConfigError, StreamBroken
+from worker.backends.remote.probes import MAX_DOCUMENT_BYTES, read_document
+from worker.backends.remote.values import Json, count, malformed
+from worker.errors import BackendError, BackendOverloaded, StreamBroken
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.net.http import WebSocket, parse_json
 
 # Each is always sent, since the webui's own defaults are not neutral.
-_UNSET = {
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "typical_p": 1.0,
-    "repetition_penalty": 1.0,
-    "seed": -1,
-}
-OPTIONS = frozenset({*_UNSET, "extra", "ignore_eos"})
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "typical_p": 1.0, "repetition_penalty": 1.0}
+OPTIONS = frozenset({*_NEUTRAL, "seed", "extra", "ignore_eos"})
 _DEFAULT_CONTEXT = 2048
-_USE_OPENAI = "start it with --api, and give that port (5000 by default) with --backend openai"
+_USE_OPENAI = "a newer webui has the OpenAI API: start it with --api, and give that port to --backend openai"
+
+
+class GradioSettings(RemoteSettings, frozen=True):
+    """The `--backend-option`s of the `gradio` backend."""
+
+    fn_index: NonNegativeInt | None = None
+    """The position of the handler that generates, in place of the one that is named `textgen`."""
 
 
 class GradioBackend(RemoteBackend):
+    """The webui's Gradio API. Each reply has a websocket, and closing it is what stops the webui."""
+
     kind = "gradio"
-    settings = frozenset({"fn_index"})
     reserved = frozenset({"max_new_tokens", "prompt", "stream"})
     # The webui evaluates custom_stopping_strings as a Python literal.
     operator_only = frozenset({"custom_stopping_strings", "model"})
 
     def __init__(self, options: BackendOptions) -> None:
-        super().__init__(options)
-        given = options.settings.get("fn_index")
-        if given is not None and not given.isdecimal():
-            raise ConfigError("--backend-option fn_index takes a number from 0 up.")
-        self._given_index = None if given is None else int(given)
-        self._fn_index = self._given_index
-        self._health_route = "/app_id"
-        self._identity: tuple[int, dict[str, Any]] | None = None
+        settings = GradioSettings.parse(options.settings)
+        super().__init__(options, settings)
+        self._given_index = self._fn_index = settings.fn_index
+        self._app_id: tuple[int, Json] | None = None
+        # The webui cuts a longer prompt from the left without a word, so the worker has to fit it first.
+        self._context = (
+            count(options.extra.get("truncation_length")) or options.max_context or _DEFAULT_CONTEXT
+        )
 
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
         prompt, parameters = prompt_so_far(request), self._parameters(request)
+        budget = request.remaining_tokens
         # Beam search revises its text, so only its last snapshot can be shown.
         revises = parameters.get("num_beams", 1) != 1
         snapshots, steps, last = Snapshots(prompt), 0, prompt
@@ -65,18 +62,16 @@ class GradioBackend(RemoteBackend):
                 if not steps and last == prompt:
                     continue
                 steps += 1
-                if steps > request.remaining_tokens:
+                if steps > budget:
                     break
                 yield GenerateStreamResponse(token=None if revises else Token(text=snapshots.feed(last)))
         if revises:
             yield GenerateStreamResponse(token=Token(text=snapshots.feed(last)))
 
-        details = StreamDetails(
-            generated_tokens=min(steps, request.remaining_tokens), finish_reason="eos_token"
-        )
+        details = StreamDetails(generated_tokens=min(steps, budget), finish_reason="eos_token")
         token = None
         # The webui gives no reason, and never sends the token that reached a limit.
-        if steps + 1 >= request.remaining_tokens:
+        if steps + 1 >= budget:
             details.finish_reason = "length"
         elif rest := snapshots.rest_of_stop(request.parameters.stop):
             token, details.finish_reason = Token(text=rest), "stop_sequence"
@@ -85,11 +80,12 @@ class GradioBackend(RemoteBackend):
             raise StreamBroken("The webui wrote nothing, as it does when it fails or has no model loaded.")
         yield GenerateStreamResponse(token=token, details=details)
 
-    def _parameters(self, request: GenerateStreamRequest) -> dict[str, Any]:
+    def _parameters(self, request: GenerateStreamRequest) -> Json:
         given = request.parameters.normalized()
         return {
-            **_UNSET,
-            **given_among(_UNSET, given),
+            **_NEUTRAL,
+            **given_among(_NEUTRAL, given),
+            "seed": -1 if given.seed is None else given.seed,
             "do_sample": given.do_sample,
             "ban_eos_token": given.ignore_eos,
             "stopping_strings": given.stop,
@@ -97,15 +93,6 @@ class GradioBackend(RemoteBackend):
             **self._extra(request),
             "max_new_tokens": request.remaining_tokens,
         }
-
-    @property
-    def _context(self) -> int:
-        """The webui cuts a longer prompt from the left without a word, so the worker has to fit it first."""
-        return (
-            count(self._options.extra.get("truncation_length"))
-            or self._options.max_context
-            or _DEFAULT_CONTEXT
-        )
 
     async def _run(self, argument: str) -> AsyncGenerator[str, None]:
         """The handler's successive outputs."""
@@ -121,7 +108,8 @@ class GradioBackend(RemoteBackend):
                     message = await _receive(socket)
                     match message.get("msg"):
                         case "process_generating":
-                            yield (output := self._output(message))
+                            output = self._output(message)
+                            yield output
                         case "process_completed":
                             if (final := self._output(message)) != output:
                                 yield final
@@ -136,23 +124,22 @@ class GradioBackend(RemoteBackend):
             self._capabilities = None
             raise
 
-    def _output(self, message: dict[str, Any]) -> str:
+    def _output(self, message: Json) -> str:
         match message:
             case {"success": False, "output": {"error": str(reason)}}:
-                raise StreamBroken(f"The model server failed: {self._endpoint.quote(reason)}")
+                raise StreamBroken(f"The model server failed: {self._http.endpoint.quote(reason)}")
             case {"success": False}:
                 raise StreamBroken("The model server failed, and gave no reason.")
             case {"output": {"data": [str(text), *_]}}:
                 return text
         raise malformed()
 
-    async def _check_health(self) -> None:
-        # The id is new at each start, which shows a restart that fell between two checks.
-        status, identity = await read_document(self._http, self._health_route)
-        if (status, identity) != self._identity:
-            self._identity, self._capabilities = (status, identity), None
-
     async def _describe(self) -> Capabilities:
+        # The id is new at each start, so the large /config is read only after a restart.
+        app_id = await read_document(self._http, "/app_id")
+        if self._capabilities is not None and app_id == self._app_id:
+            return self._capabilities
+        self._app_id, self._capabilities = app_id, None
         status, config = await read_document(self._http, "/config")
         self._check_access(status)
         handlers = config.get("dependencies")
@@ -168,32 +155,34 @@ class GradioBackend(RemoteBackend):
             # It decodes new tokens alone, so with LLaMA's tokenizer a continuation loses its first space.
             continues_from=None,
             adds_special_tokens=self._options.extra.get("add_bos_token") is not False,
-            fingerprint=f"gradio:{self._options.model or ''}",
+            fingerprint=f"gradio:{_model_in(config) or self._options.model or ''}",
             model_id=self._options.model,
             max_total_tokens=self._context,
         )
 
-    def _find_handler(self, config: dict[str, Any], handlers: list[Any]) -> int:
+    def _find_handler(self, config: Json, handlers: list[Any]) -> int:
         if str(config.get("protocol", "ws")) != "ws":
-            raise self._misconfigured(
-                "runs Gradio 4 or later; a webui this new speaks the OpenAI API", _USE_OPENAI
-            )
+            raise self._misconfigured("runs Gradio 4 or later", _USE_OPENAI)
         if self._given_index is not None:
-            if self._given_index >= len(handlers):
-                raise self._misconfigured(
-                    f"has only {len(handlers)} handlers", "check --backend-option fn_index"
-                )
-            return self._given_index
+            if self._given_index < len(handlers):
+                return self._given_index
+            raise self._misconfigured(f"has only {len(handlers)} handlers", "check --backend-option fn_index")
         for index, handler in enumerate(handlers):
             if isinstance(handler, dict) and handler.get("api_name") == "textgen":
                 return index
-        raise self._misconfigured(
-            "has no textgen handler",
-            f"start an old webui without --chat; a newer one speaks the OpenAI API, so {_USE_OPENAI}",
-        )
+        raise self._misconfigured("has no textgen handler", f"leave out --chat. Otherwise, {_USE_OPENAI}")
 
 
-async def _receive(socket: WebSocket) -> dict[str, Any]:
+def _model_in(config: Json) -> str | None:
+    """The model that the webui loaded at its start, which its page shows in a menu."""
+    for component in config.get("components") or ():
+        match component:
+            case {"type": "dropdown", "props": {"label": "Model", "value": str(name)}}:
+                return name
+    return None
+
+
+async def _receive(socket: WebSocket) -> Json:
     frame = await socket.receive()
     if frame.type is WSMsgType.ERROR and getattr(frame.data, "code", None) == WSCloseCode.MESSAGE_TOO_BIG:
         raise BackendError(f"The model server sent a message of more than {MAX_DOCUMENT_BYTES} bytes.")

@@ -1,4 +1,4 @@
-"""From the webui's snapshots of the whole text to deltas."""
+"""Turns the webui's snapshots of the whole text into deltas. No I/O."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from worker.errors import BackendError, StreamBroken
 
 
 class Snapshots:
-    """Feed it each snapshot. Each begins with the prompt, and is decoded afresh."""
+    """The snapshots of one reply. Each begins with the prompt, and is decoded afresh."""
 
     def __init__(self, prompt: str) -> None:
         self._prompt = prompt
@@ -36,7 +36,7 @@ class Snapshots:
         return max(begun)[1] if begun else ""
 
     def _find_end_of_known(self, text: str) -> int:
-        """Tokenizers tidy spaces as they decode, so that "do n" can become "don't"."""
+        """Where the known text ends, if the tokenizer has tidied its spaces: "do n" can become "don't"."""
         position = 0
         for char in self.text.replace(" ", ""):
             while text.startswith(" ", position):
@@ -44,4 +44,5 @@ class Snapshots:
             if not text.startswith(char, position):
                 raise StreamBroken("The model server changed text that it had already sent.")
             position += 1
-        return position + (self.text.endswith(" ") and text.startswith(" ", position))
+        keeps_last_space = self.text.endswith(" ") and text.startswith(" ", position)
+        return position + 1 if keeps_last_space else position

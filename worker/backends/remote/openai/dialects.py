@@ -5,48 +5,60 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from worker.backends.remote.base import within_tgi_range
+from worker.backends.remote.errors import COMMON_WORDING, Wording
+from worker.backends.remote.tgi_facts import TGI_WORDING, within_tgi_range
 
 Fields = Mapping[str, Any]
 Spelling = Callable[[Any], Fields]
 """From an option's value to the fields of a request."""
 
+_USAGE = {"stream_options": {"include_usage": True}}
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True)
 class Route:
     """What a server's chat route, or its completions route, takes."""
 
     options: Mapping[str, Spelling]
     """By our names. `json` and `regex` are the grammars, and `logprobs` gets the number of alternatives."""
-    always: Fields = field(default_factory=dict)
+    always: Fields = field(default_factory=_USAGE.copy)
     """Sent unless an option replaces it. Mostly turns off the server's own sampling defaults."""
     budget: str = "max_tokens"
-    continuation: Fields | None = None
+    continuation: Fields | None = field(default_factory=dict)
     """Sent with a reply that is to go on. `None` if the server would start anew."""
     echoes: bool = False
-    """It sends and counts the reply so far as part of a continuation."""
+    """The server sends and counts the reply so far as part of a continuation."""
+
+    @property
+    def declared_options(self) -> frozenset[str]:
+        """The options, as `Capabilities` names them."""
+        names = {"grammar" if name in ("json", "regex") else name for name in self.options}
+        return frozenset(names | {"extra"} | ({"top_n_tokens"} if "logprobs" in names else set()))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    title: str
+    """One kind of server. It is recognized by `owner`, by `hosts`, or by its entry in `PROBE_ROUTES`."""
+
     chat: Route
     completions: Route
     tool_choices: frozenset[str] = frozenset({"auto", "none", "required", "named"})
-
-    # It is recognized by a model's `owned_by`, by its host's name, or by a field of a route's JSON.
+    wording: Wording = COMMON_WORDING
     owner: str | None = None
+    """The `owned_by` of its models."""
     hosts: tuple[str, ...] = ()
-    probe_route: tuple[str, str] | None = None
-    since: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """From which `version` in its probe_route its chat route has `continuation` and `tools`."""
-
+    is_hosted: bool = False
+    """The server may count our requests, so it is seldom checked."""
     health_route: str | None = None
-    """Cheap enough to ask every second."""
-    tool_support: tuple[str, str, str] | None = None
-    """A route, and two keys into its JSON, that give `false` when the model's template has no tools."""
+    """For a server whose list of models can be read while it is unhealthy."""
+    info_route: str | None = None
+    """Says more about the model than the list of models does."""
+    since: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """From which `version` in its `info_route` the chat route has `continuation` and `tools`."""
+    preview_route: str | None = None
+    """Shows the prompt of a chat request. A thought is continued only if the prompt ends in it."""
     one_model: bool = False
-    """It serves its model under any name."""
+    """The server answers with its one model under any name."""
     lists_every_model: bool = False
     model_field: str | None = None
     """Sent in place of the model's name."""
@@ -77,7 +89,6 @@ def _strict_json_format(schema: Fields) -> Fields:
     return _json_format(schema, strict=True)
 
 
-_USAGE = {"stream_options": {"include_usage": True}}
 _BASIC = _same("temperature", "top_p", "frequency_penalty", "presence_penalty")
 _STANDARD = _BASIC | _same("logit_bias")
 _CHAT_LOGPROBS: dict[str, Spelling] = {
@@ -86,40 +97,20 @@ _CHAT_LOGPROBS: dict[str, Spelling] = {
 # To some servers 0 means no log-probabilities at all.
 _TEXT_LOGPROBS: dict[str, Spelling] = {"logprobs": lambda top: {"logprobs": top or 1}}
 _JSON: dict[str, Spelling] = {"json": _json_format}
-_UNSHAPED = {"temperature": 1, "top_p": 1, "min_p": 0}
-_PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
-
-_GENERIC = Dialect(
-    title="Other OpenAI APIs",
-    chat=Route(
-        options=_STANDARD | _seed_below(2**63) | _CHAT_LOGPROBS | {"json": _strict_json_format}, always=_USAGE
-    ),
-    completions=Route(
-        options=_STANDARD | _seed_below(2**63) | _TEXT_LOGPROBS, always=_USAGE, continuation={}
-    ),
-)
-
-_OPENAI = replace(
-    _GENERIC,
-    title="OpenAI",
-    chat=replace(_GENERIC.chat, budget="max_completion_tokens"),
-    hosts=("api.openai.com", ".openai.azure.com"),
-)
+_NEUTRAL = _USAGE | {"temperature": 1, "top_p": 1, "min_p": 0, "top_k": 0}
 
 _GPU_SERVER = _STANDARD | _same("top_k", "min_p", "repetition_penalty", "ignore_eos")
-_GPU_SERVER_ALWAYS = _USAGE | _UNSHAPED | {"top_k": -1, "repetition_penalty": 1}
+_GPU_SERVER_NEUTRAL = _NEUTRAL | {"top_k": -1, "repetition_penalty": 1}
 
-_VLLM_OPTIONS = (
-    _GPU_SERVER
-    | _seed_below(2**63)
-    | _JSON
-    | {"regex": lambda regex: {"structured_outputs": {"regex": regex}}}
-)
-_VLLM_ALWAYS = _GPU_SERVER_ALWAYS | {"return_token_ids": True}
+_VLLM_REGEX: dict[str, Spelling] = {"regex": lambda regex: {"structured_outputs": {"regex": regex}}}
+_VLLM_OPTIONS = _GPU_SERVER | _seed_below(2**63) | _JSON | _VLLM_REGEX
+_VLLM_ALWAYS = _GPU_SERVER_NEUTRAL | {"return_token_ids": True}
+_VLLM_PREFILL = {"continue_final_message": True, "add_generation_prompt": False}
 _VLLM = Dialect(
-    title="vLLM",
-    chat=Route(options=_VLLM_OPTIONS | _CHAT_LOGPROBS, always=_VLLM_ALWAYS, continuation=_PREFILL),
-    completions=Route(options=_VLLM_OPTIONS | _TEXT_LOGPROBS, always=_VLLM_ALWAYS, continuation={}),
+    chat=Route(_VLLM_OPTIONS | _CHAT_LOGPROBS, _VLLM_ALWAYS, continuation=_VLLM_PREFILL),
+    completions=Route(_VLLM_OPTIONS | _TEXT_LOGPROBS, _VLLM_ALWAYS),
+    # It cuts any budget up to the length of its context itself.
+    wording=(*COMMON_WORDING, r"(?P<overflow>max_tokens=\d+ cannot be greater)\D*(?P<room>\d{1,9})"),
     owner="vllm",
     health_route="/health",
     lists_every_model=True,
@@ -127,22 +118,13 @@ _VLLM = Dialect(
 
 # No seed, which it heeds only in its deterministic mode. No token ids, which fail its chat streams.
 _SGLANG_OPTIONS = _GPU_SERVER | _same("regex")
+_SGLANG_JSON: dict[str, Spelling] = {"json": lambda schema: {"json_schema": json.dumps(schema)}}
+_SGLANG_PREFILL = {"continue_final_message": True}
 _SGLANG = Dialect(
-    title="SGLang",
-    chat=Route(
-        options=_SGLANG_OPTIONS | _CHAT_LOGPROBS | _JSON,
-        always=_GPU_SERVER_ALWAYS,
-        continuation={"continue_final_message": True},
-    ),
-    completions=Route(
-        options=_SGLANG_OPTIONS
-        | _TEXT_LOGPROBS
-        | {"json": lambda schema: {"json_schema": json.dumps(schema)}},
-        always=_GPU_SERVER_ALWAYS,
-        continuation={},
-    ),
+    chat=Route(_SGLANG_OPTIONS | _CHAT_LOGPROBS | _JSON, _GPU_SERVER_NEUTRAL, continuation=_SGLANG_PREFILL),
+    completions=Route(_SGLANG_OPTIONS | _TEXT_LOGPROBS | _SGLANG_JSON, _GPU_SERVER_NEUTRAL),
     owner="sglang",
-    health_route="/v1/models",  # Its /health generates a token.
+    info_route="/model_info",
     one_model=True,
 )
 
@@ -152,56 +134,43 @@ _LLAMA_OPTIONS = (
     | _seed_below(2**32 - 1)  # The highest 32-bit seed means "random".
     | {"repetition_penalty": _called("repeat_penalty")}
 )
-_LLAMA_ALWAYS = _USAGE | _UNSHAPED | {"top_k": 0}
 _LLAMA_CPP = Dialect(
-    title="llama.cpp",
-    chat=Route(options=_LLAMA_OPTIONS | _CHAT_LOGPROBS | _JSON, always=_LLAMA_ALWAYS, continuation={}),
-    completions=Route(
-        options=_LLAMA_OPTIONS | _TEXT_LOGPROBS | {"json": _called("json_schema")},
-        always=_LLAMA_ALWAYS,
-        continuation={},
-    ),
+    chat=Route(_LLAMA_OPTIONS | _CHAT_LOGPROBS | _JSON, _NEUTRAL),
+    completions=Route(_LLAMA_OPTIONS | _TEXT_LOGPROBS | {"json": _called("json_schema")}, _NEUTRAL),
     tool_choices=frozenset({"auto", "none", "required"}),
     owner="llamacpp",
     health_route="/health",
-    tool_support=("/props", "chat_template_caps", "supports_tools"),
+    info_route="/props",
+    preview_route="/apply-template",
     one_model=True,
     keep_alive=False,  # It may drop a connection that is used again right after a stream.
 )
 
 _OLLAMA_OPTIONS = _BASIC | _seed_below(2**31)
 _OLLAMA = Dialect(
-    title="Ollama",
-    chat=Route(options=_OLLAMA_OPTIONS | _CHAT_LOGPROBS | _JSON, always=_USAGE, continuation={}),
+    chat=Route(_OLLAMA_OPTIONS | _CHAT_LOGPROBS | _JSON),
     # It puts a raw prompt into the chat template, so text appended to one is not a reply so far.
-    completions=Route(options=_OLLAMA_OPTIONS | _TEXT_LOGPROBS, always=_USAGE),
+    completions=Route(_OLLAMA_OPTIONS | _TEXT_LOGPROBS, continuation=None),
     tool_choices=frozenset({"auto"}),
-    probe_route=("/api/version", "version"),
-    health_route="/api/version",
     lists_every_model=True,
 )
 
 _TGI_OPTIONS = _same("temperature", "frequency_penalty", "seed") | {
     "top_p": lambda mass: {"top_p": within_tgi_range(mass)}
 }
+_TGI_CHAT_OPTIONS: dict[str, Spelling] = {
+    # It has no presence penalty, and reads that field as a repetition penalty less 2.
+    "repetition_penalty": lambda penalty: {"presence_penalty": penalty - 2},
+    "json": lambda schema: {"response_format": {"type": "json", "value": schema}},
+    "regex": lambda regex: {"response_format": {"type": "regex", "value": regex}},
+}
 _TGI = Dialect(
-    title="TGI's /v1",
-    chat=Route(
-        options=_TGI_OPTIONS
-        | _CHAT_LOGPROBS
-        | {
-            # It has no presence penalty, and reads that field as a repetition penalty less 2.
-            "repetition_penalty": lambda penalty: {"presence_penalty": penalty - 2},
-            "json": lambda schema: {"response_format": {"type": "json", "value": schema}},
-            "regex": lambda regex: {"response_format": {"type": "regex", "value": regex}},
-        },
-        always=_USAGE,
-        continuation={},
-    ),
-    completions=Route(options=_TGI_OPTIONS | _same("repetition_penalty"), continuation={}),
-    probe_route=("/info", "max_total_tokens"),
-    since={"continuation": (3, 0), "tools": (3, 2)},
+    chat=Route(_TGI_OPTIONS | _TGI_CHAT_OPTIONS | _CHAT_LOGPROBS),
+    completions=Route(_TGI_OPTIONS | _same("repetition_penalty"), always={}),
+    wording=TGI_WORDING,
     health_route="/health",
+    info_route="/info",
+    since={"continuation": (3, 0), "tools": (3, 2)},
     one_model=True,
     model_field="tgi",  # Any other name is taken for an adapter's.
 )
@@ -213,15 +182,25 @@ _WEBUI_OPTIONS = (
     | _seed_below(2**31)
     | {"ignore_eos": _called("ban_eos_token")}
 )
-_WEBUI_ALWAYS = _USAGE | _UNSHAPED | {"top_k": 0}
 _WEBUI = Dialect(
-    title="webui's /v1",
-    chat=Route(options=_WEBUI_OPTIONS, always=_WEBUI_ALWAYS, continuation={"continue_": True}, echoes=True),
-    completions=Route(options=_WEBUI_OPTIONS, always=_WEBUI_ALWAYS, continuation={}),
+    chat=Route(_WEBUI_OPTIONS, _NEUTRAL, continuation={"continue_": True}, echoes=True),
+    completions=Route(_WEBUI_OPTIONS, _NEUTRAL),
     tool_choices=frozenset({"auto"}),
-    probe_route=("/v1/internal/health", "status"),
-    health_route="/v1/internal/health",
+    info_route="/v1/internal/model/info",
     one_model=True,
+)
+
+_GENERIC_OPTIONS = _STANDARD | _seed_below(2**63)
+_GENERIC = Dialect(
+    chat=Route(_GENERIC_OPTIONS | _CHAT_LOGPROBS | {"json": _strict_json_format}, continuation=None),
+    completions=Route(_GENERIC_OPTIONS | _TEXT_LOGPROBS),
+    wording=(*_VLLM.wording, *_TGI.wording),  # A gateway passes on the words of any server behind it.
+    is_hosted=True,
+)
+_OPENAI = replace(
+    _GENERIC,
+    chat=replace(_GENERIC.chat, budget="max_completion_tokens"),
+    hosts=("api.openai.com", ".openai.azure.com"),
 )
 
 DIALECTS = {
@@ -258,9 +237,3 @@ OPERATOR_ONLY = frozenset(
     """.split()  # noqa: SIM905
 )
 """What chooses weights, rewrites the prompt, or reaches past one request on a server or a gateway."""
-
-
-def declared_options(route: Route) -> frozenset[str]:
-    """The route's options, as `Capabilities` names them."""
-    names = {"grammar" if name in ("json", "regex") else name for name in route.options}
-    return frozenset(names | {"extra"} | ({"top_n_tokens"} if "logprobs" in names else set()))

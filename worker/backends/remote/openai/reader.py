@@ -1,17 +1,17 @@
-"""From the chunks of a chat or completions stream to tokens."""
+"""Reads tokens and tool calls from the chunks of a chat or completions stream. No I/O."""
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
-from worker.backends.remote.base import GIVEN_UP, UNFINISHED, count, finite, malformed
+from worker.backends.remote.errors import GIVEN_UP, UNFINISHED
+from worker.backends.remote.values import Json, count, finite, malformed, string, token_id
 from worker.errors import BackendError, Refusal, StreamBroken, UnsupportedOption
 from worker.interface import StreamDetails, Token
 from worker.protocol import ScoredToken, UncheckedCall
 
 # Some servers hold neither reasoning nor tool calls to the budget, so they have a bound of their own.
-MAX_UNBUDGETED_SIZE = 2**23
-_SIZE_OF_A_CHUNK = 32
+MAX_UNBUDGETED_CHARS = 2**23
+_CHARS_PER_CHUNK = 32
 MAX_TOOL_CALLS = 256
 
 _ENDED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
@@ -20,13 +20,18 @@ _CUT_SHORT = ("length", "max_tokens", "model_length", "repetition")
 
 @dataclass(slots=True)
 class _Call:
+    """A tool call whose pieces are still arriving."""
+
     id: object
     name: str = ""
     arguments: list[str] = field(default_factory=list)
 
+    def finished(self) -> UncheckedCall:
+        return UncheckedCall(name=self.name, arguments="".join(self.arguments) or "{}")
+
 
 class ChunkReader:
-    """Feed it one stream's chunks, then take its `details`. Raises `BackendError` or `Refusal`."""
+    """The reader of one stream: `feed` it the chunks, then take `details`. Raises `BackendError`."""
 
     def __init__(self, *, logprobs: bool = False, top_n: int = 0) -> None:
         self.finish_reason: object = None
@@ -34,17 +39,15 @@ class ChunkReader:
         self._top_n = top_n
         self.tokens = 0
         self._unbudgeted_size = 0
-        self._usage: dict[str, Any] = {}
+        self._usage: Json = {}
         self._calls: list[_Call] = []
         self._call_at: dict[object, _Call] = {}
 
-    def feed(self, chunk: dict[str, Any]) -> list[Token] | None:
+    def feed(self, chunk: Json) -> list[Token] | None:
         """The chunk's tokens, or `None` if it shows no progress. Part of a tool call gives `[]`."""
         try:
             if usage := chunk.get("usage"):
-                self._usage = {
-                    name: count(usage.get(name)) for name in ("prompt_tokens", "completion_tokens")
-                }
+                self._usage = {**usage}
             if choices := chunk.get("choices"):
                 return self._read(choices[0])
         except (AttributeError, LookupError, TypeError):
@@ -54,7 +57,7 @@ class ChunkReader:
         return None
 
     def details(self, *, done: bool) -> StreamDetails:
-        """`done`: the stream ended in `[DONE]`, which is all that TGI sends after a tool call."""
+        """How the stream ended. With `done` it had `[DONE]`, which is all that TGI sends after a call."""
         reason = self.finish_reason or ("tool_calls" if done and self._calls else None)
         if reason is None:
             raise StreamBroken(UNFINISHED)
@@ -64,57 +67,56 @@ class ChunkReader:
             raise StreamBroken(GIVEN_UP)
         details = StreamDetails(
             finish_reason="eos_token" if reason in _ENDED else "length",
-            generated_tokens=self._usage.get("completion_tokens") or self.tokens,
-            prompt_tokens=self._usage.get("prompt_tokens"),
+            generated_tokens=count(self._usage.get("completion_tokens")) or self.tokens,
+            prompt_tokens=count(self._usage.get("prompt_tokens")),
         )
         if self._calls and reason in _ENDED:
             details.finish_reason = "tool_calls"
-            details.tool_calls = tuple(
-                UncheckedCall(name=call.name, arguments="".join(call.arguments) or "{}")
-                for call in self._calls
-            )
+            details.tool_calls = tuple(call.finished() for call in self._calls)
         return details
 
-    def _read(self, choice: dict[str, Any]) -> list[Token] | None:
+    def _read(self, choice: Json) -> list[Token] | None:
         if reason := choice.get("finish_reason"):
             self.finish_reason = reason
         tokens: list[Token] = []
-        calls = None
+        calls: list[Json] = []
         if (delta := choice.get("delta")) is None:
             text = choice.get("text")
         else:
             text = delta.get("content") or delta.get("refusal")
             # Servers that are between the two names send the same text under both.
             if thought := delta.get("reasoning_content") or delta.get("reasoning"):
-                self._spend(_text(thought))
+                self._spend(string(thought))
                 tokens.append(Token(text=thought, reasoning=True))
-            if calls := delta.get("tool_calls"):
-                for part in calls:
-                    self._add_to_call(part)
+            calls = delta.get("tool_calls") or []
+            for part in calls:
+                self._add_to_call(part)
 
         if text or not (tokens or calls):
             logprobs, ids = choice.get("logprobs"), choice.get("token_ids")
             if logprobs or ids:
-                tokens += self._split(_text(text or ""), logprobs, ids or ())
+                tokens += self._split(string(text or ""), logprobs, ids or ())
             elif text:
-                tokens.append(Token(text=_text(text)))
+                tokens.append(Token(text=string(text)))
             if text and self._owes_logprobs:
                 if not logprobs:
                     raise UnsupportedOption("the model server sent none", field="logprobs")
                 self._owes_logprobs = False
             if text and delta is None and reason == "eos_token":
                 tokens[-1].special = True  # TGI's completions spell out the end token.
-        self.tokens += len(tokens) or bool(calls)
-        return tokens if tokens or calls else None
+        if not (tokens or calls):
+            return None
+        self.tokens += max(len(tokens), 1)
+        return tokens
 
-    def _split(self, text: str, logprobs: dict[str, Any] | None, ids: list[int] | tuple[()]) -> list[Token]:
+    def _split(self, text: str, logprobs: Json | None, ids: list[int] | tuple[()]) -> list[Token]:
         """A token for each that the chunk accounts for, whose texts add up to the chunk's."""
         tokens = self._scored(logprobs) if logprobs else []
         if ids and not tokens:
             tokens = [Token(text="") for _ in ids]
         if len(ids) == len(tokens):
             for token, number in zip(tokens, ids, strict=True):
-                token.id = _id(number)
+                token.id = token_id(number)
         if not tokens:
             return [Token(text=text)] if text else []
         if "".join(token.text for token in tokens) != text:
@@ -124,7 +126,7 @@ class ChunkReader:
             tokens[-1].text = text
         return tokens
 
-    def _scored(self, logprobs: dict[str, Any]) -> list[Token]:
+    def _scored(self, logprobs: Json) -> list[Token]:
         entries = logprobs.get("content") or []
         if spellings := logprobs.get("tokens"):  # The completions route's older form.
             tops = logprobs.get("top_logprobs") or [None] * len(spellings)
@@ -138,28 +140,28 @@ class ChunkReader:
             ]
         return [
             Token(
-                text=_text(entry["token"]),
+                text=string(entry["token"]),
                 logprob=finite(entry.get("logprob")),
-                id=_id(entry.get("id")),
+                id=token_id(entry.get("id")),
                 top=self._likeliest(entry.get("top_logprobs") or []),
             )
             for entry in entries
         ]
 
-    def _likeliest(self, entries: list[dict[str, Any]]) -> tuple[ScoredToken, ...]:
+    def _likeliest(self, entries: list[Json]) -> tuple[ScoredToken, ...]:
         if not self._top_n:
             return ()
         scored = [
-            ScoredToken(text=_text(entry["token"]), log_prob=logprob, token_id=_id(entry.get("id")))
+            ScoredToken(text=string(entry["token"]), log_prob=logprob, token_id=token_id(entry.get("id")))
             for entry in entries
             if (logprob := finite(entry.get("logprob"))) is not None
         ]
         return tuple(sorted(scored, key=lambda token: -(token.log_prob or 0))[: self._top_n])
 
-    def _add_to_call(self, part: dict[str, Any]) -> None:
+    def _add_to_call(self, part: Json) -> None:
         function = part.get("function") or {}
-        name, arguments = _text(function.get("name") or ""), function.get("arguments") or ""
-        index, call_id = count(part.get("index")), _text(part.get("id") or "")
+        name, arguments = string(function.get("name") or ""), function.get("arguments") or ""
+        index, call_id = count(part.get("index")), string(part.get("id") or "")
         call = self._call_at.get(index)
         # Servers that send each call whole may give them all one index, or none.
         if call is None or (name and call.name and call_id and call_id != call.id):
@@ -172,16 +174,6 @@ class ChunkReader:
         self._spend(call_id + name + call.arguments[-1])
 
     def _spend(self, text: str) -> None:
-        self._unbudgeted_size += len(text) + _SIZE_OF_A_CHUNK
-        if self._unbudgeted_size > MAX_UNBUDGETED_SIZE:
+        self._unbudgeted_size += len(text) + _CHARS_PER_CHUNK
+        if self._unbudgeted_size > MAX_UNBUDGETED_CHARS:
             raise BackendError("The model server sent reasoning or tool calls without end.")
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise malformed()
-    return value
-
-
-def _id(value: object) -> int:
-    return value if type(value) is int and 0 <= value < 2**31 else -1

@@ -1,16 +1,21 @@
-"""A request, spelled in a dialect."""
+"""Spells a request in a server's dialect. No I/O."""
 
-import json
-from typing import Any
+from typing import cast
 
+from worker.backends.remote.openai.continuation import Continuation
 from worker.backends.remote.openai.dialects import Dialect, Route
+from worker.backends.remote.values import Json
 from worker.errors import InvalidRequest, UnsupportedOption
 from worker.interface import GenerateStreamParameters, GenerateStreamRequest
 from worker.protocol import Message, NamedTool
+from worker.protocol.openai_json import message_json
 
 
-def option_fields(route: Route, parameters: GenerateStreamParameters) -> dict[str, Any]:
-    """Raises `UnsupportedOption`. Sends no stops: a server would strip one, and not say that it had."""
+def option_fields(route: Route, parameters: GenerateStreamParameters) -> Json:
+    """The job's options, without its stops: a server would strip one, and not say that it had.
+
+    Raises `UnsupportedOption`.
+    """
     given = parameters.normalized()
     values = {name: value for name, value in given if value is not None and value is not False}
     values.pop("logprobs", None)
@@ -20,13 +25,9 @@ def option_fields(route: Route, parameters: GenerateStreamParameters) -> dict[st
         values["logprobs"] = given.top_n_tokens or 0
     if given.grammar:
         values[given.grammar.type] = given.grammar.value
-    for name, title in (
-        ("logprobs", "log-probabilities"),
-        ("json", "JSON grammar"),
-        ("regex", "regex grammar"),
-    ):
+    for name, field in (("logprobs", "logprobs"), ("json", "grammar"), ("regex", "grammar")):
         if name in values and name not in route.options:
-            raise UnsupportedOption(f"The model server has no {title} for this kind of request.")
+            raise UnsupportedOption(f"the model server has no {name} option on this route", field=field)
     fields = dict(route.always)
     for name, spell in route.options.items():
         if name in values:
@@ -34,31 +35,34 @@ def option_fields(route: Route, parameters: GenerateStreamParameters) -> dict[st
     return fields
 
 
-def input_fields(route: Route, request: GenerateStreamRequest, so_far: str) -> dict[str, Any]:
-    """Raises `InvalidRequest` if the server cannot go on after `so_far`."""
-    if so_far and route.continuation is None:
-        raise InvalidRequest("The model server cannot continue this kind of reply.")
-    fields = dict(route.continuation or {}) if so_far else {}
+def input_fields(route: Route, request: GenerateStreamRequest, continuation: Continuation) -> Json:
+    """The prompt or the messages, with the reply so far. Raises `InvalidRequest` if that cannot go on."""
     if isinstance(request.inputs, str):
-        return fields | {"prompt": request.inputs + so_far}
-    messages = [_message(message) for message in request.inputs]
-    if so_far:
-        if messages[-1]["role"] == "assistant":
-            raise InvalidRequest("The model server cannot continue a reply to an assistant's message.")
-        messages.append({"role": "assistant", "content": so_far})
-    return fields | {"messages": messages}
+        fields: Json = {"prompt": request.inputs + request.generated_text}
+        continues = bool(request.generated_text)
+    else:
+        messages = [message_json(message) for message in cast(list[Message], request.inputs)]
+        fields, continues = {"messages": messages}, bool(continuation.prefill or continuation.thought)
+        if continues:
+            if messages[-1]["role"] == "assistant":
+                raise InvalidRequest("The model server cannot continue a reply to an assistant's message.")
+            thought = {"reasoning_content": continuation.thought} if continuation.thought else {}
+            messages.append({"role": "assistant", "content": continuation.prefill} | thought)
+    if not continues:
+        return fields
+    if route.continuation is None:
+        raise InvalidRequest("The model server cannot continue this kind of reply.")
+    return fields | dict(route.continuation)
 
 
-def tool_fields(dialect: Dialect, request: GenerateStreamRequest) -> dict[str, Any]:
-    """Raises `UnsupportedOption`."""
+def tool_fields(dialect: Dialect, request: GenerateStreamRequest) -> Json:
+    """The tools, and which of them may be called. Raises `UnsupportedOption`."""
     tools, choice = request.tools, request.tool_choice
     if not tools or (choice == "none" and choice not in dialect.tool_choices):
         return {}
     if isinstance(choice, NamedTool) and "named" not in dialect.tool_choices:
         tools, choice = tuple(tool for tool in tools if tool.name == choice.name), "required"
-    fields: dict[str, Any] = {
-        "tools": [{"type": "function", "function": tool.model_dump()} for tool in tools]
-    }
+    fields: Json = {"tools": [{"type": "function", "function": tool.model_dump()} for tool in tools]}
     if isinstance(choice, NamedTool):
         fields["tool_choice"] = {"type": "function", "function": {"name": choice.name}}
     elif choice not in dialect.tool_choices:
@@ -67,23 +71,4 @@ def tool_fields(dialect: Dialect, request: GenerateStreamRequest) -> dict[str, A
         fields["tool_choice"] = choice
     if not request.parallel_tool_calls:
         fields["parallel_tool_calls"] = False
-    return fields
-
-
-def _message(message: object) -> dict[str, Any]:
-    if not isinstance(message, Message):
-        raise TypeError("this backend takes its input as messages or text")
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.tool_calls:
-        fields["content"] = message.content or None
-        fields["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-            }
-            for call in message.tool_calls
-        ]
-    if message.tool_call_id:
-        fields["tool_call_id"] = message.tool_call_id
     return fields
