@@ -5,7 +5,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
-from harness.model_server import Endless, ErrorEvent, HttpError, Raw, ponders, says, sse
+from harness.model_server import Endless, ErrorEvent, HttpError, Raw, document, ponders, says, sse
 from harness.openai_server import DONE, FLAVORS, OpenAiServer
 from tests.backends.helpers import chat, collect, connect, request, text_of, thought, thought_of, tokens_of
 from tests.support.recordings import recording
@@ -375,6 +375,21 @@ async def test_an_adapter_that_is_loaded_later_is_no_other_model():
         first = await backend.ready()
         server.other_models = ("lora",)
         assert await backend.ready() == first
+
+
+async def test_a_model_that_llama_cpps_router_loads_is_no_other_model():
+    listed = {"id": "m", "owned_by": "llamacpp"}
+    routes = [
+        document("/v1/models", lambda: {"data": [listed]}),
+        document("/props", lambda: {"role": "router", "model_path": "none"}),
+    ]
+    server = OpenAiServer(flavor="llamacpp")
+    routes += [route for route in server._routes() if route.method == "POST"]
+    server._routes = lambda: routes
+    async with server, connect("openai", server.url) as backend:
+        first = await backend.ready()
+        listed["meta"] = {"n_params": 5, "n_vocab": 7}
+        assert (await backend.ready()).fingerprint == first.fingerprint
 
 
 async def test_a_thought_is_continued_from_any_token():

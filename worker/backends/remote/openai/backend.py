@@ -157,7 +157,9 @@ class OpenAiBackend(RemoteBackend):
             lacking.add("tools")
         continues = settings.continues and route.continuation is not None and "continuation" not in lacking
         limits = (count(facts.get(name)) for name in ("max_model_len", "n_ctx", "max_total_tokens"))
-        names = dict.fromkeys(str(facts[name]) for name in _IDENTIFYING if facts.get(name))
+        # llama.cpp's router says more about a model while that is loaded, which makes it no other model.
+        identity = listed if info.get("role") == "router" else facts
+        names = dict.fromkeys(str(identity[name]) for name in _IDENTIFYING if identity.get(name))
         return Capabilities(
             input="messages" if chats else "text",
             options=route.declared_options | ({"tools"} - lacking),
