@@ -11,6 +11,7 @@ from tests.gateway.rig import CHAT, bearer, key
 from worker.errors import ConfigError
 from worker.gateway.auth import parse_keys
 from worker.gateway.server import ROUTES
+from worker.protocol import OPTIONS, Declaration
 
 REPLIES = "/v1/replies"
 ACME = key("acme", max_priority=5, max_open=2, tools=["clock"])
@@ -113,6 +114,14 @@ async def test_a_key_is_held_to_its_rights(locked):
         "POST", REPLIES, CHAT | {"priority": 5, "plugins": ["clock"]}, headers=bearer(ACME)
     )
     assert (await locked.claim()).id == urgent.json["id"]
+
+
+async def test_an_option_that_is_not_declared_open_is_for_operators_alone(locked, monkeypatch):
+    monkeypatch.setitem(OPTIONS, "ignore_eos", Declaration())
+    body = CHAT | {"ignore_eos": True}
+    refused = await locked.ask("POST", REPLIES, body, headers=bearer(ACME))
+    assert (refused.status, refused.json["error"]["param"]) == (403, "ignore_eos")
+    assert (await locked.ask("POST", REPLIES, body, headers=bearer(OPERATOR))).status == 201
 
 
 async def test_a_ceiling_below_zero_is_the_default_priority(rig):

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any
+from typing import Any, assert_never
 
 from rich.console import Console
 
@@ -17,14 +17,8 @@ from worker.client import Reply
 from worker.errors import InvalidRequest, QueueFull, ReplyFailed
 from worker.launch.local_fleet import FleetAccess, reach_fleet
 from worker.launch.process import on_signals
-from worker.protocol import (
-    Event,
-    ReasoningResponse,
-    ResetResponse,
-    TokenResponse,
-    ToolCallResponse,
-    ToolResultResponse,
-)
+from worker.protocol import items
+from worker.protocol.state import ReplyState
 from worker.settings import Settings
 
 # A model's text must not be able to drive the terminal.
@@ -35,17 +29,20 @@ _aside = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 
 async def converse(settings: Settings, first: str | None, *, interactive: bool) -> None:
+    """Answer the question `first`, if there is one, and with `interactive` go on to read more."""
     if first is not None and not first.strip():
         raise InvalidRequest("There is no question to answer.")
     async with reach_fleet(settings, say=_aside.print if sys.stderr.isatty() else lambda _: None) as fleet:
         conversation = _Conversation(fleet, settings)
         if interactive:
-            await fleet.unless_worker_fails(conversation.hold(first))
+            await fleet.unless_worker_fails(conversation.run(first))
         elif first is not None:
             await fleet.unless_worker_fails(conversation.ask(first))
 
 
 class _Conversation:
+    """A chat's history, to which each question and its answer are added."""
+
     def __init__(self, fleet: FleetAccess, settings: Settings) -> None:
         self._fleet = fleet
         self._settings = settings
@@ -53,7 +50,7 @@ class _Conversation:
         if settings.system:
             self._history.append({"role": "system", "content": settings.system})
 
-    async def hold(self, line: str | None) -> None:
+    async def run(self, line: str | None) -> None:
         _aside.print(f"Chatting with {self._fleet.model}. Ctrl-C stops an answer, and Ctrl-D leaves.")
         if line is not None:
             print(f"> {line}")
@@ -94,29 +91,49 @@ class _Conversation:
 
 
 async def _print_reply(reply: Reply) -> None:
-    line_is_open = False
+    state, printer = ReplyState(reply.id), ReplyPrinter()
     async for event in reply:
-        if isinstance(event, TokenResponse) and event.text:
-            print(_printable(event.text), end="", flush=True)
-            line_is_open = not event.text.endswith("\n")
-        elif isinstance(event, ReasoningResponse):
-            _aside.print(_printable(event.text), end="")
-        elif (note := _note_on(event)) is not None:
-            print(end="\n" * line_is_open, flush=True)
-            _aside.print(_printable(" ".join(note.split()))[:_MAX_STEP_CHARS])
-            line_is_open = False
-    print(end="\n" * line_is_open, flush=True)
+        for change in state.apply(event):
+            printer.show(change)
 
 
-def _note_on(event: Event) -> str | None:
-    match event:
-        case ToolCallResponse(call=call):
-            return f"[tool] {call.name} {json.dumps(call.arguments, ensure_ascii=False)}"
-        case ToolResultResponse():
-            return f"[result] {event.content}"
-        case ResetResponse():
-            return "[The answer starts again.]"
-    return None
+class ReplyPrinter:
+    """Prints one reply as it changes: the answer to stdout, and its reasoning and tool steps to stderr."""
+
+    def __init__(self) -> None:
+        self._line_is_open = False
+
+    def show(self, change: items.Change) -> None:
+        match change:
+            case items.Delta(item=items.TextItem()):
+                print(_printable(change.text), end="", flush=True)
+                self._line_is_open = not change.text.endswith("\n")
+            case items.Delta():
+                _aside.print(_printable(change.text), end="")
+            case items.ItemDone(item=items.CallItem(call=call)):
+                self._note(f"[tool] {call.name} {json.dumps(call.arguments, ensure_ascii=False)}")
+            case items.ItemDone(item=items.ResultItem(content=content)):
+                self._note(f"[result] {content}")
+            case items.Retracted():
+                if any(isinstance(item, items.TextItem) for item in change.items):
+                    self._note("[The answer starts again.]")
+                elif change.items:
+                    _aside.print("\n")  # A blank line parts the abandoned thought from the next.
+            case items.Ended():
+                self._end_line()
+            case items.ItemStarted() | items.ItemDone():
+                pass
+            case _:
+                assert_never(change)
+
+    def _note(self, text: str) -> None:
+        self._end_line()
+        _aside.print(_printable(" ".join(text.split()))[:_MAX_STEP_CHARS])
+
+    def _end_line(self) -> None:
+        if self._line_is_open:
+            print(flush=True)
+        self._line_is_open = False
 
 
 def _printable(text: str) -> str:
@@ -124,7 +141,7 @@ def _printable(text: str) -> str:
 
 
 async def _read_line(prompt: str) -> str | None:
-    """`None` at Ctrl-D or Ctrl-C. The thread is a daemon, since nothing can interrupt `input`."""
+    """The next line, or `None` at Ctrl-D or Ctrl-C. Nothing can interrupt `input`, so a daemon calls it."""
     line: Future[str | None] = Future()
 
     def settle(text: str | None) -> None:

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
 from importlib.resources import files
 
 from aiohttp import web
@@ -10,12 +9,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from worker.errors import QueueUnavailable
 from worker.gateway import metrics
+from worker.gateway.api import Api
 from worker.gateway.context import RequestContext
-from worker.gateway.errors import NoSuchRoute
+from worker.gateway.errors import Forbidden, NoSuchRoute
 from worker.queue.metrics import show_queues
 
 # Not from `mimetypes`, which some systems teach that a script is plain text.
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_STATIC = {file.name: file for file in (files("worker.gateway") / "static").iterdir()}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     "Referrer-Policy": "no-referrer",
@@ -33,12 +34,12 @@ async def ready(context: RequestContext) -> web.Response:
 
 
 async def fleet(context: RequestContext) -> web.Response:
-    context.require_operator()
+    _require_operator(context)
     return context.respond({"queues": list(map(asdict, await context.gateway.catalog.queues()))})
 
 
 async def scrape(context: RequestContext) -> web.Response:
-    context.require_operator()
+    _require_operator(context)
     queues = []
     with suppress(QueueUnavailable):
         queues = await context.gateway.catalog.queues()
@@ -48,15 +49,25 @@ async def scrape(context: RequestContext) -> web.Response:
 
 async def page(context: RequestContext) -> web.Response:
     name = context.request.match_info.get("name", "index.html")
-    if (content := _static_files().get(name)) is None:
+    kind = _TYPES.get(name.rpartition(".")[2])
+    if name not in _STATIC or kind is None:
         raise NoSuchRoute("There is no such file.")
-    kind = _TYPES[name.rpartition(".")[2]]
+    content = _STATIC[name].read_bytes()
     return web.Response(body=content, content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
 
 
-@cache
-def _static_files() -> dict[str, bytes]:
-    folder = files("worker.gateway") / "static"
-    return {
-        file.name: file.read_bytes() for file in folder.iterdir() if file.name.rpartition(".")[2] in _TYPES
+def _require_operator(context: RequestContext) -> None:
+    if not context.caller().operator:
+        raise Forbidden("Only an operator's key sees the fleet.")
+
+
+API = Api(
+    {
+        "/": {"GET": page},
+        "/static/{name}": {"GET": page},
+        "/v1/fleet": {"GET": fleet},
+        "/health": {"GET": health},
+        "/ready": {"GET": ready},
+        "/metrics": {"GET": scrape},
     }
+)

@@ -8,8 +8,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from worker.client import MAX_PRIORITY
-from worker.errors import ConfigError, describe_validation
-from worker.protocol import Name
+from worker.errors import ConfigError, InvalidRequest, describe_validation
+from worker.gateway.bodies import Submission
+from worker.gateway.errors import Forbidden, Unauthorized
+from worker.protocol import OPTIONS, Name, Trait
 from worker.settings.sources import with_known_names
 
 MIN_KEY_CHARS = 16
@@ -17,6 +19,8 @@ _KEY_ID_LENGTH = 12
 
 
 class Caller(BaseModel):
+    """The sender of a request: its tenant, and its rights."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
     tenant: Name
@@ -30,12 +34,31 @@ class Caller(BaseModel):
     def may_use(self, tool: str) -> bool:
         return self.tools is None or tool in self.tools
 
+    def check_rights(self, submission: Submission) -> None:
+        """Raises `Forbidden`, or `InvalidRequest` for more replies than this caller could ever have open."""
+        options = submission.options
+        if options.get("priority", -MAX_PRIORITY) > self.max_priority:
+            raise Forbidden(f"this key may ask for at most {self.max_priority}", field="priority")
+        if self.max_open and len(submission.inputs) * submission.copies > self.max_open:
+            raise InvalidRequest(f"this key may have at most {self.max_open} open replies", field="n")
+        for name, declared in OPTIONS.items():
+            if options.get(name, {}) != {} and Trait.OPEN not in declared.traits and not self.operator:
+                deed = "pass options straight to a model server" if name == "extra" else "set it"
+                raise Forbidden(f"only an operator's key may {deed}", field=name)
+        for plugin in options.get("plugins", []):
+            if isinstance(plugin, str) and not self.may_use(plugin):
+                raise Forbidden(f"this key may not use {plugin[:64]}", field="plugins")
+            if not isinstance(plugin, str) and not self.plugin_urls:
+                raise Forbidden("this key may not give plugins by URL", field="plugins")
+
 
 ANYONE = Caller(tenant="default", max_priority=MAX_PRIORITY, operator=True, plugin_urls=True)
 """Whoever reaches a gateway that has no keys."""
 
 
 class ApiKey(Caller):
+    """A caller with its secret, as the keys file lists it."""
+
     key: str = Field(repr=False)
 
     @field_validator("key")
@@ -48,9 +71,9 @@ class ApiKey(Caller):
         return key
 
     def read_token(self, reply_id: str, birth: str) -> str:
-        """Lets its bearer read that one reply, at any gateway that has this key.
+        """A token that lets its bearer read one reply, at any gateway that has this key.
 
-        `birth` tells it from a later reply that gets the same id from the same idempotency key.
+        `birth` tells that reply from a later reply that gets the same id from the same idempotency key.
         """
         return f"{self.key_id}{self._sign(f'read {birth}.{reply_id}')}.{birth}"
 
@@ -63,18 +86,32 @@ class ApiKey(Caller):
 
 
 class Keyring:
+    """A gateway's keys. Without any, every caller is `ANYONE`."""
+
     def __init__(self, keys: Sequence[ApiKey]) -> None:
         # Looked up by digest, so that the time a lookup takes says nothing about a key.
         self._by_digest = {_digest(key.key): key for key in keys}
         self._by_id = {key.key_id: key for key in keys}
 
-    def holder_of(self, secret: str) -> ApiKey | None:
-        return self._by_digest.get(_digest(secret))
+    def holder_of(self, secret: str) -> Caller:
+        """Raises `Unauthorized`."""
+        if not self._by_digest:
+            return ANYONE
+        if (key := self._by_digest.get(_digest(secret))) is None:
+            raise Unauthorized
+        return key
 
     def issuer_of(self, token: str, reply_id: str) -> ApiKey | None:
+        """The key that made this read token for this reply, if one did."""
         key = self._by_id.get(token[:_KEY_ID_LENGTH])
         genuine = key and key.read_token(reply_id, token.rpartition(".")[2])
         return key if genuine and hmac.compare_digest(_as_bytes(genuine), _as_bytes(token)) else None
+
+
+def bearer_key(headers: Mapping[str, str]) -> str:
+    """The key in `Authorization: Bearer KEY`, or an empty string."""
+    scheme, _, secret = headers.get("Authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
 
 
 def parse_keys(document: Mapping[str, Any], source: str) -> list[ApiKey]:
@@ -100,5 +137,5 @@ def _digest(secret: str) -> bytes:
 
 
 def _as_bytes(text: str) -> bytes:
-    """Headers and paths can hold bytes that are not UTF-8."""
+    """Text as UTF-8. Headers and paths can hold bytes that are not UTF-8."""
     return text.encode(errors="replace")

@@ -1,25 +1,28 @@
 """What every request body shares: its JSON, and our options by name. No I/O."""
 
-import re
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from worker.errors import InvalidRequest, did_you_mean
-from worker.gateway.options import MAX_COPIES, MAX_JSON_DEPTH, MAX_JSON_FIELDS, MAX_JSON_VALUES
 from worker.protocol import OPTION_NAMES, Name, WorkParameters
+
+MAX_COPIES = 32
+"""The most replies for one request, from `n`, `best_of` and a list of prompts."""
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 200_000
+MAX_JSON_FIELDS = 8192
+"""The limit for one object. Validation reports every bad field, which takes long for many."""
 
 Json = dict[str, Any]
 Copies = Annotated[int, Field(ge=1, le=MAX_COPIES)]
 
 # Routes ask for the prompt's tokens in their own way, and only for a prompt that the caller wrote.
 OPTIONS = OPTION_NAMES - {"sampling_parameters", "prompt_logprobs"}
-_OUR_FIELD = re.compile(r"(^|; )(?:parameters\.)?(?:sampling_parameters\.)?(\w+)(?=[.:])")
 
 
 def max_items(option: str) -> int:
@@ -28,13 +31,14 @@ def max_items(option: str) -> int:
 
 
 def count_values(data: bytes) -> int:
-    """Those inside a JSON document's arrays and objects, without the cost of building them."""
+    """Count the values in a JSON document's arrays and objects, without the cost of building them."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = b"s".join(unescaped.split(b'"')[::2]).translate(None, b" \t\r\n")
     return sum(map(marks.count, (b",", b"[", b"{"))) - sum(map(marks.count, (b"[]", b"{}")))
 
 
 def parse_json(data: bytes) -> Json:
+    """A JSON object within the limits. Raises `InvalidRequest`."""
     if count_values(data) > MAX_JSON_VALUES:
         raise InvalidRequest(f"The body has more than {MAX_JSON_VALUES} values.")
     try:
@@ -59,33 +63,28 @@ def _too_deep() -> InvalidRequest:
     return InvalidRequest(f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Submission:
+class Submission(NamedTuple):
     """What a request asks of the fleet: `copies` replies to each input."""
 
     model: str | None
     inputs: Sequence[str | list[Json]]
-    copies: int
     options: Json
-    priority: int | None
-    deadline: float | None
-    user: str | None
-    metadata: Json
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    """The caller's names for our fields."""
+    """Arguments of `Client.submit`."""
+    spellings: dict[str, str]
+    """The caller's names for our fields, which errors use."""
+    copies: int = 1
+    stream: bool = False
+    with_tokens: bool = False
+    """A response that is not streamed needs each reply's tokens."""
 
     def options_for(self, copy: int) -> Json:
-        """Copies with one seed would all be the same."""
+        """The options of one copy. Each gets its own seed, or all would be the same."""
         seed = self.options.get("seed")
         return self.options if seed is None else {**self.options, "seed": (seed + copy) % 2**64}
 
-    def respell(self, message: str) -> str:
-        """An error's message, with the fields named as in the request."""
-        return _OUR_FIELD.sub(lambda found: found[1] + self.spellings.get(found[2], found[2]), message)
-
 
 class RequestModel(BaseModel):
-    """Clients send an unset option as null, so a null counts as absent."""
+    """A body, or an object in one. Clients send an unset option as null, so a null counts as absent."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -105,10 +104,13 @@ class RequestModel(BaseModel):
 
 
 class Options(RequestModel):
-    """Options that a subclass does not declare go to `Client.submit` as they are, which checks them."""
+    """The part of a body that takes our options by name.
+
+    Those that a subclass does not declare go as they are to `Client.submit`, which checks them.
+    """
 
     model_config = ConfigDict(extra="allow")
-    without_effect: ClassVar[frozenset[str]] = frozenset()
+    without_effect: ClassVar[tuple[str, ...]] = ()
     """Fields that concern only the original service's storage, billing or speed."""
     unsupported: ClassVar[Mapping[str, str]] = {}
     """Fields that are refused, each with the reason."""
@@ -120,34 +122,23 @@ class Options(RequestModel):
     user: Name | None = None
     metadata: Json = {}
 
-    def _submission(
-        self,
-        model: str | None,
-        inputs: Sequence[str | list[Json]],
-        copies: int,
-        translated: Json,
-        spellings: Mapping[str, str],
-    ) -> Submission:
-        options = self._passed_on()
-        spellings = {ours: theirs for ours, theirs in spellings.items() if ours not in options}
-        for name, value in translated.items():
-            if value is not None and options.setdefault(name, value) != value:
-                raise InvalidRequest("the request also gives it under another name", field=name)
-        return Submission(
-            model=model,
-            inputs=inputs,
-            copies=copies,
-            options=options,
-            priority=self.priority,
-            deadline=self.deadline,
-            user=self.user,
-            metadata=self.metadata,
-            spellings=spellings,
-        )
+    def options(self, input_field: str, **translated: tuple[str, Any]) -> tuple[Json, dict[str, str]]:
+        """A submission's `options` and `spellings`.
+
+        `translated` gives, by our name for an option, the API's name for it and its value, or `None`.
+        """
+        options, spellings = self._passed_on(), {"input": input_field}
+        for ours, (theirs, value) in translated.items():
+            if ours not in options:
+                spellings[ours] = theirs
+            if value is not None and options.setdefault(ours, value) != value:
+                raise InvalidRequest("the request also gives it under another name", field=ours)
+        return options, spellings
 
     def _passed_on(self) -> Json:
+        options = self.model_dump(include={"priority", "deadline", "user", "metadata"}, exclude_none=True)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        options: Json = {"stop": [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops}
+        options["stop"] = [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
         if self.seed not in (None, -1):
             options["seed"] = self.seed
         for name, value in (self.model_extra or {}).items():
@@ -155,10 +146,12 @@ class Options(RequestModel):
                 options[name] = value
             elif name in self.unsupported:
                 if value:
-                    raise InvalidRequest(f"{self.unsupported[name]}", field=name)
+                    raise InvalidRequest(self.unsupported[name], field=name)
             elif name not in self.without_effect:
                 advice = did_you_mean(name[:64], {*OPTIONS, *type(self).model_fields})
                 raise InvalidRequest(f"there is no such field{advice}", field=name[:64])
+        if not isinstance(options.get("plugins", []), list):
+            raise InvalidRequest("give a list of the names of tools", field="plugins")
         if isinstance(biases := options.get("logit_bias"), list):  # TGI's form: a bias for each token id
             options["logit_bias"] = {token: bias for token, bias in enumerate(biases) if bias}
             if len(options["logit_bias"]) > MAX_JSON_FIELDS:
@@ -174,6 +167,7 @@ class GrammarFormat(RequestModel):
     json_schema: Json = {}
 
     def grammar(self, field: str) -> Json | None:
+        """Our `grammar` option. Errors name this object as `field`."""
         if self.type == "text":
             return None
         if self.type == "regex":

@@ -1,17 +1,9 @@
-"""How a gateway is set up, and the limits that are the same for all."""
+"""How a gateway is set up."""
 
 from collections.abc import Sequence
 
 from worker.gateway.auth import ApiKey
 from worker.settings.gateway import GatewaySettings, HttpSettings
-
-MAX_MESSAGES = 4096
-MAX_COPIES = 32
-"""Replies for one request, from `n`, `best_of` and a list of prompts."""
-MAX_JSON_DEPTH = 64
-MAX_JSON_VALUES = 200_000
-MAX_JSON_FIELDS = 8192
-"""In one object. Validation reports every bad field, which takes long for many."""
 
 
 class GatewayOptions(HttpSettings, GatewaySettings):

@@ -1,6 +1,6 @@
 """Which sites and host names may reach a gateway. No I/O."""
 
-import ipaddress
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
 from worker.errors import ConfigError
@@ -10,18 +10,14 @@ from worker.gateway.options import GatewayOptions
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 class Origins:
-    """Raises `ConfigError` for a set-up that would let strangers in unasked."""
+    """The sites and host names that a gateway accepts.
+
+    Raises `ConfigError` for a set-up that would let strangers in unasked.
+    """
 
     def __init__(self, options: GatewayOptions) -> None:
-        if not (options.keys or options.allow_anonymous or is_loopback(options.host)):
+        if not (options.keys or options.allow_anonymous or _is_loopback(options.host)):
             raise ConfigError(
                 f"Anyone who reaches {options.host} could use the fleet. "
                 "Give --keys-file, or pass --allow-anonymous."
@@ -34,12 +30,12 @@ class Origins:
         return "*" in self._origins or origin in self._origins
 
     def check(self, host: str, origin: str | None) -> None:
-        """Without keys, all that stops a web page from using a visitor's gateway. Raises `Forbidden`."""
+        """Raises `Forbidden`. Without keys, only this check keeps web pages off a visitor's gateway."""
         if self._has_keys:
             return
         name = _host_name(host)
         # A stranger's page can make its own name resolve to us, but cannot have our address as its name.
-        if not (name in self._hosts or "*" in self._hosts or _is_address(name)):
+        if not (name in self._hosts or "*" in self._hosts or _address(name)):
             raise Forbidden("this gateway does not go by that name. See --allowed-host.", field="Host")
         if origin is not None and origin.partition("://")[2] != host.lower() and not self.may_read(origin):
             raise Forbidden("that site may not use this gateway. See --cors-origin.", field="Origin")
@@ -61,9 +57,13 @@ def _host_name(host: str) -> str:
         return ""
 
 
-def _is_address(name: str) -> bool:
+def _is_loopback(host: str) -> bool:
+    address = _address(host)
+    return host.lower() == "localhost" if address is None else address.is_loopback
+
+
+def _address(name: str) -> IPv4Address | IPv6Address | None:
     try:
-        ipaddress.ip_address(name)
+        return ip_address(name)
     except ValueError:
-        return False
-    return True
+        return None

@@ -1,20 +1,19 @@
 """The routes, what happens around every request, and the listening socket."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from worker.client import Client
 from worker.errors import ChatWorkerError, ConfigError
 from worker.gateway import admin, metrics
-from worker.gateway.apis.openai import routes as openai
-from worker.gateway.apis.replies import routes as replies
-from worker.gateway.apis.tgi import routes as tgi
+from worker.gateway.api import Api
+from worker.gateway.apis import APIS
 from worker.gateway.catalog import Catalog
 from worker.gateway.context import Gateway, RequestContext
 from worker.gateway.errors import NoSuchRoute, WrongMethod
@@ -22,42 +21,28 @@ from worker.gateway.options import GatewayOptions
 from worker.net.server import serve_http
 from worker.telemetry.logs import log_exception
 
-RouteHandler = Callable[[RequestContext], Awaitable[web.StreamResponse]]
+ROUTES: dict[str, dict[str, Api]] = {}
+"""The API that serves each path and method."""
+for _api in (admin.API, *APIS):
+    for _path, _handlers in _api.routes.items():
+        ROUTES.setdefault(_path, {}).update(dict.fromkeys(_handlers, _api))
+ROUTES["/{unknown:.*}"] = {}
 
-ROUTES: dict[str, dict[str, RouteHandler]] = {
-    "/v1/chat/completions": {"POST": openai.chat_completions},
-    "/v1/completions": {"POST": openai.completions},
-    "/v1/models": {"GET": openai.list_models},
-    "/v1/models/{name:.+}": {"GET": openai.show_model},
-    "/": {"GET": admin.page, "POST": tgi.generate_either},
-    "/generate": {"POST": tgi.generate},
-    "/generate_stream": {"POST": tgi.generate_stream},
-    "/info": {"GET": tgi.info},
-    "/v1/replies": {"POST": replies.create},
-    "/v1/replies/{id}": {"GET": replies.fetch, "DELETE": replies.delete},
-    "/v1/replies/{id}/events": {"GET": replies.follow},
-    "/v1/replies/{id}/cancel": {"POST": replies.cancel},
-    "/v1/fleet": {"GET": admin.fleet},
-    "/static/{name}": {"GET": admin.page},
-    "/health": {"GET": admin.health},
-    "/ready": {"GET": admin.ready},
-    "/metrics": {"GET": admin.scrape},
-    "/{unknown:.*}": {},
-}
 _PROBES = ("/health", "/ready")
 _CALLER_LEFT = 499
 _CANCEL_TIMEOUT = 2.0
 
 
-@dataclass(frozen=True)
-class Listening:
+class Listening(NamedTuple):
+    """A gateway that is taking requests."""
+
     url: str
     catalog: Catalog
 
 
 @asynccontextmanager
 async def listen(client: Client, options: GatewayOptions) -> AsyncIterator[Listening]:
-    """Serves during the block. Requests then get `shutdown_timeout` to finish. Raises `ConfigError`."""
+    """Serve during the block. Requests then get `shutdown_timeout` to finish. Raises `ConfigError`."""
     gateway = Gateway(client, options)
     timeouts = options.shutdown_timeout / 2  # aiohttp waits for this long twice.
     app = _application(gateway)
@@ -77,63 +62,53 @@ def _application(gateway: Gateway) -> web.Application:
         response.headers.setdefault("Cache-Control", "no-store")
         if gateway.options.cors_origin:
             response.headers["Vary"] = "Origin"
-        if (
-            (origin := request.headers.get("Origin"))
-            and origin.isascii()
-            and gateway.origins.may_read(origin)
-        ):
+        origin = request.headers.get("Origin")
+        if origin and origin.isascii() and gateway.origins.may_read(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "X-Reply-Id, Retry-After, Location"
 
     async def send_readers_away(app: web.Application) -> None:
-        for connection in list(gateway.resumable):
-            connection.close()
+        for stream in gateway.resumable:
+            stream.disconnect()
 
     app = web.Application()
     for route in ROUTES:
-        app.router.add_route("*", route, _handler(gateway, route))
+        app.router.add_route("*", route, partial(_handle, gateway, route))
     app.on_response_prepare.append(add_headers)
     app.on_shutdown.append(send_readers_away)
     return app
 
 
-def _handler(gateway: Gateway, route: str) -> Handler:
-    endpoints = ROUTES[route]
-    for_tgi = any(endpoint.__module__ == tgi.__name__ for endpoint in endpoints.values())
-    label = route.replace(":.+", "").replace(":.*", "")
-
-    async def handle(request: web.Request) -> web.StreamResponse:
-        started, status = monotonic(), _CALLER_LEFT
-        try:
-            response = await _answer(RequestContext(request, gateway, for_tgi=for_tgi), route)
-            status = response.status
-            return response
-        except ConnectionError:
-            raise asyncio.CancelledError from None  # As when aiohttp is the first to notice.
-        finally:
-            method = request.method if request.method in endpoints else "other"
-            metrics.REQUESTS.labels(label, method, status).inc()
-            metrics.DURATION.labels(label).observe(monotonic() - started)
-
-    return handle
+async def _handle(gateway: Gateway, route: str, request: web.Request) -> web.StreamResponse:
+    started, status, apis = monotonic(), _CALLER_LEFT, ROUTES[route]
+    method = "GET" if request.method == "HEAD" else request.method
+    # A wrong method is refused in the words of the path's API.
+    api = apis.get(method) or next(reversed(apis.values()), admin.API)
+    try:
+        response = await _answer(RequestContext(request, gateway, api), route, method)
+        status = response.status
+        return response
+    except ConnectionError:
+        raise asyncio.CancelledError from None  # As when aiohttp is the first to notice.
+    finally:
+        label = route.replace(":.+", "").replace(":.*", "")
+        metrics.REQUESTS.labels(label, request.method if request.method in apis else "other", status).inc()
+        metrics.DURATION.labels(label).observe(monotonic() - started)
 
 
-async def _answer(context: RequestContext, route: str) -> web.StreamResponse:
-    request, endpoints = context.request, ROUTES[route]
+async def _answer(context: RequestContext, route: str, method: str) -> web.StreamResponse:
+    headers, methods = context.request.headers, list(ROUTES[route])
     try:
         if route not in _PROBES:
-            context.gateway.origins.check(
-                request.headers.get("Host", "localhost"), request.headers.get("Origin")
-            )
-        if not endpoints:
+            context.gateway.origins.check(headers.get("Host", "localhost"), headers.get("Origin"))
+        if not methods:
             raise NoSuchRoute("There is no such route.")
-        if request.method == "OPTIONS":
-            return _preflight(request, list(endpoints))
-        is_head = request.method == "HEAD" and endpoints.get("GET") is not replies.follow
-        if (endpoint := endpoints.get("GET" if is_head else request.method)) is None:
-            context.headers["Allow"] = ", ".join(endpoints)
-            raise WrongMethod(f"This route takes {' or '.join(endpoints)}.")
-        return await endpoint(context)
+        if method == "OPTIONS":
+            return _preflight(context.request, methods)
+        if method not in methods:
+            context.headers["Allow"] = ", ".join(methods)
+            raise WrongMethod(f"This route takes {' or '.join(methods)}.")
+        return await context.api.routes[route][method](context)
     except ConnectionError:
         raise
     except ConfigError as error:
@@ -141,12 +116,12 @@ async def _answer(context: RequestContext, route: str) -> web.StreamResponse:
     except ChatWorkerError as error:
         return await context.fail(error)
     except Exception as error:
-        log_exception(f"{request.method} {route} failed", error)
+        log_exception(f"{method} {route} failed", error)
     return await context.fail(ChatWorkerError("The gateway failed on this request."))
 
 
 def _preflight(request: web.Request, methods: list[str]) -> web.Response:
-    """It allows nothing by itself: only a listed origin is named in the answer."""
+    """The answer to a CORS preflight. It allows nothing by itself, since only a listed origin gets named."""
     asked = request.headers.get("Access-Control-Request-Headers", "")
     headers = {
         "Access-Control-Allow-Methods": ", ".join(methods),

@@ -1,139 +1,135 @@
-"""Places orders on a caller's behalf, within what that caller may do, and follows their replies."""
+"""The gateway's way to the fleet: it submits, follows and ends replies on callers' behalf."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import aclosing, asynccontextmanager, closing
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
 from loguru import logger
 
-from worker.client import Client, Reply
-from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable
-from worker.gateway.auth import Caller
+from worker._util.background import Background
+from worker.client import Client, ReplyInfo
+from worker.errors import ChatWorkerError, QueueUnavailable
 from worker.gateway.bodies import Submission
-from worker.gateway.errors import Forbidden
-from worker.gateway.limiter import CallLimiter
+from worker.gateway.view import ReplyReader, Update
 from worker.protocol import Event
+from worker.queue.status import QueueStatus
 from worker.telemetry.traces import span, trace_headers
 
 T = TypeVar("T")
 
+MAX_CALLS_AT_ONCE = 12
 RECONNECT_DELAY = 0.1
 
 
-def check_rights(submission: Submission, caller: Caller) -> None:
-    if submission.priority is not None and submission.priority > caller.max_priority:
-        raise Forbidden(f"this key may ask for at most {caller.max_priority}", field="priority")
-    if caller.max_open and len(submission.inputs) * submission.copies > caller.max_open:
-        raise InvalidRequest(f"this key may have at most {caller.max_open} open replies", field="n")
-    if submission.options.get("extra") and not caller.operator:
-        raise Forbidden("only an operator's key may pass options straight to a model server", field="extra")
-    if not isinstance(plugins := submission.options.get("plugins", []), list):
-        raise InvalidRequest("give a list of the names of tools", field="plugins")
-    for plugin in plugins:
-        if isinstance(plugin, str) and not caller.may_use(plugin):
-            raise Forbidden(f"this key may not use {plugin[:64]}", field="plugins")
-        if not isinstance(plugin, str) and not caller.plugin_urls:
-            raise Forbidden("this key may not give plugins by URL", field="plugins")
-
-
 class ReplyService:
-    def __init__(self, client: Client, limiter: CallLimiter, *, outage_timeout: float) -> None:
+    """A `Client` for many callers at once. Its calls to Redis go a few at a time, in order.
+
+    A call's timeout then measures Redis and not a burst of requests, and open streams still get their turn.
+    """
+
+    def __init__(self, client: Client, *, outage_timeout: float) -> None:
         self._client = client
-        self._limiter = limiter
+        self._places = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+        self._outages = 0
         self._outage_timeout = outage_timeout
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._background = Background()
 
     async def close(self, timeout: float) -> None:
-        """Let the cancels that are under way reach Redis."""
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=timeout)
-        for task in self._tasks:
-            task.cancel()
+        """Give the cancels that are under way this long to reach Redis."""
+        await self._background.wait(timeout)
+        await self._background.stop()
 
-    async def submit(
-        self,
-        submission: Submission,
-        caller: Caller,
-        model: str,
-        trace: Mapping[str, str],
-        *,
-        number: int = 0,
-        idempotency_key: str | None = None,
-    ) -> Reply:
-        """One of the order's replies, which are numbered input by input."""
-        check_rights(submission, caller)
-        with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=trace):
-            submitting = self._client.submit(
-                submission.inputs[number // submission.copies],
-                model=model,
-                tenant=caller.tenant,
-                user=submission.user,
-                metadata=submission.metadata,
-                priority=min(0, caller.max_priority) if submission.priority is None else submission.priority,
-                deadline=submission.deadline,
-                idempotency_key=idempotency_key,
-                max_open=caller.max_open,
-                trace=trace_headers() or trace,
-                **submission.options_for(number % submission.copies),
-            )
-            return await self._limiter.through(submitting)
+    async def models(self) -> list[str]:
+        return await self._limited(self._client.models())
+
+    async def status(self, models: Sequence[str] | None) -> list[QueueStatus]:
+        return await self._limited(self._client.status(models))
+
+    async def info(self, reply_id: str) -> ReplyInfo:
+        return await self._limited(self._client.follow(reply_id).info())
+
+    async def snapshot(self, reply_id: str) -> list[Event]:
+        return await self._limited(self._client.follow(reply_id).snapshot())
+
+    async def cancel(self, reply_id: str) -> None:
+        await self._limited(self._client.cancel(reply_id))
+
+    async def delete(self, reply_id: str) -> None:
+        await self._limited(self._client.delete(reply_id))
+
+    async def submit(self, submission: Submission, number: int = 0) -> str:
+        """Queue one reply of an admitted submission. Replies are numbered input by input. Returns its id."""
+        index, copy = divmod(number, submission.copies)
+        model, options = submission.model, submission.options_for(copy)
+        with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=options["trace"]):
+            options = options | {"model": model, "trace": trace_headers() or options["trace"]}
+            return (await self._limited(self._client.submit(submission.inputs[index], **options))).id
 
     @asynccontextmanager
-    async def bound_replies(
-        self, submission: Submission, caller: Caller, model: str, trace: Mapping[str, str]
-    ) -> AsyncIterator[list[Reply]]:
-        """All of the order's replies. They are cancelled if the block fails, or its reader leaves."""
-        submits: list[asyncio.Task[Reply]] = []
+    async def bound_replies(self, submission: Submission) -> AsyncIterator[list[str]]:
+        """The ids of all of a submission's replies, which are cancelled unless the block ends well."""
+        submits: list[asyncio.Task[str]] = []
+        left = asyncio.Event()
+        # Started now, so that `close` also waits for a request that has yet to notice its cancellation.
+        self._background.start(self._cancel_after(left, submits))
         try:
             for number in range(len(submission.inputs) * submission.copies):
-                submits.append(self._start(self.submit(submission, caller, model, trace, number=number)))
+                submits.append(self._background.start(self.submit(submission, number)))
                 # A submit that is cancelled in flight may still queue its job, and we would not know its id.
-                await asyncio.wait(submits[-1:])
-                submits[-1].result()
+                await asyncio.shield(submits[-1])
             yield [submit.result() for submit in submits]
-        except BaseException:
-            self._start(self._cancel(submits))
-            raise
+            submits.clear()
+        finally:
+            left.set()
 
-    async def events(self, reply_id: str, after: str | None = None) -> AsyncGenerator[Event, None]:
-        """A reply's events, across a restart or failover of Redis."""
+    async def updates(self, reply_id: str, after: str | None = None) -> AsyncGenerator[Update, None]:
+        """A reply's updates, across a restart or failover of Redis.
+
+        With the cursor `after`, they begin with the next event, and their state knows of no earlier one.
+        """
+        reader = ReplyReader(reply_id)
         while True:
             try:
                 async with aclosing(aiter(self._client.follow(reply_id, after=after))) as events:
                     async for event in events:
                         after = event.cursor
-                        yield event
+                        yield reader.read(event)
                 return
             except QueueUnavailable:
-                await self._patiently(self._client.follow(reply_id).position)
+                await self._outlast_outage(partial(self.info, reply_id))
 
-    async def _patiently(self, call: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        """Raises `QueueUnavailable` only once Redis has stayed away for long."""
+    async def _limited(self, call: Coroutine[Any, Any, T]) -> T:
+        """Run a call in its turn. If one finds Redis away, all that are waiting fail with it."""
+        outages_before = self._outages
+        with closing(call):
+            async with self._places:
+                if self._outages != outages_before:
+                    raise QueueUnavailable("Redis did not answer in time.")
+                try:
+                    return await call
+                except QueueUnavailable:
+                    self._outages += 1
+                    raise
+
+    async def _outlast_outage(self, call: Callable[[], Coroutine[Any, Any, object]]) -> object:
+        """Repeat a call while Redis is away. Raises `QueueUnavailable` after the outage timeout."""
         give_up_at = monotonic() + self._outage_timeout
         while True:
             try:
-                await self._limiter.through(call())
-                return
+                return await call()
             except QueueUnavailable:
                 if monotonic() > give_up_at:
                     raise
             await asyncio.sleep(RECONNECT_DELAY)
 
-    async def _cancel(self, submits: Sequence[asyncio.Task[Reply]]) -> None:
-        for reply in await asyncio.gather(*submits, return_exceptions=True):
-            if isinstance(reply, Reply):
-                try:
-                    await self._patiently(partial(self._client.cancel, reply.id))
-                except ChatWorkerError as error:
-                    logger.bind(reply_id=reply.id).warning(
-                        "Its reader left, and cancelling it failed: {}", error
-                    )
-
-    def _start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    async def _cancel_after(self, left: asyncio.Event, submits: Sequence[asyncio.Task[str]]) -> None:
+        await left.wait()
+        for reply_id in await asyncio.gather(*submits, return_exceptions=True):
+            try:
+                if isinstance(reply_id, str):
+                    await self._outlast_outage(partial(self.cancel, reply_id))
+            except ChatWorkerError as error:
+                logger.bind(reply_id=reply_id).warning("Its reader left, and cancelling it failed: {}", error)

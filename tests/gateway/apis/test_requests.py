@@ -13,14 +13,15 @@ from harness.gateway import HI
 from harness.waiting import soon
 from tests.gateway.rig import CHAT, MODEL
 from worker.errors import InvalidRequest
-from worker.gateway.apis.openai.request import ChatBody, CompletionBody
-from worker.gateway.bodies import OPTIONS, count_values, parse_json
-from worker.gateway.options import (
+from worker.gateway.apis.openai.request import MAX_MESSAGES, ChatBody, CompletionBody
+from worker.gateway.bodies import (
     MAX_COPIES,
     MAX_JSON_DEPTH,
     MAX_JSON_FIELDS,
     MAX_JSON_VALUES,
-    MAX_MESSAGES,
+    OPTIONS,
+    count_values,
+    parse_json,
 )
 
 CHATS, COMPLETIONS, REPLIES = "/v1/chat/completions", "/v1/completions", "/v1/replies"
@@ -109,6 +110,8 @@ async def test_messages_of_every_role_reach_the_worker(rig):
     [
         ({}, {"do_sample": False}),
         ({"temperature": 1.0, "seed": None}, {"do_sample": False, "temperature": 1.0}),
+        ({"top_k": -1}, {"do_sample": False, "top_k": -1}),
+        ({"top_k": 0}, {"do_sample": False, "top_k": 0}),
         (SAMPLING, SAMPLING),
         (
             {"do_sample": True, "watermark": True, "truncate": 7, "seed": 3, "decoder_input_details": True},
@@ -274,7 +277,7 @@ ANY_JSON = st.recursive(
 
 @pytest.mark.parametrize(("kind", "sound"), [(ChatBody, CHAT), (CompletionBody, {"prompt": "Once"})])
 @given(data=st.data())
-def test_any_value_in_any_field_gives_an_order_or_a_refusal(kind, sound, data):
+def test_any_value_in_any_field_gives_a_submission_or_a_refusal(kind, sound, data):
     fields = data.draw(
         st.dictionaries(st.sampled_from(sorted({*kind.model_fields, *OPTIONS})), ANY_JSON, max_size=2)
     )
@@ -282,7 +285,14 @@ def test_any_value_in_any_field_gives_an_order_or_a_refusal(kind, sound, data):
         submission = kind.read(sound | fields).submission()
     except InvalidRequest:
         return
-    assert submission.options_for(1).keys() <= {*OPTIONS, "prompt_logprobs"}
+    assert submission.options_for(1).keys() <= {
+        *OPTIONS,
+        "prompt_logprobs",
+        "priority",
+        "deadline",
+        "user",
+        "metadata",
+    }
 
 
 async def test_a_large_body_is_refused_however_it_is_sent(rig):

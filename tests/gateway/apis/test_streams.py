@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import secrets
 import socket
 
 import huggingface_hub.errors
@@ -71,6 +73,7 @@ async def test_a_reset_after_text_ends_the_stream_with_an_error(rig, route):
     asking, script = await rig.begin(route, WHOLE[route] | {"stream": True})
     await script.say("One")
     await script.send(ResetResponse)
+    await script.say("Two")
 
     *events, last = (await asking).events
     assert text_of(events) == "One"
@@ -102,20 +105,29 @@ async def test_a_disconnect_cancels_the_reply(rig, route, stream):
     assert await soon(script.job.interrupted()) is Interruption.CANCELLED
 
 
+def is_submitting(rig):
+    """Whether a paused Redis holds a command as large as the request below."""
+    return any(
+        int(size) > 100_000 for size in re.findall(r"argv-mem=(\d+)", str(rig.redis.call("CLIENT", "LIST")))
+    )
+
+
 async def test_a_disconnect_cancels_a_job_whose_submit_is_still_on_its_way(rig):
     await rig.answered(CHATS, CHAT)  # Redis now has the scripts, and the gateway its connections.
     await rig.new_gateway(model=MODEL)
     await rig.answered(CHATS, CHAT)
-    left = metrics.REQUESTS.labels(CHATS, "POST", 499)._value
-    before = left.get()
+
+    def callers_that_left():
+        labels = {"route": CHATS, "method": "POST", "status": "499"}
+        return metrics.REGISTRY.get_sample_value("chat_worker_gateway_requests_total", labels) or 0
+
+    before = callers_that_left()
     rig.redis.call("CLIENT", "PAUSE", 60_000, "WRITE")
     try:
-        asking = rig.start(rig.ask("POST", CHATS, CHAT))
-        await until(
-            lambda: any(task.get_coro().__qualname__ == "ReplyService.submit" for task in asyncio.all_tasks())
-        )
+        asking = rig.start(rig.ask("POST", CHATS, CHAT | {"metadata": {"noise": secrets.token_hex(150_000)}}))
+        await until(lambda: is_submitting(rig))
         asking.cancel()
-        await until(lambda: left.get() > before)
+        await until(lambda: callers_that_left() > before)
     finally:
         rig.redis.call("CLIENT", "UNPAUSE")
 

@@ -1,43 +1,172 @@
-"""Replies in OpenAI's shapes. No I/O."""
+"""Replies in OpenAI's shapes, as chats and as completions. No I/O."""
 
 import enum
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
+from worker.gateway.apis.openai.request import ChatBody, CompletionBody, OpenAiBody
 from worker.gateway.bodies import Json
-from worker.gateway.relay import Piece
-from worker.gateway.sse import to_json
-from worker.gateway.tokens import ShownToken, WholeReply, as_number
-from worker.protocol import (
-    GeneratedTextResponse,
-    PromptTokensResponse,
-    ReasoningResponse,
-    ScoredToken,
-    ToolCall,
-)
+from worker.gateway.sse import frame, to_json
+from worker.gateway.view import AppendOnly, ShownToken, Update, WholeReply, as_number, best_first, notices
+from worker.protocol import GeneratedTextResponse, ScoredToken, ToolCall
+from worker.protocol.state import ReplyState
+
+FINGERPRINT = "chat-worker"
 
 
 class ClientQuirks(enum.Enum):
-    """`text-generation` reads these routes too, and validates streams in its own way."""
+    """The client of a stream. `text-generation` uses these routes too, and validates them in its own way."""
 
     OPENAI = enum.auto()
     TEXT_GENERATION = enum.auto()
     TEXT_GENERATION_0_7 = enum.auto()
 
 
-def finish_reason(final: GeneratedTextResponse) -> str:
-    return final.finish_reason if final.finish_reason in ("length", "tool_calls") else "stop"
+class _Renderer(ABC):
+    """What chats and completions share: the head of every object, and the end of a stream."""
+
+    def __init__(self, body: OpenAiBody, client: ClientQuirks, head: Json, ids: Sequence[str]) -> None:
+        self._head = head | {"created": int(time.time()), "system_fingerprint": FINGERPRINT}
+        self._client = client
+        self._include_usage, self._copies = body.stream_options.include_usage, body.n
+        self._sent = [AppendOnly() for _ in ids]
+        self._finals: dict[int, GeneratedTextResponse] = {}
+
+    def frames(self, index: int, update: Update) -> Iterator[bytes]:
+        thought, tokens = self._sent[index].additions(update)
+        yield from map(frame, self._chunks(index, update, thought, tokens))
+        if isinstance(update.event, GeneratedTextResponse):
+            self._finals[index] = update.event
+        if len(self._finals) == len(self._sent):
+            if self._include_usage:
+                finals = [self._finals[index] for index in sorted(self._finals)]
+                yield frame({**self._head, "choices": [], "usage": _usage(finals, self._copies)})
+            if self._client is ClientQuirks.OPENAI:
+                yield b"data: [DONE]\n\n"
+
+    @abstractmethod
+    def _chunks(self, index: int, update: Update, thought: str, tokens: list[ShownToken]) -> Iterator[Json]:
+        """The chunks for an update, which adds this reasoning and these tokens to what was sent."""
 
 
-def usage(finals: Sequence[GeneratedTextResponse], copies: int) -> Json:
-    """A prompt counts once, however many replies it got."""
-    prompt = sum(final.usage.prompt_tokens or 0 for final in finals[::copies])
-    completion = sum(final.usage.completion_tokens for final in finals)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+class ChatRenderer(_Renderer):
+    """Renders the replies to `POST /v1/chat/completions`."""
+
+    def __init__(self, body: ChatBody, client: ClientQuirks, model: str, ids: Sequence[str]) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, client, {"id": f"chatcmpl-{ids[0]}", "object": kind, "model": model}, ids)
+        self._scored, self._dropped = body.wants_logprobs, body.dropped_options
+        self._begun: set[int] = set()
+
+    def whole(self, replies: Sequence[WholeReply]) -> Json:
+        choices, finals = [], [reply.final for reply in replies]
+        for index, (reply, final) in enumerate(zip(replies, finals, strict=True)):
+            message: Json = {"role": "assistant", "content": final.text, **_reasoning(final.reasoning)}
+            if final.tool_calls:
+                message["content"] = final.text or None
+                message["tool_calls"] = list(map(tool_call, final.tool_calls))
+            choice = {"index": index, "message": message, "logprobs": self._logprobs(reply.tokens)}
+            choices.append(choice | _ending(final, reply.state))
+        totals = {"usage": _usage(finals, len(finals)), **notices(*finals, dropped=self._dropped)}
+        return {**self._head, "choices": choices, **totals}
+
+    def _chunks(self, index: int, update: Update, thought: str, tokens: list[ShownToken]) -> Iterator[Json]:
+        if thought:
+            yield self._chunk(index, _reasoning(thought))
+        for token in tokens:
+            if token.spelling is None and (token.text or self._scored):
+                yield self._chunk(index, {"content": token.text}, logprobs=self._logprobs([token]))
+        if isinstance(final := update.event, GeneratedTextResponse):
+            for number, call in enumerate(final.tool_calls):
+                delta = {"index": number, **tool_call(call)}
+                is_old = self._client is ClientQuirks.TEXT_GENERATION_0_7
+                yield self._chunk(index, {"tool_calls": delta if is_old else [delta]})
+            last = self._chunk(index, {}, **_ending(final, update.state))
+            yield last | notices(final, dropped=self._dropped)
+
+    def _chunk(self, index: int, delta: Json, **fields: object) -> Json:
+        if self._client is not ClientQuirks.OPENAI:
+            delta = {"role": "assistant", "tool_calls": None, **delta}
+        elif index not in self._begun:
+            self._begun.add(index)
+            delta = {"role": "assistant", **delta}
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **fields}
+        return {**self._head, "choices": [choice]}
+
+    def _logprobs(self, tokens: Iterable[ShownToken]) -> Json | None:
+        if not self._scored:
+            return None
+        return {"content": [_with_top(token) for token in tokens if token.spelling is None]}
 
 
-def dropped(options: Iterable[str]) -> Json:
-    names = sorted(set(options))
-    return {"dropped_options": names} if names else {}
+class CompletionRenderer(_Renderer):
+    """Renders the replies to `POST /v1/completions`."""
+
+    def __init__(self, body: CompletionBody, client: ClientQuirks, model: str, ids: Sequence[str]) -> None:
+        head = {"id": f"cmpl-{ids[0]}", "object": "text_completion", "model": model}
+        super().__init__(body, client, head, ids)
+        self._body = body
+        self._offsets: dict[int, int] = {}
+        """For each choice that has begun, the length of its scored tokens so far."""
+
+    def whole(self, replies: Sequence[WholeReply]) -> Json:
+        body, choices = self._body, list[Json]()
+        copies = len(replies) // len(body.prompt)
+        if body.only_scores:  # A worker makes at least one token, which this request did not ask for.
+            for reply in replies:
+                usage = replace(reply.final.usage, completion_tokens=0)
+                reply.final = replace(reply.final, text="", finish_reason="length", usage=usage)
+                reply.tokens.clear()
+        for start in range(0, len(replies), copies):
+            candidates = replies[start : start + copies]
+            for reply in best_first(candidates)[: body.n] if copies > body.n else candidates:
+                choice = self._choice(len(choices), reply.state, reply.final.text, reply.tokens)
+                choices.append(choice | _ending(reply.final, reply.state))
+        finals = [reply.final for reply in replies]
+        return {**self._head, "choices": choices, "usage": _usage(finals, copies), **notices(*finals)}
+
+    def _chunks(self, index: int, update: Update, thought: str, tokens: list[ShownToken]) -> Iterator[Json]:
+        for token in tokens:
+            if token.spelling is None and (token.text or self._body.logprobs is not None):
+                yield self._chunk(self._choice(index, update.state, token.text, [token]))
+        if isinstance(final := update.event, GeneratedTextResponse):
+            choice = self._choice(index, update.state, "", []) | _ending(final, update.state)
+            yield self._chunk(choice) | notices(final)
+
+    def _chunk(self, choice: Json) -> Json:
+        if self._client is ClientQuirks.OPENAI:
+            return {**self._head, "choices": [choice]}
+        # `text-generation` takes each event for a bare choice, whose reason is a string.
+        return {**self._head, "choices": [choice], **choice, "finish_reason": choice["finish_reason"] or ""}
+
+    def _choice(self, index: int, state: ReplyState, text: str, tokens: Iterable[ShownToken]) -> Json:
+        """A choice, or the next part of one. With `echo`, its first part begins with the prompt."""
+        prompt: Sequence[ScoredToken] = ()
+        if self._body.echo and index not in self._offsets:
+            text, prompt = self._body.prompt[index // self._body.n] + text, state.prompt_scores
+        self._offsets.setdefault(index, 0)
+        logprobs = None if self._body.logprobs is None else self._logprobs(index, prompt, tokens)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
+
+    def _logprobs(self, index: int, prompt: Iterable[ScoredToken], tokens: Iterable[ShownToken]) -> Json:
+        scores: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+
+        def add(text: str, logprob: float | None, top: Iterable[ScoredToken]) -> None:
+            likeliest = {other.text: as_number(other.log_prob) for other in top} | {text: logprob}
+            scores["tokens"].append(text)
+            scores["token_logprobs"].append(logprob)
+            scores["top_logprobs"].append(None if logprob is None else likeliest)
+            scores["text_offset"].append(self._offsets[index])
+            self._offsets[index] += len(text)
+
+        for given in prompt:
+            add(given.text, None if given.log_prob is None else as_number(given.log_prob), ())
+        for token in tokens:
+            if token.spelling is None:
+                add(token.text, as_number(token.logprob), token.top)
+        return scores
 
 
 def tool_call(call: ToolCall) -> Json:
@@ -45,123 +174,33 @@ def tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def chat_choice(index: int, outcome: WholeReply, *, scored: bool) -> Json:
-    final = outcome.final
-    message: Json = {"role": "assistant", "content": final.text}
-    if final.tool_calls:
-        message |= {"content": final.text or None, "tool_calls": list(map(tool_call, final.tool_calls))}
-    if final.reasoning:
-        message |= _reasoning(final.reasoning)
-    logprobs = _chat_logprobs(outcome.tokens) if scored else None
-    return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(final)}
+def _ending(final: GeneratedTextResponse, state: ReplyState) -> Json:
+    """How a choice ends. The model's other calls are named beside the caller's, if they were refused."""
+    reason = final.finish_reason if final.finish_reason in ("length", "tool_calls") else "stop"
+    refused = [
+        {"name": item.call.name, "error": item.refusal}
+        for item in state.calls.values()
+        if final.tool_calls and item.refusal is not None and item.after_passes == len(state.endings)
+    ]
+    return {"finish_reason": reason, "refused_calls": refused} if refused else {"finish_reason": reason}
+
+
+def _usage(finals: Sequence[GeneratedTextResponse], copies: int) -> Json:
+    """The usage of a request, in which a prompt counts once however many replies it got."""
+    prompt = sum(final.usage.prompt_tokens or 0 for final in finals[::copies])
+    completion = sum(final.usage.completion_tokens for final in finals)
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
 def _reasoning(text: str) -> Json:
-    """Clients know it by one name or the other."""
-    return {"reasoning": text, "reasoning_content": text}
+    """Reasoning under both of the names that clients know it by."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
-def _chat_logprobs(tokens: Iterable[ShownToken]) -> Json:
-    def entry(text: str, logprob: float | None) -> Json:
-        return {"token": text, "logprob": as_number(logprob), "bytes": list(text.encode())}
-
-    content = [
-        entry(token.text, token.logprob)
-        | {"top_logprobs": [entry(top.text, top.log_prob) for top in token.top]}
-        for token in tokens
-        if token.spelling is None
-    ]
-    return {"content": content}
+def _with_top(token: ShownToken) -> Json:
+    top = [_scored(other.text, other.log_prob) for other in token.top]
+    return _scored(token.text, token.logprob) | {"top_logprobs": top}
 
 
-class ChatChunks:
-    def __init__(
-        self, head: Json, index: int, reader: ClientQuirks, *, scored: bool, hints: Sequence[str]
-    ) -> None:
-        self._head = head
-        self._index = index
-        self._reader = reader
-        self._scored = scored
-        self._hints = hints
-        self._is_first = True
-
-    def __call__(self, piece: Piece) -> Iterator[Json]:
-        match piece:
-            case ShownToken(spelling=None) if piece.text or self._scored:
-                yield self._chunk({"content": piece.text}, _chat_logprobs([piece]) if self._scored else None)
-            case ReasoningResponse():
-                yield self._chunk(_reasoning(piece.text))
-            case GeneratedTextResponse():
-                for index, call in enumerate(piece.tool_calls):
-                    delta = {"index": index, **tool_call(call)}
-                    is_old = self._reader is ClientQuirks.TEXT_GENERATION_0_7
-                    yield self._chunk({"tool_calls": delta if is_old else [delta]})
-                last = self._chunk({}, reason=finish_reason(piece))
-                yield last | dropped([*piece.dropped_options, *self._hints])
-
-    def _chunk(self, delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
-        if self._reader is not ClientQuirks.OPENAI:
-            delta = {"role": "assistant", "tool_calls": None, **delta}
-        elif self._is_first:
-            self._is_first, delta = False, {"role": "assistant", **delta}
-        choice = {"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-        return {**self._head, "choices": [choice]}
-
-
-class TextScores:
-    """The `logprobs` of a completion, for one choice's tokens in order."""
-
-    def __init__(self) -> None:
-        self._offset = 0
-
-    def of(self, prompt: Iterable[ScoredToken], tokens: Iterable[ShownToken]) -> Json:
-        scores: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-
-        def add(text: str, logprob: float | None, top: dict[str, float] | None) -> None:
-            for column, value in zip(scores.values(), (text, logprob, top, self._offset), strict=True):
-                column.append(value)
-            self._offset += len(text)
-
-        for given in prompt:
-            if given.log_prob is None:
-                add(given.text, None, None)
-            else:
-                add(given.text, as_number(given.log_prob), {given.text: as_number(given.log_prob)})
-        for token in tokens:
-            if token.spelling is None:
-                rivals = {top.text: as_number(top.log_prob) for top in token.top}
-                add(token.text, as_number(token.logprob), rivals | {token.text: as_number(token.logprob)})
-        return scores
-
-
-def text_choice(index: int, text: str, logprobs: Json | None, reason: str | None) -> Json:
-    return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
-
-
-class TextChunks:
-    def __init__(self, head: Json, index: int, reader: ClientQuirks, *, scored: bool, echo: str) -> None:
-        self._head = head
-        self._index = index
-        self._reader = reader
-        self._scores = TextScores() if scored else None
-        self._echo = echo
-        self._prompt: Sequence[ScoredToken] = ()
-
-    def __call__(self, piece: Piece) -> Iterator[Json]:
-        match piece:
-            case PromptTokensResponse() if self._echo:
-                self._prompt = piece.tokens
-            case ShownToken(spelling=None) if piece.text or self._scores:
-                yield self._chunk([piece], None)
-            case GeneratedTextResponse():
-                yield self._chunk([], finish_reason(piece)) | dropped(piece.dropped_options)
-
-    def _chunk(self, tokens: Sequence[ShownToken], reason: str | None) -> Json:
-        text = self._echo + "".join(token.text for token in tokens)
-        logprobs = self._scores.of(self._prompt, tokens) if self._scores else None
-        self._echo, self._prompt = "", ()
-        choice = text_choice(self._index, text, logprobs, reason)
-        if self._reader is ClientQuirks.OPENAI:
-            return {**self._head, "choices": [choice]}
-        # `text-generation` takes each event for a bare choice, whose reason is a string.
-        return {**self._head, "choices": [choice], **choice, "finish_reason": reason or ""}
+def _scored(text: str, logprob: float | None) -> Json:
+    return {"token": text, "logprob": as_number(logprob), "bytes": list(text.encode())}

@@ -1,30 +1,23 @@
-"""OpenAI's request bodies, as orders. No I/O."""
+"""OpenAI's request bodies, as submissions. No I/O."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
 from worker.errors import InvalidRequest
-from worker.gateway.bodies import (
-    Copies,
-    GrammarFormat,
-    Json,
-    Options,
-    RequestModel,
-    Submission,
-    count_values,
-    max_items,
-    parse_json,
-)
-from worker.gateway.options import MAX_COPIES, MAX_JSON_VALUES, MAX_MESSAGES
+from worker.gateway import bodies
+from worker.gateway.bodies import MAX_COPIES, Copies, GrammarFormat, Json, Options, RequestModel, Submission
 from worker.protocol import Name
 
+MAX_MESSAGES = 4096
 COMPLETION_TOKENS = 16
+_CACHE_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
 
 
 class _Call(RequestModel):
+    """The function of an earlier call."""
+
     name: Name
     arguments: Json = Field({})
 
@@ -35,23 +28,25 @@ class _Call(RequestModel):
             return arguments
         data, totals = arguments.encode() or b"{}", info.context
         if totals is not None:  # The body's own limit does not see into strings.
-            totals["values"] += count_values(data)
-            if totals["values"] > MAX_JSON_VALUES:
-                raise ValueError(f"those of all calls may have {MAX_JSON_VALUES} values together")
+            totals["values"] += bodies.count_values(data)
+            if totals["values"] > bodies.MAX_JSON_VALUES:
+                raise ValueError(f"those of all calls may have {bodies.MAX_JSON_VALUES} values together")
         try:
-            return parse_json(data)
+            return bodies.parse_json(data)
         except InvalidRequest:
             raise ValueError("it must be a JSON object") from None
 
 
 class _ToolCall(RequestModel):
+    """A call that the assistant made earlier in the chat."""
+
     id: Name = Field(coerce_numbers_to_str=True)
     type: Literal["function"] = "function"
     function: _Call
 
 
 class _Message(RequestModel):
-    """Other fields are passed over, since callers send back the whole message that they got."""
+    """A message of the chat. Unknown fields are passed over, since callers send back all that they got."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
@@ -87,6 +82,8 @@ def _text_of(part: Any) -> str:
 
 
 class _Function(RequestModel):
+    """A function that the caller offers to the model."""
+
     name: str
     description: str = ""
     parameters: Json = Field({"type": "object", "properties": {}})
@@ -94,23 +91,26 @@ class _Function(RequestModel):
     """TGI's name for `parameters`."""
 
     def ours(self) -> Json:
-        return {
-            "name": self.name,
-            "description": self.description,
-            "parameters": self.arguments or self.parameters,
-        }
+        parameters = self.arguments or self.parameters
+        return {"name": self.name, "description": self.description, "parameters": parameters}
 
 
 class _Tool(RequestModel):
+    """An entry of `tools`."""
+
     type: Literal["function"] = "function"
     function: _Function
 
 
 class _StreamOptions(RequestModel):
+    """What a stream is to carry besides the choices."""
+
     include_usage: bool = False
 
 
 class OpenAiBody(Options):
+    """What the bodies of chats and of completions share."""
+
     model: Name | None = None
     n: Copies = 1
     stream: bool = False
@@ -119,10 +119,9 @@ class OpenAiBody(Options):
 
 
 class ChatBody(OpenAiBody):
-    without_effect: ClassVar[frozenset[str]] = frozenset(
-        {"store", "service_tier", "prediction"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-    )
+    """The body of `POST /v1/chat/completions`."""
+
+    without_effect: ClassVar[tuple[str, ...]] = ("store", "service_tier", "prediction", *_CACHE_FIELDS)
     unsupported: ClassVar[Mapping[str, str]] = {
         "audio": "only text is supported",
         "functions": "use tools",
@@ -135,7 +134,7 @@ class ChatBody(OpenAiBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
-    tools: list[_Tool] = Field([], max_length=max_items("tools"), fail_fast=True)
+    tools: list[_Tool] = Field([], max_length=bodies.max_items("tools"), fail_fast=True)
     tool_choice: Any = "auto"
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
     safety_identifier: Name | None = None
@@ -153,23 +152,18 @@ class ChatBody(OpenAiBody):
 
     def submission(self) -> Submission:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        translated = {
-            "max_new_tokens": getattr(self, limit),
-            "logprobs": self.wants_logprobs,
-            "top_n_tokens": self.top_logprobs,
-            "grammar": self.response_format.grammar("response_format"),
-            "tools": [tool.function.ours() for tool in self.tools],
-            "tool_choice": self._tool_choice(),
-        }
-        spellings = {
-            "input": "messages",
-            "max_new_tokens": limit,
-            "top_n_tokens": "top_logprobs",
-            "grammar": "response_format",
-        }
+        options, spellings = self.options(
+            "messages",
+            max_new_tokens=(limit, getattr(self, limit)),
+            logprobs=("logprobs", self.wants_logprobs),
+            top_n_tokens=("top_logprobs", self.top_logprobs),
+            grammar=("response_format", self.response_format.grammar("response_format")),
+            tools=("tools", [tool.function.ours() for tool in self.tools]),
+            tool_choice=("tool_choice", self._tool_choice()),
+        )
+        options.setdefault("user", self.safety_identifier)
         chat = [message.ours(index) for index, message in enumerate(self.messages)]
-        submission = self._submission(self.model, [chat], self.n, translated, spellings)
-        return replace(submission, user=self.user or self.safety_identifier)
+        return Submission(self.model, [chat], options, spellings, self.n, self.stream, self.wants_logprobs)
 
     def _tool_choice(self) -> Json | str:
         match self.tool_choice:
@@ -181,6 +175,8 @@ class ChatBody(OpenAiBody):
 
 
 class CompletionBody(OpenAiBody):
+    """The body of `POST /v1/completions`."""
+
     unsupported: ClassVar[Mapping[str, str]] = {"suffix": "filling in the middle is not supported"}
 
     prompt: list[str] = Field(min_length=1, max_length=MAX_COPIES)
@@ -212,20 +208,14 @@ class CompletionBody(OpenAiBody):
         if copies * len(self.prompt) > MAX_COPIES:
             raise InvalidRequest(f"prompts times n, or best_of, may be at most {MAX_COPIES}", field="prompt")
         scored = self.logprobs is not None
-        translated = {
-            "max_new_tokens": 1 if self.only_scores else self.max_tokens,
-            "logprobs": scored or copies > self.n,
-            "top_n_tokens": self.logprobs,
-            "prompt_logprobs": scored and self.echo,
-            "grammar": self.response_format.grammar("response_format"),
-        }
-        spellings = {
-            "input": "prompt",
-            "max_new_tokens": "max_tokens",
-            "logprobs": "logprobs" if scored else "best_of",
-            "top_n_tokens": "logprobs",
-            "prompt_logprobs": "echo",
-            "grammar": "response_format",
-        }
-        submission = self._submission(self.model, self.prompt, copies, translated, spellings)
-        return replace(submission, options={"max_new_tokens": COMPLETION_TOKENS, **submission.options})
+        options, spellings = self.options(
+            "prompt",
+            max_new_tokens=("max_tokens", 1 if self.only_scores else self.max_tokens),
+            logprobs=("logprobs" if scored else "best_of", scored or copies > self.n),
+            top_n_tokens=("logprobs", self.logprobs),
+            prompt_logprobs=("echo", scored and self.echo),
+            grammar=("response_format", self.response_format.grammar("response_format")),
+        )
+        options.setdefault("max_new_tokens", COMPLETION_TOKENS)
+        with_tokens = options["logprobs"]
+        return Submission(self.model, self.prompt, options, spellings, copies, self.stream, with_tokens)

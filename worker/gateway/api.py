@@ -1,0 +1,42 @@
+"""What an HTTP API gives the gateway: its routes, how its callers send a key, and how it renders.
+
+An API is a package under `apis`. Its `routes` module has an `Api` named `API`, whose handlers parse a body
+into a `Submission` and hand that to the `RequestContext` with a `Renderer`.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from aiohttp import web
+
+from worker.gateway.auth import bearer_key
+from worker.gateway.errors import Failure, render_error
+from worker.gateway.view import Update, WholeReply
+
+Handler = Callable[[Any], Awaitable[web.StreamResponse]]
+"""Answers one request, given its `RequestContext`."""
+
+
+@dataclass(frozen=True)
+class Api:
+    """One HTTP API. By default a key is a bearer token, and errors have OpenAI's shape."""
+
+    routes: Mapping[str, Mapping[str, Handler]]
+    """The handlers, by path and method."""
+    read_key: Callable[[Mapping[str, str]], str] = bearer_key
+    """Finds the API key in a request's headers, and gives an empty string if there is none."""
+    render_error: Callable[[Failure], tuple[int, Any]] = render_error
+    """Gives an error's status and body."""
+    error_event: str | None = None
+    """The name of the event that carries that body in a stream."""
+
+
+class Renderer(Protocol):
+    """Puts the replies to one request into an API's shapes. It does no I/O."""
+
+    def frames(self, index: int, update: Update) -> Iterable[bytes]:
+        """What a stream sends for the next update of the reply with this index. See `sse.frame`."""
+
+    def whole(self, replies: Sequence[WholeReply]) -> Any:
+        """The JSON of a response that is not streamed."""

@@ -1,0 +1,87 @@
+"""Replies in our own shapes, which follow the events of the Python API. No I/O.
+
+Fields are listed one by one, because events also hold what only the next worker may see.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import assert_never
+
+from worker.client import ReplyInfo
+from worker.gateway.apis.openai.render import tool_call
+from worker.gateway.bodies import Json
+from worker.gateway.sse import frame
+from worker.gateway.view import ShownToken, Update, as_number, notices
+from worker.protocol import events as ev
+from worker.protocol.state import ReplyState
+
+
+def frames(index: int, update: Update) -> Iterator[bytes]:
+    """The event as readers get it, with its cursor as its id."""
+    event = update.event
+    if (fields := _fields(update)) is not None:
+        yield frame({"type": event.type, **fields, "worker": event.worker}, id=event.cursor)
+
+
+def progress(info: ReplyInfo, events: Sequence[ev.Event]) -> Json:
+    """How a reply stands after these events, which are all that it has so far."""
+    last = events[-1] if events else None
+    about = {"created": int(info.submitted_at), "last_event_id": last and last.cursor}
+    if isinstance(last, ev.ErrorResponse):
+        return about | {"status": "failed"} | _ending(last)
+    if isinstance(last, ev.GeneratedTextResponse):
+        status = "cancelled" if last.finish_reason == "cancelled" else "completed"
+        return about | {"status": status} | _ending(last)
+    state = ReplyState(info.id, events)
+    so_far = {"text": state.text, "reasoning": state.reasoning}
+    return about | {"status": info.state, "position": info.position} | so_far
+
+
+def _fields(update: Update) -> Json | None:
+    match event := update.event:
+        case ev.TokenResponse():
+            token = update.tokens[-1] if update.tokens else ShownToken(text="")
+            fields: Json = {"text": event.text, "token_id": token.id, "log_prob": token.logprob}
+            top = [asdict(other) | {"log_prob": as_number(other.log_prob)} for other in token.top]
+            if top:
+                fields["top_tokens"] = top
+            return fields if event.generated or event.text else None
+        case ev.ReasoningResponse():
+            return {"text": event.text}
+        case ev.ToolCallResponse():
+            return {"call": event.call.model_dump(exclude={"server_data"}), "refusal": event.refusal}
+        case ev.ToolResultResponse():
+            return {"call_id": event.call_id, "content": event.content, "failed": event.failed}
+        case ev.RewrittenPromptResponse():
+            return {"hook": event.hook}  # Its details can quote the new prompt.
+        case ev.ResetResponse():
+            return {}
+        case ev.GeneratedTextResponse() | ev.ErrorResponse():
+            return _ending(event)
+        case ev.AttemptStarted() | ev.PromptTokensResponse():
+            return None
+        case _:
+            assert_never(event)
+
+
+def _ending(final: ev.Final) -> Json:
+    fields: Json = {"text": final.text, "usage": asdict(final.usage), "seed": final.seed}
+    if isinstance(final, ev.ErrorResponse):
+        return fields | {"error": {"message": final.error, "code": final.code, "retryable": final.retryable}}
+    return fields | {
+        "finish_reason": final.finish_reason,
+        "reasoning": final.reasoning,
+        "tool_calls": list(map(tool_call, final.tool_calls)),
+        "messages": _messages(final),
+        **notices(final),
+        "dropped_options": final.dropped_options,
+    }
+
+
+def _messages(final: ev.GeneratedTextResponse) -> list[Json]:
+    """What the reply adds to the chat, in the form that the next request takes."""
+    calls = [*(step.tool_calls for step in final.steps), final.tool_calls]
+    return [
+        message | {"tool_calls": list(map(tool_call, made))} if made else message
+        for message, made in zip(final.messages, calls, strict=True)
+    ]

@@ -1,0 +1,184 @@
+"""A reply as renderers see it: event by event, as a stream that can only grow, or whole. No I/O."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from worker.errors import ReplyDiverged, ReplyFailed, UnsupportedOption
+from worker.protocol import (
+    ErrorResponse,
+    Event,
+    GeneratedTextResponse,
+    ResetResponse,
+    ScoredToken,
+    TokenResponse,
+)
+from worker.protocol.items import Change, Delta, ReasoningItem, Retracted, TextItem
+from worker.protocol.state import ReplyState
+
+MIN_LOGPROB = -9999.0
+
+
+@dataclass(slots=True, kw_only=True)
+class ShownToken:
+    """A token as a caller may see it."""
+
+    text: str
+    logprob: float | None = None
+    id: int = -1
+    spelling: str | None = None
+    """How a special token is written. Such a token adds no text."""
+    top: tuple[ScoredToken, ...] = ()
+    generated: bool = True
+    """False for text that was held back, and belongs to earlier tokens."""
+
+
+class Update(NamedTuple):
+    """One event of a reply, with what it means."""
+
+    event: Event
+    changes: list[Change]
+    tokens: list[ShownToken]
+    """What the event adds to the reply's tokens. Text that a worker resends after a reset adds none."""
+    state: ReplyState
+    """The reply up to and including this event."""
+
+
+class ReplyReader:
+    """Turns one reply's events into updates. Give `read` each of them, in order.
+
+    A token's id and top tokens spell out its own text. Where other text is shown in its place, a hook may
+    have redacted it, so they are left out.
+    """
+
+    def __init__(self, reply_id: str) -> None:
+        self._state = ReplyState(reply_id)
+        self._shows_own_text = False
+
+    def read(self, event: Event) -> Update:
+        changes = self._state.apply(event)
+        tokens = self._tokens(event, changes) if isinstance(event, TokenResponse) else []
+        return Update(event, changes, tokens, self._state)
+
+    def _tokens(self, event: TokenResponse, changes: list[Change]) -> list[ShownToken]:
+        text = "".join([change.text for change in changes if isinstance(change, Delta)])
+        if event.special or not event.generated:
+            tokens = [ShownToken(text=text, generated=False)] if text else []
+            if event.generated:
+                special = ShownToken(text="", logprob=event.log_prob, id=event.token_id, top=event.top_tokens)
+                special.spelling = event.text if event.raw_text is None else event.raw_text
+                tokens.append(special)
+            return tokens
+        # Part of a character has no text to compare, so it is treated as the token before it was.
+        if event.raw_text is not None or event.text:
+            self._shows_own_text = event.raw_text is None
+        if self._shows_own_text:
+            return [ShownToken(text=text, logprob=event.log_prob, id=event.token_id, top=event.top_tokens)]
+        return [ShownToken(text=text, logprob=event.log_prob)]
+
+
+class AppendOnly:
+    """Follows one reply for a client that cannot take back what it was sent.
+
+    When answer text is retracted, the text that replaces it is passed over for as long as it says the same.
+    Retracted reasoning stays with the client, and a blank line parts it from the next thought.
+    """
+
+    def __init__(self) -> None:
+        self._ahead = ""
+        """The answer text that the client has, and that the reply has yet to reach again."""
+        self._before_thought = ""
+
+    def additions(self, update: Update) -> tuple[str, list[ShownToken]]:
+        """The reasoning and the tokens to send. Raises `ReplyDiverged`, or the error that ended the reply."""
+        _raise_failure(update)
+        thought = ""
+        for change in update.changes:
+            if isinstance(change, Delta) and isinstance(change.item, ReasoningItem):
+                thought, self._before_thought = self._before_thought + change.text, ""
+            elif isinstance(change, Retracted):
+                retracted = "".join(item.text for item in change.items if isinstance(item, TextItem))
+                self._ahead = retracted + self._ahead
+                if any(isinstance(item, ReasoningItem) for item in change.items):
+                    self._before_thought = "\n\n"
+        if self._ahead and isinstance(update.event, GeneratedTextResponse):
+            raise ReplyDiverged
+        return thought, list(self._unsent(update.tokens)) if self._ahead else update.tokens
+
+    def _unsent(self, tokens: list[ShownToken]) -> Iterable[ShownToken]:
+        for token in tokens:
+            ahead, self._ahead = self._ahead, self._ahead[len(token.text) :]
+            if not ahead:
+                yield token
+            elif not ahead.startswith(token.text[: len(ahead)]):
+                raise ReplyDiverged
+            elif rest := token.text[len(ahead) :]:
+                yield ShownToken(text=rest, logprob=token.logprob, generated=token.generated)
+
+
+class WholeReply:
+    """Gathers one reply for a response that is not streamed. Give `add` each update, up to the final one."""
+
+    final: GeneratedTextResponse
+    state: ReplyState
+
+    def __init__(self, *, with_tokens: bool) -> None:
+        self.tokens: list[ShownToken] = []
+        """One for each token that was generated. Text that was held back joins the token before it."""
+        self._with_tokens = with_tokens
+        self._open_pass: list[ShownToken] = []
+
+    def add(self, update: Update) -> None:
+        """Raises the error that ended the reply."""
+        _raise_failure(update)
+        event = update.event
+        if self._with_tokens:
+            self._open_pass += update.tokens
+        if isinstance(event, ResetResponse):
+            self._open_pass.clear()
+            if event.from_start:
+                self.tokens.clear()
+        elif isinstance(event, GeneratedTextResponse):
+            self.final, self.state = event, update.state
+        if isinstance(event, TokenResponse | GeneratedTextResponse) and event.finish_reason:
+            self._settle()
+
+    def _settle(self) -> None:
+        for token in self._open_pass:
+            if not token.generated and self.tokens and self.tokens[-1].spelling is None:
+                self.tokens[-1].text += token.text
+            else:
+                self.tokens.append(token)
+        self._open_pass.clear()
+
+
+def best_first(replies: Iterable[WholeReply]) -> list[WholeReply]:
+    """The replies by falling mean log-probability."""
+
+    def mean_logprob(reply: WholeReply) -> float:
+        known = [token.logprob for token in reply.tokens if token.logprob is not None]
+        return sum(known) / len(known) if known else -math.inf
+
+    return sorted(replies, key=mean_logprob, reverse=True)
+
+
+def as_number(logprob: float | None) -> float:
+    """A log-probability for clients, which want a float on every token. JSON has no infinity."""
+    return 0.0 if logprob is None else max(MIN_LOGPROB, logprob)
+
+
+def notices(*finals: GeneratedTextResponse, dropped: Iterable[str] = ()) -> dict[str, object]:
+    """The fields by which every API says that a reply is not quite what was asked for. Usually none."""
+    fields = {
+        "dropped_options": sorted({*dropped, *(name for final in finals for name in final.dropped_options)}),
+        "prompt_changed": any(final.prompt_changed for final in finals),
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _raise_failure(update: Update) -> None:
+    if isinstance(event := update.event, ErrorResponse):
+        raise ReplyFailed(event.error, code=event.code, retryable=event.retryable, field=event.field)
+    if update.state.prompt_scores and update.state.rewrite:
+        raise UnsupportedOption("a hook rewrote the prompt, so it is not shown", field="prompt_logprobs")
