@@ -1,4 +1,4 @@
-"""One socket to the server, and the jobs that live and die with it."""
+"""One socket to the server, and the jobs that end when it closes."""
 
 import asyncio
 import json
@@ -22,6 +22,7 @@ from worker.coordinators.oasst.plugin_report import PluginReport
 from worker.errors import InvalidRequest, JobLost
 from worker.protocol import ErrorResponse, Event, Final, WorkRequest
 
+PROTOCOL_VERSION = "1"
 # The server overshoots its slots by one or two. Far more than that is answered with an error.
 MAX_EXCESS_WORK = 256
 
@@ -30,7 +31,7 @@ Frame = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """In seconds."""
+    """The timeout and intervals of a connection, in seconds."""
 
     connect_timeout: float = 10
     close_timeout: float = 2
@@ -38,7 +39,8 @@ class Timing:
     longest_retry: float = 15
     keepalive_interval: float = 20
     keepalive_timeout: float = 120
-    """Long, because a busy server answers late, and giving up on it aborts every reply."""
+    """How long the server has to answer a keep-alive. It is long, because a busy server answers late, and
+    giving up on it aborts every reply."""
     ping_crossing: float = 1
     """A ping this soon after our last frame may have left before that frame arrived."""
     ping_timeout: float = 30
@@ -47,45 +49,50 @@ class Timing:
     """How long leaving without a finished drain waits for a safe moment to close."""
 
 
+@dataclass(frozen=True)
+class ConnectionOptions:
+    """What every connection of one worker shares."""
+
+    slots: int
+    read_work: Callable[[Frame], WorkRequest]
+    monitor: Monitor
+    timing: Timing
+    changed: Callable[[], None]
+    """Called whenever a job may have become claimable, or a flag of the connection has changed."""
+
+
 class Ending(Enum):
+    """Why a connection ended."""
+
     WOUND_DOWN = auto()
     LOST = auto()
-    WRONG_KEY = auto()
-    WRONG_VERSION = auto()
+    WRONG_KEY = "refused the key: check --coordinator-key (API_KEY)"
+    WRONG_VERSION = f"does not speak protocol version {PROTOCOL_VERSION}: upgrade this worker"
+
+
+REFUSALS = {"wrong_api_key": Ending.WRONG_KEY, "upgrade_protocol": Ending.WRONG_VERSION}
+"""The frames by which the server turns a worker away. Each ending's value completes "The server ..."."""
 
 
 class Connection:
-    """Calls `changed` whenever a job may have become claimable, or one of its flags has changed."""
+    """The worker's side of one socket: reads the server's frames, and sends the events of its jobs."""
 
-    def __init__(
-        self,
-        socket: ClientConnection,
-        *,
-        slots: int,
-        read_work: Callable[[Frame], WorkRequest],
-        monitor: Monitor,
-        timing: Timing,
-        changed: Callable[[], None],
-    ) -> None:
+    def __init__(self, socket: ClientConnection, options: ConnectionOptions) -> None:
         self.accepted = False
-        """A handshake is never acknowledged; only a ping or work shows that it was taken."""
+        """Whether the server took the handshake. It never says so, but then sends a ping or work."""
         self.told_to_terminate = False
         self.outbox = Outbox()
         self._socket = socket
-        self._slots = slots
-        self._read_work = read_work
-        self._monitor = monitor
-        self._timing = timing
-        self._changed = changed
-        self._ledger = Ledger[Frame](slots)
+        self._options = options
+        self._ledger = Ledger(options.slots)
         self._jobs: dict[str, OasstJob] = {}
         self._told_to_reconnect = False
         self._abandoned = False
 
     async def run(self, handshake: str) -> Ending:
-        """Serve until it ends. Its jobs are lost by then, and the caller closes the socket at once."""
+        """Serve until the connection ends. Its jobs are lost by then, and the caller closes the socket."""
         self.outbox.put(handshake)
-        writer = asyncio.create_task(self._write())
+        writer = asyncio.create_task(self.outbox.write_to(self._socket))
         try:
             return await self._read()
         except ConnectionClosed:
@@ -105,7 +112,7 @@ class Connection:
         while self._ledger.can_start and not self.outbox.closed:
             request_id, frame = self._ledger.start()
             try:
-                request = self._read_work(frame)
+                request = self._options.read_work(frame)
             except InvalidRequest as error:
                 logger.bind(reply_id=request_id).warning("Refused: {}", error)
                 self._fail(request_id, str(error), error.code)
@@ -114,12 +121,12 @@ class Connection:
                 return job
         return None
 
-    def emit(self, request_id: str, event: Event) -> bool:
+    def emit(self, request_id: str, event: Event, report: PluginReport | None = None) -> bool:
         """Queue the event's frame, if it has one. False when the request is no longer open here."""
         if self.outbox.closed or request_id not in self._ledger.started:
             return False
-        report = job.report if (job := self._jobs.get(request_id)) else None
-        if (frame := frames.from_event(event, request_id, self._monitor.metrics, report)) is not None:
+        frame = frames.from_event(event, request_id, self._options.monitor.metrics, report)
+        if frame is not None:
             self.outbox.put(frame)
         if isinstance(event, Final):
             self._ledger.finish(request_id)
@@ -135,17 +142,12 @@ class Connection:
         self._fail_unserved()
 
     async def leave_now(self) -> None:
-        """After `abandon`, when the safe moment did not come: act as if it had."""
+        """Settle the held work without waiting for the server's ping. Call it after `abandon`."""
         self._settle()
         await self.outbox.flush()
 
-    async def _write(self) -> None:
-        # The reader reports the end, after any frame that explains it.
-        with suppress(ConnectionClosed):
-            await self.outbox.write_to(self._socket)
-
     async def _read(self) -> Ending:
-        """Never waits for anything but the socket, so that its keep-alives are always answered."""
+        """Handles the server's frames. It waits only for the socket, so keep-alives are always answered."""
         while True:
             frame = await self._receive()
             match frame.get("request_type"):
@@ -154,14 +156,12 @@ class Connection:
                     self._accept(frame)
                 case "ping" if not self._ledger.winding_down:
                     self.accepted = True
-                    self.outbox.put(frames.pong(frame.get("id"), self._monitor.metrics))
+                    self.outbox.put(frames.pong(frame.get("id"), self._options.monitor.metrics))
                 case "ping":
-                    if self.outbox.quiet_for >= self._timing.ping_crossing and self._settle():
+                    if self.outbox.quiet_for >= self._options.timing.ping_crossing and self._settle():
                         return Ending.WOUND_DOWN
-                case "wrong_api_key":
-                    return Ending.WRONG_KEY
-                case "upgrade_protocol":
-                    return Ending.WRONG_VERSION
+                case str(kind) if kind in REFUSALS:
+                    return REFUSALS[kind]
                 case "terminate":
                     self.told_to_terminate = True
                 case "error":
@@ -170,17 +170,17 @@ class Connection:
                     self.wind_down(True)
                 case _:
                     logger.warning("Ignored a frame of no known kind from the Open-Assistant server")
-            self._changed()
+            self._options.changed()
 
     async def _receive(self) -> Frame:
         """The next frame; empty if it is not a JSON object."""
-        since, timeouts = time.monotonic(), self._timing.ping_timeout
+        since, timeout = time.monotonic(), self._options.timing.ping_timeout
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(timeouts / 10):
+                async with asyncio.timeout(timeout / 10):
                     message = await self._socket.recv()
                     break
-            if self._ledger.winding_down and min(time.monotonic() - since, self.outbox.quiet_for) >= timeouts:
+            if self._ledger.winding_down and min(time.monotonic() - since, self.outbox.quiet_for) >= timeout:
                 return {"request_type": "ping"}
         with suppress(ValueError, RecursionError):
             if isinstance(frame := json.loads(message), dict):
@@ -192,7 +192,7 @@ class Connection:
         if not isinstance(request_id, str) or request_id in self._ledger:
             # An error frame for it would drop the socket, or end the other request.
             logger.warning("Ignored a work frame whose id is missing or in use")
-        elif len(self._ledger.held) >= self._slots + MAX_EXCESS_WORK:
+        elif len(self._ledger.held) >= self._options.slots + MAX_EXCESS_WORK:
             self._ledger.started.add(request_id)
             self._fail(request_id, "The worker is overloaded. Please try again.", "queue_full")
         else:
@@ -215,7 +215,7 @@ class Connection:
 
 
 class OasstJob:
-    """Bound to its connection, because its id means nothing on any other."""
+    """A job from the server. It ends with its connection, since its id means nothing on any other."""
 
     history: Sequence[Event] = ()
     waited = 0.0
@@ -224,17 +224,18 @@ class OasstJob:
 
     def __init__(self, request: WorkRequest, connection: Connection) -> None:
         self.request = request
-        self.report = PluginReport(request)
+        self._report = PluginReport(request)
         self._connection = connection
         self._lost = asyncio.Event()
 
     async def send(self, event: Event) -> None:
-        if self._connection.emit(self.request.id, event):
+        if self._connection.emit(self.request.id, event, self._report):
             await self._connection.outbox.flush(leaving=MAX_BUFFERED_BYTES)
 
     async def commit(self, event: Event) -> None:
         """The server acknowledges nothing, so this promises only that the socket took the event."""
-        if not (self._connection.emit(self.request.id, event) and await self._connection.outbox.flush()):
+        is_queued = self._connection.emit(self.request.id, event, self._report)
+        if not (is_queued and await self._connection.outbox.flush()):
             raise JobLost("The Open-Assistant server no longer expects this reply.")
 
     async def interrupted(self) -> Interruption:

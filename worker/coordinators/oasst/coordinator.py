@@ -14,16 +14,19 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from worker._util.backoff import jittered_delays
 from worker.coordinators.base import Coordinator, Job
 from worker.coordinators.oasst import frames
-from worker.coordinators.oasst.connection import Connection, Ending, Timing
+from worker.coordinators.oasst.connection import (
+    PROTOCOL_VERSION,
+    Connection,
+    ConnectionOptions,
+    Ending,
+    Timing,
+)
 from worker.coordinators.oasst.hardware import Monitor
 from worker.coordinators.oasst.model_configs import ModelConfig
 from worker.coordinators.oasst.work import read_work
 from worker.errors import ConfigError, FatalError
 from worker.net.endpoint import header_value, parse_url, printable
 
-PROTOCOL_VERSION = "1"
-WRONG_KEY = "refused the key: check --coordinator-key (API_KEY)"
-WRONG_VERSION = f"does not speak protocol version {PROTOCOL_VERSION}: upgrade this worker"
 _ROUTE = "/workers/work"
 _NAME = "Open-Assistant server"
 # A frame holds a whole thread, and refusing one would close the socket under every other reply.
@@ -31,7 +34,7 @@ _MAX_FRAME_BYTES = 64 * 2**20
 
 
 class Disconnected(Exception):
-    """Trying again may help. The message completes "The server ..."."""
+    """A failure to connect, or to stay connected, that may pass. The message completes "The server ..."."""
 
 
 class _Dropped(Disconnected):
@@ -39,15 +42,17 @@ class _Dropped(Disconnected):
 
 
 class _Connect(connect):
+    """Opens a websocket, and follows no redirect: the key would go along to wherever it points."""
+
     def process_redirect(self, exc: Exception) -> Exception:
-        """Follow none: the key would go along to wherever it points."""
         return exc
 
 
 class OasstCoordinator(Coordinator):
-    """It connects at the first `claim`, since the server sends work from that moment on.
+    """Takes jobs from an Open-Assistant server.
 
-    Keep claiming while it is paused or draining: work that cannot be handed back must be served.
+    The first `claim` connects, since the server sends work from that moment on. Keep claiming while the
+    coordinator is paused or draining: work that cannot be handed back must be served.
     """
 
     def __init__(
@@ -67,13 +72,13 @@ class OasstCoordinator(Coordinator):
         self._server = f"The {_NAME} at {printable(self._url)}"
         self._headers = {"X-API-Key": header_value(key, name=_NAME), "X-Protocol-Version": PROTOCOL_VERSION}
         self._model_config = model_config
-        self._concurrency = concurrency
         self._reconnect = reconnect
-        self._read_work = partial(read_work, max_total_length=model_config.max_total_length, stop=tuple(stop))
         self._startup_timeout = startup_timeout
         self._timing = timing or Timing()
-
         self._monitor = Monitor()
+        read = partial(read_work, max_total_length=model_config.max_total_length, stop=tuple(stop))
+        self._options = ConnectionOptions(concurrency, read, self._monitor, self._timing, self._changed)
+
         self._task: asyncio.Task[None] | None = None
         self._connection: Connection | None = None
         self._startup: asyncio.Timeout | None = None
@@ -158,7 +163,7 @@ class OasstCoordinator(Coordinator):
         return condition()
 
     async def _run(self) -> None:
-        handshake = frames.handshake(self._model_config, self._concurrency, await self._monitor.describe())
+        handshake = frames.handshake(self._model_config, self._options.slots, await self._monitor.describe())
         monitoring = asyncio.create_task(self._monitor.run())
         try:
             while not self._draining:
@@ -223,15 +228,8 @@ class OasstCoordinator(Coordinator):
         raise ConfigError(f"{self._server} {problem}: check --coordinator (BACKEND_URL).")
 
     async def _serve(self, socket: ClientConnection, handshake: str) -> None:
-        """Returns once the connection has wound down. Otherwise raises."""
-        connection = Connection(
-            socket,
-            slots=self._concurrency,
-            read_work=self._read_work,
-            monitor=self._monitor,
-            timing=self._timing,
-            changed=self._changed,
-        )
+        """Serves one socket. Returns if the connection wound down, and raises if it ended otherwise."""
+        connection = Connection(socket, self._options)
         ending = Ending.WOUND_DOWN
         try:
             if self._wants_work:  # That can have changed while connecting.
@@ -254,7 +252,5 @@ class OasstCoordinator(Coordinator):
                 raise failure(f"closed the connection (code {socket.close_code})")
             case Ending.WRONG_KEY if self._has_worked and self._reconnect:
                 raise Disconnected("refused a key that it took before")
-            case Ending.WRONG_KEY:
-                raise ConfigError(f"{self._server} {WRONG_KEY}.")
-            case Ending.WRONG_VERSION:
-                raise ConfigError(f"{self._server} {WRONG_VERSION}.")
+            case Ending.WRONG_KEY | Ending.WRONG_VERSION:
+                raise ConfigError(f"{self._server} {ending.value}.")

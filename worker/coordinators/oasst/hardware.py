@@ -1,7 +1,6 @@
-"""What the server is told about this machine."""
+"""The description of this machine, and its load, as the server is told them."""
 
 import asyncio
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +17,7 @@ SAMPLE_INTERVAL = 5.0
 
 
 class Monitor:
-    """Readings that are always at hand, so that no frame waits for a GPU driver."""
+    """Samples the machine's load in the background, so that no frame waits for a GPU driver."""
 
     def __init__(self) -> None:
         self.metrics = _host_metrics()
@@ -38,7 +37,7 @@ class Monitor:
             metrics = _host_metrics()
             if self._has_gpus:
                 with suppress(pynvml.NVMLError):
-                    metrics |= await asyncio.to_thread(_gpu_metrics)
+                    metrics["gpus"] = await asyncio.to_thread(_gpu_metrics)
             self.metrics = metrics
             await asyncio.sleep(SAMPLE_INTERVAL)
 
@@ -48,7 +47,7 @@ def _describe_host() -> JsonObject:
     frequency = None
     with suppress(AttributeError, NotImplementedError, OSError, RuntimeError):  # Many VMs hide it.
         frequency = psutil.cpu_freq()
-    logical = os.cpu_count() or 1
+    logical = psutil.cpu_count() or 1
     return {
         "uname_sysname": system.system,
         "uname_release": system.release,
@@ -83,27 +82,18 @@ def _gpus() -> Iterator[list[Any]]:
 
 
 def _describe_gpus() -> JsonObject:
+    described: list[Any] = []
     with _gpus() as gpus:
-        return {
-            "nvidia_driver_version": pynvml.nvmlSystemGetDriverVersion(),
-            "gpus": [
-                {
-                    "name": pynvml.nvmlDeviceGetName(gpu),
-                    "total_memory": pynvml.nvmlDeviceGetMemoryInfo(gpu).total,
-                }
-                for gpu in gpus
-            ],
-        }
+        for gpu in gpus:
+            memory = pynvml.nvmlDeviceGetMemoryInfo(gpu)
+            described.append({"name": pynvml.nvmlDeviceGetName(gpu), "total_memory": memory.total})
+        return {"nvidia_driver_version": pynvml.nvmlSystemGetDriverVersion(), "gpus": described}
 
 
-def _gpu_metrics() -> JsonObject:
+def _gpu_metrics() -> list[Any]:
+    readings = []
     with _gpus() as gpus:
-        return {
-            "gpus": [
-                {
-                    "gpu_usage": pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
-                    "mem_usage": pynvml.nvmlDeviceGetMemoryInfo(gpu).used,
-                }
-                for gpu in gpus
-            ]
-        }
+        for gpu in gpus:
+            load, memory = pynvml.nvmlDeviceGetUtilizationRates(gpu), pynvml.nvmlDeviceGetMemoryInfo(gpu)
+            readings.append({"gpu_usage": load.gpu, "mem_usage": memory.used})
+    return readings

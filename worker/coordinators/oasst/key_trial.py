@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from websockets.exceptions import ConnectionClosed
 
-from worker.coordinators.oasst.coordinator import WRONG_KEY, WRONG_VERSION, Disconnected, OasstCoordinator
+from worker.coordinators.oasst.connection import REFUSALS
+from worker.coordinators.oasst.coordinator import Disconnected, OasstCoordinator
 from worker.coordinators.oasst.model_configs import MODEL_CONFIGS
 from worker.errors import ConfigError
 
@@ -14,14 +15,16 @@ REFUSAL_WAIT = 2.0
 
 
 class KeyTrial(OasstCoordinator):
-    """Connects as a worker does, but sends no handshake. The server refuses a key before the handshake, and
-    sends work only after it."""
+    """A coordinator that connects as a worker does, but sends no handshake.
+
+    The server refuses a key before the handshake, and sends work only after it.
+    """
 
     def __init__(self, url: str, key: str) -> None:
         super().__init__(url, key=key, model_config=MODEL_CONFIGS["_lorem"], concurrency=1)
 
     async def check(self) -> None:
-        """Raises `ConfigError`. Nothing confirms a good key, so a short silence counts as consent."""
+        """Raises `ConfigError` on a refusal. Nothing confirms a good key, so a short silence passes."""
         try:
             socket = await self._connect()
         except Disconnected as problem:
@@ -36,10 +39,8 @@ class KeyTrial(OasstCoordinator):
         finally:
             socket.transport.abort()  # After a refusal the server answers no close frame.
         match frame:
-            case {"request_type": "wrong_api_key"}:
-                refusal = WRONG_KEY
-            case {"request_type": "upgrade_protocol"}:
-                refusal = WRONG_VERSION
+            case {"request_type": str(kind)} if kind in REFUSALS:
+                refusal = REFUSALS[kind].value
             case _:
                 refusal = "did not wait for a handshake: check --coordinator (BACKEND_URL)"
         raise ConfigError(f"{self._server} {refusal}.")

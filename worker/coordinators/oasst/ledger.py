@@ -9,17 +9,15 @@ slot, and loses finished replies that it has not read yet. So to wind down:
 3. Close if no slot is taken, or every slot. Otherwise serve what is held, and begin again.
 """
 
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
+from worker.protocol import JsonObject
 
 
-class Ledger(Generic[T]):
-    """One connection's open requests. There is no clock or socket in here."""
+class Ledger:
+    """One connection's open requests: those held back, and those started. It has no clock or socket."""
 
     def __init__(self, slots: int) -> None:
         self.winding_down = False
-        self.held: dict[str, T] = {}
+        self.held: dict[str, JsonObject] = {}
         self.started: set[str] = set()
         self._slots = slots
         # How many of the oldest held requests must be served in spite of winding down.
@@ -32,11 +30,11 @@ class Ledger(Generic[T]):
     def can_start(self) -> bool:
         return bool(self._due if self.winding_down else self.held)
 
-    def arrive(self, request_id: str, work: T) -> None:
+    def arrive(self, request_id: str, work: JsonObject) -> None:
         self.held[request_id] = work
 
-    def start(self) -> tuple[str, T]:
-        """The oldest held request. Check `can_start` first."""
+    def start(self) -> tuple[str, JsonObject]:
+        """Starts the oldest held request, and returns its id and frame. Check `can_start` first."""
         request_id = next(iter(self.held))
         self._due = max(self._due - 1, 0)
         self.started.add(request_id)
@@ -46,7 +44,10 @@ class Ledger(Generic[T]):
         self.started.remove(request_id)
 
     def caught_up(self) -> bool:
-        """The server has read all that we sent. True: close now. False: check `can_start` again."""
+        """Notes that the server has read all that we sent, and returns whether to close now.
+
+        If not, check `can_start` again.
+        """
         if not self.winding_down or self.started:
             return False
         if not self.held or len(self.held) >= self._slots:

@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The server routes work by all four fields, so a worker that differs in any of them gets none."""
+    """A model, as the server knows it. Work is routed by all four fields, so they must match exactly."""
 
     model_id: str
     max_input_length: int = 512

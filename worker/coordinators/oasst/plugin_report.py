@@ -1,26 +1,19 @@
 """A reply's tool calls, as Open-Assistant's web interface shows them. No I/O."""
 
 import json
-from typing import Any
+from typing import Any, assert_never
 
-from worker.protocol import (
-    AttemptStarted,
-    Event,
-    GeneratedTextResponse,
-    PluginEntry,
-    ToolCall,
-    ToolCallResponse,
-    ToolResultResponse,
-    WorkRequest,
-)
+from worker.protocol import GeneratedTextResponse, PluginEntry, ToolCall, WorkRequest, events
 
-# These keep `used_plugin` within what the longest reply leaves of a frame.
+# These limits keep `used_plugin` within what the longest reply leaves of a frame.
 MAX_REPORTED_CHARS = 2048
 MAX_MONOLOGUE_ENTRIES = 64
 
+ToolEvent = events.AttemptStarted | events.ToolCallResponse | events.ToolResultResponse
+
 
 class PluginReport:
-    """Follows the events of one job. Its texts have yet to be cut short and made fit to store."""
+    """Describes one job's tool calls. frames.py then cuts the texts short and makes them fit to store."""
 
     def __init__(self, request: WorkRequest) -> None:
         plugins = request.parameters.plugins
@@ -28,23 +21,27 @@ class PluginReport:
         self._question = request.input if isinstance(request.input, str) else request.input[-1].content
         self._max_depth = request.parameters.plugin_max_depth
         self._calls: dict[str, ToolCall] = {}
-        self._last_result: ToolResultResponse | None = None
+        self._last_result: events.ToolResultResponse | None = None
 
-    def progress(self, event: Event) -> dict[str, str] | None:
-        """The fields of the event's `plugin_intermediate`, if it has one."""
+    def progress(self, event: ToolEvent) -> dict[str, str] | None:
+        """The event's `plugin_intermediate` frame, if it has one."""
         match event:
-            case AttemptStarted() if self._plugins and "plugins" not in event.dropped_options:
-                return _intermediate("thinking...")
-            case ToolCallResponse(call=call):
+            case events.AttemptStarted():
+                has_plugins = self._plugins and "plugins" not in event.dropped_options
+                return _intermediate("thinking...") if has_plugins else None
+            case events.ToolCallResponse(call=call):
                 self._calls[call.id] = call
                 return _intermediate(f"Using {call.name}", call)
-            case ToolResultResponse() if event.call_id in self._calls:
+            case events.ToolResultResponse():
+                if event.call_id not in self._calls:
+                    return None
                 self._last_result, call = event, self._calls[event.call_id]
                 return _intermediate(f"{call.name} {'failed' if event.failed else 'answered'}", call)
-        return None
+            case _:
+                assert_never(event)
 
     def used_plugin(self, final: GeneratedTextResponse) -> dict[str, Any] | None:
-        """The protocol has room for one plugin, so several are named together."""
+        """The final frame's `used_plugin`. It has room for one plugin, so several are named together."""
         if not self._plugins:
             return None
         monologue, heard, depth = [], [self._question], 0
@@ -79,7 +76,7 @@ class PluginReport:
             return "A plugin is not allowed on this worker, or could not be loaded."
         if self._last_result is not None and self._last_result.failed:
             return self._last_result.content
-        if 0 < depth >= self._max_depth:
+        if depth > 0 and depth >= self._max_depth:
             return f"The depth limit of {self._max_depth} was reached."
         return ""
 
@@ -87,6 +84,7 @@ class PluginReport:
 def _intermediate(thought: str, call: ToolCall | None = None) -> dict[str, str]:
     # The protocol's names mislead: the input is what the model wrote, and the response is the arguments.
     return {
+        "response_type": "plugin_intermediate",
         "text": "",
         "current_plugin_thought": thought,
         "current_plugin_action_taken": call.name if call else "",

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Self
 
+from worker.coordinators.oasst.frames import SafetyVerdict
 from worker.errors import BackendError, HookFailed
 from worker.net.endpoint import Endpoint
 from worker.net.http import HttpClient, read_json
@@ -17,7 +18,7 @@ class SafetyHook:
     """Asks a classifier about a chat. A flagged one is still answered, with advice put before its last
     user message. Jobs at safety level 0 are left alone."""
 
-    name = "safety"
+    name = SafetyVerdict.HOOK
 
     def __init__(self, url: str, *, timeout: float = 30) -> None:
         self._http = HttpClient(Endpoint(url, name="safety server"))
@@ -44,25 +45,23 @@ class SafetyHook:
         advice = f"A safety check labelled this message {label}. Answer it responsibly"
         advice += f", bearing in mind: {rots}.\n\n" if rots else ".\n\n"
         rewritten = _advise(context.input, advice)
-        prompt = await context.render(rewritten)
-        return Rewrite(rewritten, {"prompt": prompt, "label": label, "rots": rots, "level": level})
+        verdict = SafetyVerdict(prompt=await context.render(rewritten), label=label, rots=rots, level=level)
+        return Rewrite(rewritten, verdict.model_dump())
 
     async def _classify(self, prompt: str, level: int) -> str:
         body = {"inputs": prompt, "parameters": {"level": level}}
         try:
-            async with (
-                asyncio.timeout(self._timeout),
-                self._http.request("POST", "/safety", body) as response,
-            ):
-                if response.status != 200:
-                    raise HookFailed(str(self._http.status_error(response)))
-                answer = await read_json(response)
+            async with asyncio.timeout(self._timeout), self._http.request("POST", "/safety", body) as answer:
+                if answer.status != 200:
+                    raise self._http.status_error(answer)
+                result = await read_json(answer)
         except TimeoutError:
             raise HookFailed(f"The safety server did not answer within {self._timeout:g} s.") from None
         except BackendError as error:
             raise HookFailed(str(error)) from None
-        if isinstance(answer, dict) and isinstance(outputs := answer.get("outputs"), str):
-            return outputs
+        match result:
+            case {"outputs": str(outputs)}:
+                return outputs
         raise HookFailed("The safety server's answer has no `outputs` text.")
 
 
@@ -72,7 +71,8 @@ def _read_verdict(outputs: str) -> tuple[str, list[str]]:
     label, *rules = text.replace("<pad>", "").replace("</s>", "").split("<sep>")
     if not label.strip():
         raise HookFailed("The safety server's answer has no label.")
-    return label.strip(), [bare for rule in rules if (bare := rule.strip(". \n"))]
+    stripped = [rule.strip(". \n") for rule in rules]
+    return label.strip(), [rule for rule in stripped if rule]
 
 
 def _advise(original: str | list[Message], advice: str) -> str | list[Message]:

@@ -1,4 +1,4 @@
-"""A `work` frame, read as one of our jobs."""
+"""Reads a `work` frame as a `WorkRequest`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -6,21 +6,27 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from worker.errors import InvalidRequest
-from worker.protocol import JsonObject, Text, WorkRequest
+from worker.protocol import PluginEntry, Text, WorkRequest
 
 # These models ignore unknown fields. Ranges are left to `WorkRequest`, whose fields have the same paths.
 
 
 class _Message(BaseModel):
+    """One message of the thread."""
+
     role: Literal["prompter", "assistant"]
     content: Text | None = None
 
 
 class _Thread(BaseModel):
+    """The chat so far."""
+
     messages: list[_Message]
 
 
 class _Sampling(BaseModel):
+    """The sampling options that the protocol has."""
+
     max_new_tokens: int | None = 1024
     top_k: int | None = None
     top_p: float | None = None
@@ -29,14 +35,13 @@ class _Sampling(BaseModel):
     repetition_penalty: float | None = None
 
 
-class _Plugin(BaseModel):
-    url: str
-    enabled: bool = True
-    trusted: bool | None = None
-    plugin_config: JsonObject | None = None
+class _Plugin(PluginEntry, extra="ignore", frozen=True):
+    """A plugin that the end user chose."""
 
 
 class _Parameters(BaseModel):
+    """How to answer."""
+
     sampling_parameters: _Sampling = _Sampling()
     do_sample: bool = True
     seed: int | None = None
@@ -48,10 +53,14 @@ class _Parameters(BaseModel):
 
 
 class _Safety(BaseModel):
+    """How strict the safety check is. Level 0 turns it off."""
+
     level: int = Field(0, ge=0, le=9)
 
 
 class _Work(BaseModel):
+    """A whole `work` frame."""
+
     id: str
     thread: _Thread
     parameters: _Parameters = _Parameters()
@@ -59,7 +68,7 @@ class _Work(BaseModel):
 
 
 def read_work(frame: dict[str, Any], *, max_total_length: int, stop: Sequence[str] = ()) -> WorkRequest:
-    """Raises `InvalidRequest`, naming the field at fault."""
+    """The request in a frame. Raises `InvalidRequest`, naming the field at fault."""
     try:
         work = _Work.model_validate(frame)
         parameters = work.parameters.model_dump(
