@@ -61,7 +61,7 @@ def compiled(name, *flags):
 
 def make_runner(model, kernel, *, int8=False, context=256):
     budget = cache.Budget(context=context, concurrency=4)
-    runner = NativeRunner(copy.deepcopy(model), kernel, int8=int8, budget=budget, prefill_tokens=None)
+    runner = NativeRunner(copy.deepcopy(model), kernel, int8=int8, budget=budget)
     for memory in runner.cache:
         memory.fill_(0xFF)  # Not a number, so that reading an unwritten slot shows.
     return runner
@@ -74,7 +74,7 @@ def logits_of(runner, prompts, chunk_sizes):
         each.prompt_logprobs = [None]
         # Backwards, and interleaved with the others'.
         pages = range(runner.limits.pages - 1 - number, -1, -len(prompts))
-        each.pages = list(pages[: -(-len(prompts[number]) // cache.PAGE_SIZE)])
+        each.pages = list(pages[: -(-len(prompts[number]) // runner.limits.page_size)])
     rows = {each: [] for each in sequences}
     while chunks := [
         Chunk(each, each.computed, min(each.computed + size, len(each.tokens) - 1))

@@ -212,6 +212,11 @@ class BackendOptions:
     """In bytes. `None` sizes the cache from free memory."""
     threads: int | None = None
 
+    def __post_init__(self) -> None:
+        for name, least in (("concurrency", 1), ("max_context", 2), ("threads", 1)):
+            if getattr(self, name) is not None and getattr(self, name) < least:
+                raise ConfigError(f"--{name.replace('_', '-')} must be at least {least}.")
+
 
 class BackendSettings(BaseModel, frozen=True):
     """The `--backend-option`s of one kind of backend. Subclass it, with a field for each."""

@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 
 class Background:
-    """Unlike a `TaskGroup`, it never cancels the owner's caller, nor wraps that caller's errors."""
+    """A set of background tasks that remembers its first failure.
+
+    Unlike a `TaskGroup`, it never cancels the owner's caller, nor wraps that caller's errors.
+    """
 
     def __init__(self, on_failure: Callable[[], None] = lambda: None) -> None:
         self.failure: BaseException | None = None

@@ -10,7 +10,7 @@ _ROOT = Path("/")
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """More threads than this spin against each other, or get the whole process throttled."""
+    """How many cores this process can keep busy. More threads spin against each other, or get throttled."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -22,6 +22,7 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def free_memory(root: Path = _ROOT) -> int:
+    """How many more bytes this process can use."""
     limits = [psutil.virtual_memory().available]
     for group in _control_groups("memory", root):
         version_2 = _words(group / "memory.max", group / "memory.current")
@@ -37,7 +38,7 @@ def cpu_features(root: Path = _ROOT) -> frozenset[str]:
 
 
 def _reclaimable(group: Path) -> int:
-    """Usage counts cached files, such as a checkpoint that was just read."""
+    """The part of a group's usage that is only cached files, such as a checkpoint that was just read."""
     words = _words(group / "memory.stat")
     stat = dict(zip(words[::2], words[1::2], strict=False))
     return int(stat.get("total_inactive_file") or stat.get("inactive_file") or 0)

@@ -11,13 +11,7 @@ from worker.engine.loading.loader import ModelInfo
 from worker.engine.sampling.processors import PROCESSORS
 from worker.engine.sequence import Sequence
 from worker.engine.thread import EngineThread
-from worker.errors import (
-    BackendUnavailable,
-    ChatWorkerError,
-    ContextOverflow,
-    InvalidRequest,
-    UnsupportedOption,
-)
+from worker.errors import BackendUnavailable, ContextOverflow, InvalidRequest, UnsupportedOption
 from worker.interface import (
     Capabilities,
     GenerateStreamParameters,
@@ -28,9 +22,7 @@ from worker.interface import (
 from worker.protocol import ScoredToken
 from worker.telemetry import metrics
 
-_OPTIONS = frozenset(
-    {*PROCESSORS, "seed", "logprobs", "top_n_tokens", "prompt_logprobs", "truncate", "ignore_eos"}
-)
+_OPTIONS = {*PROCESSORS, "seed", "logprobs", "top_n_tokens", "prompt_logprobs", "truncate", "ignore_eos"}
 # How many tokens of a prompt are spelled out before other streams get a turn.
 _SPELLED_AT_ONCE = 64
 
@@ -62,7 +54,7 @@ class LocalBackend(Backend):
         _, model = self._running()
         return Capabilities(
             input="ids",
-            options=_OPTIONS - _lacking(model),
+            options=frozenset(_OPTIONS - _lacking(model)),
             continues_grammar=True,
             continues_from="ids",
             fingerprint=model.vocabulary.fingerprint,
@@ -74,7 +66,8 @@ class LocalBackend(Backend):
         thread, model = self._running()
         sequence, detokenizer = _prepare(request, model)
         seed, prompt_tokens = sequence.parameters.seed, sequence.prompt_length
-        if model.grammars and (grammar := sequence.parameters.grammar) and not sequence.finish_reason:
+        grammar = sequence.parameters.grammar
+        if model.grammars and grammar and not sequence.finish_reason:
             sequence.constraint = await model.grammars.compile(grammar, sequence.reply)
         generated = 0
         last = None
@@ -83,7 +76,7 @@ class LocalBackend(Backend):
             with thread.submit(sequence) as results:
                 while finish_reason is None:
                     result = await results.get()
-                    if isinstance(result, ChatWorkerError):
+                    if isinstance(result, Exception):
                         raise result
                     if not generated and sequence.prompt_logprobs:
                         yield GenerateStreamResponse(prompt_tokens=await _spell_prompt(sequence, model))
@@ -108,6 +101,7 @@ class LocalBackend(Backend):
 
 
 def _lacking(model: ModelInfo) -> set[str]:
+    """The options that this model cannot honour."""
     # An encoder does not predict its input.
     lacks = {"grammar": model.grammars is None, "prompt_logprobs": model.is_encoder_decoder}
     return {option for option, lacked in lacks.items() if lacked}
@@ -177,7 +171,7 @@ async def _spell_prompt(sequence: Sequence, model: ModelInfo) -> tuple[ScoredTok
 
 
 def _checked_ids(field: str, values: list[object], model: ModelInfo) -> list[int]:
-    """On a GPU, one id outside the embedding table would take the whole process down."""
+    """The values as token ids. On a GPU, one id outside the embedding table would kill the process."""
     ids = [value for value in values if isinstance(value, int) and 0 <= value < model.embedded_ids]
     if len(ids) < len(values):
         raise InvalidRequest(f"token ids must be integers from 0 to {model.embedded_ids - 1}", field=field)

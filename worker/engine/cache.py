@@ -1,53 +1,66 @@
 """Sizes and allocates the KV cache."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
 import torch
 
 from worker.engine import devices
+from worker.engine.sequence import RunnerLimits
 from worker.errors import ConfigError
 
-PAGE_SIZE = 16
 _MIB = 2**20
 # Even a worker with one slot keeps a few conversations between their turns.
-_LEAST_CONTEXTS = 4
+_MIN_CONTEXTS = 4
 
 
 class LayerShape(NamedTuple):
-    """What one layer stores for a token, and where."""
+    """One layer's part of the cache: the shape of a token's keys and values, and their device."""
 
     heads: int
     head_size: int
     dtype: torch.dtype
     device: torch.device
+    page_size: int = 16
+    """In tokens, and the same in every layer. The native kernel states its own."""
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_SIZE * 2 * self.heads * self.head_size * self.dtype.itemsize
+        return self.page_size * 2 * self.heads * self.head_size * self.dtype.itemsize
 
 
 class Budget(NamedTuple):
-    """What the operator asks of the cache."""
+    """What the operator asks of a batched runner and its cache."""
 
     context: int
     concurrency: int
     kv_memory: int | None = None
+    prefill_tokens: int | None = None
+
+
+def plan(layers: list[LayerShape], budget: Budget, default_prefill_tokens: int) -> RunnerLimits:
+    """The limits of a batched runner whose cache has these layers. Raises `ConfigError`."""
+    return RunnerLimits(
+        sequences=budget.concurrency,
+        pages=count_pages(layers, budget),
+        page_size=layers[0].page_size,
+        prefill_tokens=budget.prefill_tokens or default_prefill_tokens,
+    )
 
 
 def count_pages(layers: list[LayerShape], budget: Budget) -> int:
-    """A page spans all layers, so the device with the least room decides. Raises `ConfigError`."""
+    """How many pages the cache gets. A page spans all layers, so the device with the least room decides."""
     page_bytes: Counter[torch.device] = Counter()
     for layer in layers:
         page_bytes[layer.device] += layer.page_bytes
     free = {device: devices.free_memory(device) for device in page_bytes}
 
     if budget.kv_memory is None:
-        one_context = -(-budget.context // PAGE_SIZE)
-        shares = (
-            _default_share(each, free[each], size * one_context) // size for each, size in page_bytes.items()
-        )
-        pages = min(*shares, max(budget.concurrency, _LEAST_CONTEXTS) * one_context)
+        one_context = math.ceil(budget.context / layers[0].page_size)
+        pages = max(budget.concurrency, _MIN_CONTEXTS) * one_context
+        for device, size in page_bytes.items():
+            pages = min(pages, _default_share(device, free[device], size * one_context) // size)
         if pages < 1:
             raise ConfigError("The model leaves no memory for its cache. Try --quantize, or a smaller model.")
     else:
@@ -71,8 +84,8 @@ def _default_share(device: torch.device, free: int, one_context: int) -> int:
 
 
 def allocate(layers: list[LayerShape], pages: int) -> list[torch.Tensor]:
-    """Uninitialized, so that a CPU commits a page's memory only when it is first written."""
+    """Each layer's cache. It is uninitialized, so a CPU commits a page's memory on its first write."""
     return [
-        torch.empty(pages * PAGE_SIZE, 2, heads, head_size, dtype=dtype, device=device)
-        for heads, head_size, dtype, device in layers
+        torch.empty(pages * page_size, 2, heads, head_size, dtype=dtype, device=device)
+        for heads, head_size, dtype, device, page_size in layers
     ]

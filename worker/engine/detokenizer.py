@@ -4,21 +4,20 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
 
 from worker.interface import Token
 from worker.protocol import ScoredToken
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
+Alternatives = tuple[ScoredToken, ...]
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 class Vocabulary:
     """A tokenizer, and what every reply needs to know about it. For one thread at a time."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", end_ids: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: Iterable[int] = ()) -> None:
         self._tokenizer = tokenizer
         pieces = sorted((token_id, piece) for piece, token_id in tokenizer.get_vocab().items())
         self.fingerprint = hashlib.sha256(json.dumps(pieces).encode()).hexdigest()[:16]
@@ -43,13 +42,12 @@ class Vocabulary:
         if (text := self._spellings.get(token_id)) is None:
             ids = [*self.some_word, token_id] if token_id in self.known_ids else []
             text = self._spellings[token_id] = self.decode(ids)[len(self.decode(self.some_word)) :]
-        return ScoredToken(
-            text=text, log_prob=logprob, token_id=token_id, special=token_id in self.special_ids
-        )
+        special = token_id in self.special_ids
+        return ScoredToken(text=text, log_prob=logprob, token_id=token_id, special=special)
 
 
 class Detokenizer:
-    """The joined text of the tokens that it hands out equals decoding all their ids at once."""
+    """Decodes one reply incrementally, to the same text as decoding all its ids at once."""
 
     def __init__(self, vocabulary: Vocabulary, *, mid_text: bool = False) -> None:
         """`mid_text`: the reply goes on from other text, so its first word keeps a leading space."""
@@ -62,12 +60,7 @@ class Detokenizer:
         self._held: Token | None = None
 
     def push(
-        self,
-        token_id: int,
-        logprob: float | None = None,
-        *,
-        top: tuple[ScoredToken, ...] = (),
-        last: bool = False,
+        self, token_id: int, logprob: float | None = None, *, top: Alternatives = (), last: bool = False
     ) -> list[Token]:
         """The tokens that are ready, in order. After `last`, every id pushed has had its token.
 

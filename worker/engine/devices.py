@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from worker._util import host
-from worker.errors import ConfigError
+from worker.errors import ConfigError, FatalError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "alloc_failed", "bad_alloc")
@@ -24,6 +24,13 @@ def choose_devices(name: str) -> list[torch.device]:
         usable = ", ".join(choice for choice, found in choices.items() if found)
         raise ConfigError(f"--device {name!r} is not available here. Choose from {usable}.")
     return choices[name]
+
+
+def choose_dtype(name: str, devices: list[torch.device], checkpoint: object) -> torch.dtype:
+    """The dtype that `--dtype` stands for. Raises `ConfigError`."""
+    if name != "auto" and name not in DTYPES:
+        raise ConfigError(f"--dtype {name!r} is not one of auto, {', '.join(DTYPES)}.")
+    return DTYPES.get(name) or best_dtype(devices, checkpoint)
 
 
 def best_dtype(devices: list[torch.device], checkpoint: object) -> torch.dtype:
@@ -67,18 +74,18 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
-def is_broken(error: Exception, devices: Iterable[torch.device]) -> bool:
-    """Whether `error` leaves a device unusable for the rest of this process."""
-    if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
-        return True
+def raise_if_broken(error: Exception, devices: Iterable[torch.device]) -> None:
+    """Raises `FatalError` if `error` leaves a device unusable for the rest of this process."""
+    is_broken = isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error)
     # A library may report a fault under any type, but a poisoned context fails every later call.
     try:
         for device in devices:
-            if device.type != "cpu":
+            if device.type != "cpu" and not is_broken:
                 torch.accelerator.synchronize(device)
     except RuntimeError:
-        return True
-    return False
+        is_broken = True
+    if is_broken:
+        raise FatalError(f"The device failed: {first_line(error)}") from error
 
 
 def first_line(error: BaseException) -> str:

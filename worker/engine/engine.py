@@ -1,33 +1,21 @@
-"""The step: choose work, run the model, record the results. No threads and no I/O."""
+"""The engine's step: choose work, run the model, record the results. No threads and no I/O."""
 
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import torch
 from loguru import logger
 
 from worker.engine import devices
+from worker.engine.runners.base import ModelRunner
 from worker.engine.sampling.sampler import Draw, sample, score
 from worker.engine.scheduler import Scheduler
-from worker.engine.sequence import Chunk, RunnerLimits, Sequence
-from worker.errors import BackendError, BackendOverloaded, ChatWorkerError, FatalError, InvalidRequest
-
-
-class ModelRunner(Protocol):
-    limits: RunnerLimits
-    devices: frozenset[torch.device]
-
-    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Compute the chunks, and return the rows of logits for their `outputs`, in order.
-
-        If the limits allow several chunks or partial ones, a failed call must be safe to repeat.
-        """
-        ...
-
-    def forget(self, sequence: Sequence) -> None:
-        """Drop whatever is kept for the sequence besides its pages."""
+from worker.engine.sequence import Chunk, Sequence
+from worker.errors import BackendError, BackendOverloaded, ChatWorkerError, InvalidRequest
 
 
 class Generated(NamedTuple):
+    """A sequence's next token, and why the sequence ends with it, if it does."""
+
     draw: Draw
     finish_reason: Literal["length", "eos_token"] | None
 
@@ -36,12 +24,11 @@ StepResult = tuple[Sequence, Generated | ChatWorkerError]
 
 
 class Engine:
+    """Generates tokens for many sequences at once, a step at a time. For one thread only."""
+
     def __init__(self, runner: ModelRunner, *, share_prefixes: bool = True) -> None:
         self.runner = runner
         self.scheduler = Scheduler(runner.limits, share_prefixes=share_prefixes)
-
-    def add(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Stop working on a sequence. Harmless if it has ended."""
@@ -69,7 +56,7 @@ class Engine:
 
     def _compute(self, chunks: list[Chunk], due: list[Sequence]) -> list[Draw | None]:
         logits = self.runner.forward(chunks)
-        if any(chunk.outputs > chunk.yields_token for chunk in chunks):
+        if any(chunk.scored_tokens for chunk in chunks):
             parts = zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True)
             logits = torch.cat([_score_prompt(chunk, rows) for chunk, rows in parts])
         return sample(logits, due) if due else []
@@ -91,8 +78,7 @@ class Engine:
         return sequence, Generated(draw, finish_reason)
 
     def _diagnose(self, error: Exception) -> BackendError:
-        if devices.is_broken(error, self.runner.devices):
-            raise FatalError(f"The device failed: {devices.first_line(error)}") from error
+        devices.raise_if_broken(error, self.runner.devices)
         if devices.is_out_of_memory(error):
             logger.warning("A step ran out of memory. If this recurs, lower --kv-memory or --concurrency.")
             return BackendOverloaded("The model ran out of memory.")
@@ -100,7 +86,7 @@ class Engine:
         return BackendError(f"The model failed on this request ({type(error).__name__}).")
 
     def _retry_in_halves(self, chunks: list[Chunk], failure: BackendError) -> list[StepResult]:
-        """Smaller steps need less memory, and single out the request that is at fault."""
+        """Runs a failed step again in halves, which need less memory and single out a request at fault."""
         if len(chunks) > 1:
             half = len(chunks) // 2
             return self._run(chunks[:half]) + self._run(chunks[half:])
@@ -115,7 +101,7 @@ class Engine:
 
 def _score_prompt(chunk: Chunk, logits: torch.Tensor) -> torch.Tensor:
     """Use up the rows that predict a token of the prompt. Returns the row to draw from, if any."""
-    sequence, count = chunk.sequence, len(logits) - chunk.yields_token
+    sequence, count = chunk.sequence, chunk.scored_tokens
     if count and sequence.prompt_logprobs is not None:
         known = len(sequence.prompt_logprobs)
         sequence.prompt_logprobs += score(logits[:count], sequence.tokens[known : known + count])

@@ -8,6 +8,8 @@ from worker.interface import BackendSettings
 
 
 class EngineOptions(BackendSettings, frozen=True):
+    """The choices that only the local engine has. docs/engine.md describes them."""
+
     native: Literal["auto", "off", "avx2", "avx512"] = "auto"
     prefix_cache: bool = True
     prefill_tokens: int | None = Field(None, ge=1)

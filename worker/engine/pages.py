@@ -1,10 +1,11 @@
-"""Who holds which page of the KV cache, and which pages can be used again.
+"""Allocates the pages of the KV cache, and finds the pages that can be used again (prefix caching).
 
-A full page is named by a hash of all the tokens up to its end. Sequences that begin alike share such
-pages, and nobody writes to them. One that loses its last holder stays until its memory is needed.
+A full page has a hash of all the tokens up to its end. Sequences that begin alike share such pages, and
+nobody writes to them. A hashed page that loses its last holder stays until its memory is needed.
 """
 
 import hashlib
+import math
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -13,13 +14,15 @@ from worker.engine.sequence import Sequence
 
 
 class PagePool:
+    """The state of every page: held by sequences, idle with a cached prefix, or blank."""
+
     def __init__(self, pages: int, page_size: int) -> None:
         self.total = pages
         self._page_size = page_size
         # Each page is in exactly one of these three.
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
-        """Named but not held, the least recently used first."""
+        """Pages with a hash and no holder, the least recently used first."""
         self._blank = list(reversed(range(pages)))
         """A stack: used pages are taken first, as a CPU commits a page's memory on its first use."""
 
@@ -32,7 +35,7 @@ class PagePool:
 
     def shortfall(self, sequence: Sequence) -> int:
         """How many more pages the sequence needs for the tokens it has."""
-        return -(-len(sequence.tokens) // self._page_size) - len(sequence.pages)
+        return math.ceil(len(sequence.tokens) / self._page_size) - len(sequence.pages)
 
     def admit(self, sequence: Sequence, *, spare: int) -> bool:
         """Give a sequence that holds none its pages, unless that would leave fewer than `spare` free."""
@@ -58,7 +61,7 @@ class PagePool:
             self._hold(sequence, self._blank.pop())
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
-        """Name the pages that were filled by computing the positions `start` to `end`."""
+        """Offer for reuse the pages that were filled by computing the positions `start` to `end`."""
         for index in range(start // self._page_size, end // self._page_size):
             digest, page = self._hash(sequence, index), sequence.pages[index]
             if self._pages_by_hash.setdefault(digest, page) == page:
@@ -90,7 +93,7 @@ class PagePool:
             raise AssertionError(f"held, idle and blank pages are not the {self.total} made")
         hashed = {page: digest for digest, page in self._pages_by_hash.items()}
         if hashed != self._hashes_by_page or hashed.keys() - self._holders.keys() != self._idle.keys():
-            raise AssertionError("the names of pages are out of step")
+            raise AssertionError("the hashes of pages are out of step")
 
     def _hold(self, sequence: Sequence, page: int) -> None:
         self._idle.pop(page, None)
@@ -104,9 +107,9 @@ class PagePool:
             self._blank.append(page)
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
-        """Cryptographic, because a collision would show one user's context to another."""
+        """A page's hash. It is cryptographic, since a collision would show one user's context to another."""
         hashes, size = sequence.page_hashes, self._page_size
-        while (known := len(hashes)) <= index:
+        for known in range(len(hashes), index + 1):
             tokens = array("i", sequence.tokens[known * size : (known + 1) * size]).tobytes()
             hashes.append(hashlib.sha256(hashes[-1] + tokens if hashes else tokens).digest())
         return hashes[index]

@@ -7,8 +7,11 @@ from worker.engine.sequence import Chunk, RunnerLimits, Sequence
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sequence gives its own up and is
-    recomputed later. Any one sequence fits the cache, so the oldest always advances."""
+    """Decides which sequences run, and which of their tokens each step computes.
+
+    Sequences are admitted in order of arrival. When pages run out, the newest sequence gives its own up
+    and is recomputed later. Any one sequence fits the cache, so the oldest always advances.
+    """
 
     def __init__(self, limits: RunnerLimits, *, share_prefixes: bool = True) -> None:
         self._limits = limits
@@ -20,7 +23,7 @@ class Scheduler:
         self.preemptions = 0
         self.prompt_tokens = 0
         self.reused_tokens = 0
-        """Those of `prompt_tokens` that were found in the cache."""
+        """How many of `prompt_tokens` were found in the cache."""
 
     @property
     def idle(self) -> bool:

@@ -8,11 +8,13 @@ from worker.interface import GenerateStreamParameters
 
 
 class Constraint(Protocol):
+    """A reply's place in its grammar."""
+
     allowed: bytes
     """A bit for each token that may come next, lowest first."""
 
     def advance(self, token_id: int) -> None:
-        """Raises `InvalidRequest`."""
+        """Moves past a token. Raises `InvalidRequest` if the grammar cannot go on."""
 
 
 class TokenCounts:
@@ -37,7 +39,7 @@ class TokenCounts:
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Sequence:
-    """One request. Once it is submitted, only the engine's thread may touch it."""
+    """One request's tokens, and its place in the cache. Once submitted, it belongs to the engine's thread."""
 
     tokens: list[int]
     """The prompt, then the reply so far."""
@@ -49,14 +51,14 @@ class Sequence:
     constraint: Constraint | None = None
     """Set exactly if the parameters have a grammar."""
     prompt_logprobs: list[float | None] | None = None
-    """If wanted, those known so far, starting with `None` for the first token. Complete, and safe to
-    read, once the reply has a token."""
+    """The prompt's log-probabilities so far, if they are wanted. The first token's is `None`. The list is
+    complete, and safe to read, once the reply has a token."""
 
     computed: int = 0
     """How many leading tokens have their keys and values in the cache."""
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
-    """Those worked out so far; see pages.py."""
+    """The hashes of its full pages, as far as they have been needed. See pages.py."""
     was_preempted: bool = False
     _text_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
     _reply_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
@@ -115,6 +117,11 @@ class Chunk(NamedTuple):
     def yields_token(self) -> bool:
         return self.end == len(self.sequence.tokens)
 
+    @property
+    def scored_tokens(self) -> int:
+        """How many of its outputs predict a token of the prompt, and so give a log-probability."""
+        return self.outputs - 1 if self.yields_token else self.outputs
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerLimits:
@@ -124,7 +131,7 @@ class RunnerLimits:
     pages: int
     page_size: int
     prefill_tokens: int | None
-    """Per step. `None` if a prompt cannot be computed in parts."""
+    """How many tokens of prompts one step computes. `None` if a prompt cannot be computed in parts."""
 
     @property
     def cache_tokens(self) -> int:

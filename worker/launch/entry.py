@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,3 +25,14 @@ def as_main() -> Iterator[None]:
     except ChatWorkerError as error:
         print(f"chat-worker: {error}", file=sys.stderr)
         sys.exit(BAD_CONFIGURATION if isinstance(error, ConfigError) else 1)
+    finally:
+        # An engine that is still there was stopped while it loaded. Python would wait for its downloads.
+        if any(thread.name == "engine" for thread in threading.enumerate()):
+            _exit_at_once(sys.exception())
+
+
+def _exit_at_once(ending: BaseException | None) -> None:
+    """Ends the process with the status that `ending` would give it. A bug is left to print its traceback."""
+    if ending is None or (isinstance(ending, SystemExit) and isinstance(ending.code, int)):
+        sys.stdout.flush()
+        os._exit(getattr(ending, "code", 0))

@@ -25,7 +25,10 @@ _LISTS = {"allOf": "allOf", "anyOf": "anyOf", "oneOf": "anyOf"}
 
 
 class ArgumentCheck:
-    """Raises `ValueError` for something that is no JSON schema, or that refers to another document."""
+    """Checks calls against one tool's schema.
+
+    Making one raises `ValueError` for something that is no JSON schema, or that refers to another document.
+    """
 
     def __init__(self, schema: JsonObject) -> None:
         self._schema = schema
@@ -40,7 +43,7 @@ class ArgumentCheck:
 
     @cached_property
     def _validator(self) -> jsonschema_rs.Draft202012Validator:
-        """Patterns are costly to compile, and most tools are never called."""
+        """The validator with patterns. It is made late: they are costly, and most tools are never called."""
         try:
             relaxed = _Relaxer(self._schema, MAX_PATTERNS).relax(self._schema)
             return jsonschema_rs.Draft202012Validator(relaxed, pattern_options=_PATTERNS)
@@ -49,6 +52,8 @@ class ArgumentCheck:
 
 
 class _Relaxer:
+    """Makes a schema's relaxed copy, within a budget of nodes and patterns."""
+
     def __init__(self, root: JsonObject, patterns: int) -> None:
         self._root = root
         self._nodes = MAX_NODES

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,8 +18,9 @@ from safetensors.torch import load_file, save_file
 
 from harness.engine import ask, ask_staggered, engine_of, generate, random_prompts, serve
 from harness.tiny_models import make_model, save_model
+from harness.waiting import soon
 from worker.engine import cache, devices
-from worker.engine.loading import loader
+from worker.engine.loading import checkpoint
 from worker.errors import ConfigError
 
 PROMPTS = random_prompts(9, 30)
@@ -72,7 +74,7 @@ async def test_quantized_model_stays_close_and_so_does_its_checkpoint(method, tm
     pytest.importorskip("bitsandbytes")
     model = make_model(hidden_size=64, intermediate_size=128, head_dim=16)
     folder = save_model(model, tmp_path / "plain")
-    settings = loader._quantization(method, model.config, torch.float32)
+    settings = checkpoint.quantization(method, model.config, torch.float32)
     quantized = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **settings)
     saved = save_model(quantized, tmp_path / "quantized")
     expected = generate(quantized, PROMPTS[0], 4)
@@ -89,7 +91,7 @@ async def test_model_under_accelerates_hooks_runs_batched(folder, llama, monkeyp
     """Layers on several GPUs get hooks that move each call's arguments. So do these, on one CPU."""
     from accelerate import dispatch_model
 
-    load_model = loader._load_model
+    load_model = checkpoint.load_model
 
     def load_with_hooks(*arguments):
         parts = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1", "model.norm"]
@@ -98,7 +100,7 @@ async def test_model_under_accelerates_hooks_runs_batched(folder, llama, monkeyp
         assert hasattr(model.model.layers[1], "_hf_hook")
         return model
 
-    monkeypatch.setattr(loader, "_load_model", load_with_hooks)
+    monkeypatch.setattr(checkpoint, "load_model", load_with_hooks)
     async with serve(folder) as backend:
         replies = await ask_staggered(backend, PROMPTS)
     assert [reply.ids for reply in replies] == [generate(llama, prompt) for prompt in PROMPTS]
@@ -109,7 +111,7 @@ def test_auto_spreads_over_every_gpu_and_the_fullest_sizes_the_cache(monkeypatch
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(devices, "free_memory", {gpus[0]: 40 * GIB, gpus[1]: 10 * GIB}.get)
     assert devices.choose_devices("auto") == gpus
-    assert loader._placement(gpus) == {"device_map": "balanced", "max_memory": {0: 36 * GIB, 1: 9 * GIB}}
+    assert checkpoint.placement(gpus) == {"device_map": "balanced", "max_memory": {0: 36 * GIB, 1: 9 * GIB}}
 
     layers = [cache.LayerShape(8, 128, torch.bfloat16, gpu) for gpu in gpus for _ in range(16)]
     # A page takes 1 MiB on each, and the second can spare 8 GiB.
@@ -143,6 +145,56 @@ def read_files(folder):
     return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
 
 
+def answer_as_hub(request, files):
+    if request.path.endswith("/revision/main"):
+        return web.json_response({"id": "acme/granted", "sha": "a" * 40})
+    if "/tree/" in request.path and request.path.endswith(("/main", "a" * 40)):
+        listed = [{"type": "file", "path": name, "size": len(files[name]), "oid": "b" * 40} for name in files]
+        return web.json_response(listed)
+    name, headers = request.path.rpartition("/")[2], {"X-Repo-Commit": "a" * 40}
+    if "/resolve/" not in request.path or name not in files:
+        return web.Response(status=404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+    digest = hashlib.sha256(files[name]).hexdigest()
+    return web.Response(body=files[name], headers=headers | {"ETag": f'"{digest}"'})
+
+
+def hub_environment(server, home):
+    environment = os.environ | {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.port}", "HF_HUB_OFFLINE": "0"}
+    return environment | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+async def test_ctrl_c_during_a_download_ends_the_process_without_waiting_for_it(llama, tmp_path):
+    files = read_files(save_model(llama, tmp_path / "model", max_shard_size="100KB"))
+    downloading, over = asyncio.Event(), asyncio.Event()
+
+    async def hub(request):
+        if request.method == "GET" and request.path.endswith(".safetensors"):
+            downloading.set()
+            await over.wait()
+        return answer_as_hub(request, files)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", hub)
+    async with TestServer(app) as server:
+        # The worker would reach its coordinator only after the load.
+        flags = ["--backend=local", "--model=acme/granted", f"--coordinator=ws://127.0.0.1:{server.port}"]
+        flags.append("--model-config-name=distilgpt2")
+        environment = hub_environment(server, tmp_path) | {"HF_HUB_DOWNLOAD_TIMEOUT": "3600"}
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "worker", "run", *flags, env=environment
+        )
+        try:
+            await soon(downloading.wait())
+            process.send_signal(signal.SIGINT)
+            assert await soon(process.wait()) == 0
+        finally:
+            over.set()
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+
+
 async def test_hub_access_follows_the_token_and_offline_mode(folder, tmp_path):
     """The hub's client reads its environment once, so each case needs a process."""
     asked, files = [], read_files(folder)
@@ -153,17 +205,10 @@ async def test_hub_access_follows_the_token_and_offline_mode(folder, tmp_path):
             gated = "acme/typo" not in request.path
             code = "GatedRepo" if gated else "RepoNotFound"
             return web.Response(status=403 if gated else 404, headers={"X-Error-Code": code})
-        if request.path.endswith("/revision/main"):
-            return web.json_response({"id": "acme/granted", "sha": "a" * 40})
-        name, headers = request.path.rpartition("/")[2], {"X-Repo-Commit": "a" * 40}
-        if "/resolve/" not in request.path or name not in files:
-            return web.Response(status=404, headers=headers | {"X-Error-Code": "EntryNotFound"})
-        digest = hashlib.sha256(files[name]).hexdigest()
-        return web.Response(body=files[name], headers=headers | {"ETag": f'"{digest}"'})
+        return answer_as_hub(request, files)
 
     async def load(*names, **variables):
-        environment = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
-        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.port}", "HF_HUB_OFFLINE": "0"} | variables
+        environment = hub_environment(server, tmp_path) | variables
         command = [sys.executable, "-c", LOADER, *names]
         done = await asyncio.to_thread(
             subprocess.run, command, env=environment, capture_output=True, text=True

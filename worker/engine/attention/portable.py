@@ -22,9 +22,9 @@ from worker.engine.sequence import Chunk
 IMPLEMENTATION = "chat_worker_packed"
 
 # Bounds the copy of keys and values that a group of several sequences makes.
-_GROUP_TOKENS = 65_536
+_MAX_GROUP_TOKENS = 65_536
 # Padding up to this length costs less than another group would.
-_SHORT = 256
+_FREE_PADDING_TOKENS = 256
 # Fused kernels want aligned masks, and some compile once per shape.
 _ALIGNMENT = 16
 
@@ -39,6 +39,8 @@ class Layer(NamedTuple):
 
 
 class Attender(Protocol):
+    """Whatever computes attention in a forward pass. The model's layers each call it once."""
+
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Takes and returns tensors of shape [token, head, dim]."""
         ...
@@ -66,6 +68,8 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 class _Reads(NamedTuple):
+    """The cache slots that one group of chunks attends to, and their mask."""
+
     slots: Tensor
     """[chunk * key], flat."""
     mask: Tensor
@@ -137,7 +141,10 @@ class Batch:
 
 
 def group_chunks(chunks: list[Chunk]) -> list[list[Chunk]]:
-    """Single tokens share a group with others of a like context length. Longer chunks are alone."""
+    """The chunks of each attention call.
+
+    Single tokens share a call with others of a like context length. A longer chunk has one to itself.
+    """
     groups: list[list[Chunk]] = []
     for chunk in sorted((chunk for chunk in chunks if chunk.length == 1), key=lambda chunk: -chunk.end):
         if groups and _fits(chunk, groups[-1]):
@@ -149,7 +156,8 @@ def group_chunks(chunks: list[Chunk]) -> list[list[Chunk]]:
 
 def _fits(chunk: Chunk, group: list[Chunk]) -> bool:
     padded = group[0].end
-    return padded <= max(2 * chunk.end, _SHORT) and padded * (len(group) + 1) <= _GROUP_TOKENS
+    is_alike = padded <= max(2 * chunk.end, _FREE_PADDING_TOKENS)
+    return is_alike and padded * (len(group) + 1) <= _MAX_GROUP_TOKENS
 
 
 # Keys and values are [chunk, head, key, dim] below. Several query heads may share each of their

@@ -1,29 +1,27 @@
-"""The batched path: transformers' own model, with our attention over a paged cache."""
+"""The portable path: transformers' own model, with our attention over a paged cache."""
 
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from worker.engine import cache
 from worker.engine.attention import portable
 from worker.engine.devices import upload
+from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.prepack import prepack_linears
-from worker.engine.sequence import Chunk, RunnerLimits, Sequence
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+from worker.engine.sequence import Chunk
 
 # Per step. Enough to keep the device busy, and few enough that running chats keep flowing.
-_PREFILL_TOKENS = {"cuda": 2048}
-_DEFAULT_PREFILL_TOKENS = 512
+_CUDA_PREFILL_TOKENS = 2048
+_PREFILL_TOKENS = 512
 
 
-class PagedRunner:
-    """Takes the model over: afterwards it can only be called through this runner."""
+class PagedRunner(ModelRunner):
+    """Runs a batch on any device. It rewires `model`, which afterwards works only through this runner."""
 
-    def __init__(self, model: "PreTrainedModel", *, budget: cache.Budget, prefill_tokens: int | None) -> None:
+    def __init__(self, model: PreTrainedModel, *, budget: cache.Budget) -> None:
         self._model = model
         self._device = model.get_input_embeddings().get_parameter("weight").device
         model.set_attn_implementation(portable.IMPLEMENTATION)
@@ -33,27 +31,19 @@ class PagedRunner:
         probe = _Probe()
         with torch.inference_mode():
             self._call_model([0], [0], [0], probe)
-        pages = cache.count_pages(probe.layers, budget)
-        self.cache = cache.allocate(probe.layers, pages)
+        prefill_tokens = _CUDA_PREFILL_TOKENS if self._device.type == "cuda" else _PREFILL_TOKENS
+        self.limits = cache.plan(probe.layers, budget, prefill_tokens)
+        self.cache = cache.allocate(probe.layers, self.limits.pages)
         self.devices = frozenset(layer.device for layer in probe.layers)
-        self.limits = RunnerLimits(
-            sequences=budget.concurrency,
-            pages=pages,
-            page_size=cache.PAGE_SIZE,
-            prefill_tokens=prefill_tokens or _PREFILL_TOKENS.get(self._device.type, _DEFAULT_PREFILL_TOKENS),
-        )
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
-        batch = portable.Batch(chunks, self.cache, cache.PAGE_SIZE)
+        batch = portable.Batch(chunks, self.cache, self.limits.page_size)
         tokens = [token for chunk in batch.chunks for token in chunk.tokens]
         positions = [position for chunk in batch.chunks for position in range(chunk.start, chunk.end)]
         ends = dict(zip(batch.chunks, accumulate(chunk.length for chunk in batch.chunks), strict=True))
         rows = [row for chunk in chunks for row in range(ends[chunk] - chunk.outputs, ends[chunk])]
         # Not every kernel takes an empty input.
         return self._call_model(tokens, positions, rows or [0], batch)[: len(rows)]
-
-    def forget(self, sequence: Sequence) -> None:
-        """A sequence has nothing here but its pages."""
 
     def _call_model(
         self, tokens: list[int], positions: list[int], rows: list[int], attender: portable.Attender
@@ -73,7 +63,7 @@ class PagedRunner:
 
 
 class _Probe:
-    """Learns each layer's shape and device from the tensors it makes, which no configuration states."""
+    """A stand-in for attention that records each layer's shape and device, which no configuration states."""
 
     def __init__(self) -> None:
         self.layers: list[cache.LayerShape] = []

@@ -8,18 +8,23 @@ from torch import Tensor
 
 from worker.engine.devices import upload
 from worker.engine.loading.architectures import has_length_dependent_rope
+from worker.engine.runners.base import ModelRunner
 from worker.engine.sequence import Chunk, RunnerLimits, Sequence
 
 
 @dataclass
 class _State:
+    """The sequence that is running, as `generate` would hold it."""
+
     sequence: Sequence
     ids: Tensor
     arguments: dict[str, Any]
     """What `generate` carries between steps: the cache, the mask and an encoder's output."""
 
 
-class PlainRunner:
+class PlainRunner(ModelRunner):
+    """Runs any model that `generate` can run, for one sequence at a time, with the model's own cache."""
+
     def __init__(self, model: Any, *, context: int) -> None:
         self._model = model
         self._state: _State | None = None

@@ -1,5 +1,7 @@
 """Stores a CPU model's linear weights in oneDNN's own layout, which it otherwise makes on every call."""
 
+import functools
+
 import torch
 from loguru import logger
 from torch import Tensor, nn
@@ -9,6 +11,8 @@ from worker.engine.devices import first_line
 
 
 class PackedLinear(nn.Module):
+    """A linear layer whose weights are already in oneDNN's layout."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         # The layout is tuned for a number of rows, and serves any.
@@ -23,7 +27,6 @@ class PackedLinear(nn.Module):
 
 def prepack_linears(model: nn.Module) -> None:
     """Replace the plain linear layers that are on the CPU, if this build of torch can."""
-    usable: dict[torch.dtype, bool] = {}
     # By name, so that each original weight is freed as soon as its layer is replaced.
     for name in [name for name, _ in model.named_modules()]:
         layer = model.get_submodule(name)
@@ -31,17 +34,14 @@ def prepack_linears(model: nn.Module) -> None:
         if type(layer) not in (nn.Linear, Conv1D):
             continue
         weight = layer.get_parameter("weight")
-        if weight.device.type != "cpu" or type(weight) is not nn.Parameter:
-            continue
-        if weight.dtype not in usable:
-            usable[weight.dtype] = _works(weight.dtype)
-        if usable[weight.dtype]:
+        if weight.device.type == "cpu" and type(weight) is nn.Parameter and _works(weight.dtype):
             matrix = weight.T if isinstance(layer, Conv1D) else weight
             model.set_submodule(name, PackedLinear(matrix, getattr(layer, "bias", None)))
 
 
+@functools.cache
 def _works(dtype: torch.dtype) -> bool:
-    """The operators are private, and depend on the build and the CPU, so try them on a known sum."""
+    """Whether packed weights give a known sum. The operators are private, and vary by build and CPU."""
     weight = (torch.arange(48 * 32).view(48, 32) % 5).to(dtype)
     inputs, bias = weight[None, :3] - 2, weight[:, 0].clone()
     try:

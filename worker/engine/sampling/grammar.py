@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from transformers import PreTrainedTokenizerBase
 
 from worker.errors import InvalidRequest
 from worker.protocol import Grammar
 
 if TYPE_CHECKING:
     from llguidance._lib import JsonCompileOptions
-    from transformers import PreTrainedTokenizerBase
 
 # At most one space, and only after a separator: given the chance, a model may write whitespace for ever.
 _JSON_LAYOUT: "JsonCompileOptions" = {
@@ -45,12 +45,17 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InvalidRequest(f"{' '.join(self._matcher.get_error().split())[:300]}", field="grammar")
+            raise InvalidRequest(" ".join(self._matcher.get_error().split())[:300], field="grammar")
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", size: int, end_ids: frozenset[int]) -> None:
-        """Blocks. `size` is the width of the logits. Raises `ValueError` for a tokenizer it cannot read."""
+    """Compiles grammars for one model's vocabulary."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, end_ids: frozenset[int]) -> None:
+        """Indexes the vocabulary, which blocks. `size` is the width of the logits.
+
+        Raises `ValueError` for a tokenizer that llguidance cannot read.
+        """
         if not tokenizer.is_fast or not end_ids:
             raise ValueError("it takes a tokenizer.json and an end token")
         self._tokenizer = LLTokenizer(
@@ -71,4 +76,4 @@ def _definition(grammar: Grammar) -> str:
     try:
         return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_LAYOUT)
     except ValueError as error:
-        raise InvalidRequest(f"{error}", field="grammar") from error
+        raise InvalidRequest(str(error), field="grammar") from error

@@ -1,6 +1,6 @@
-"""What each option does to a row of scores. They mean what they mean in transformers, and in its order.
+"""Logits processors: what each option does to a row of scores, with the meaning and order of transformers.
 
-Each is called once a step, with all the rows that set it, and none waits for the device.
+Each processor is called once a step, with all the rows that set its option, and none waits for the device.
 """
 
 import functools
@@ -75,12 +75,10 @@ def _logit_bias(scores: Tensor, sequences: list[Sequence]) -> Tensor:
 
 def _repetition_penalty(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     edits = ((sequence.text_counts.ids, sequence.parameters.repetition_penalty) for sequence in sequences)
-    return _edit(
-        scores, edits, lambda score, penalty: torch.where(score < 0, score * penalty, score / penalty)
-    )
+    return _edit(scores, edits, lambda score, by: torch.where(score < 0, score * by, score / by))
 
 
-# These two are OpenAI's. They look at the whole reply, and not at the prompt.
+# The frequency and presence penalties are OpenAI's. They count the reply's tokens, and not the prompt's.
 
 
 def _frequency_penalty(scores: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -128,7 +126,7 @@ def _nucleus(probabilities: NDArray[np.float32], mass: float) -> NDArray[np.intp
     candidates = np.flatnonzero(probabilities >= (1 - mass) / len(probabilities))
     theirs = probabilities[candidates]
     ranked = np.sort(theirs)[::-1]
-    if len(ranked) == 0:  # They are not numbers.
+    if len(ranked) == 0:  # The probabilities are NaN.
         return candidates
     last = np.searchsorted(ranked[:-1].cumsum(dtype=np.float64), mass)
     return candidates.compress(theirs >= ranked[last])

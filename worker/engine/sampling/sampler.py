@@ -24,7 +24,7 @@ _SCORED_ROWS = 64
 
 
 class Draw(NamedTuple):
-    """Log-probabilities are the model's own, before any option."""
+    """A sampled token, and the likeliest ones. Log-probabilities are the model's own, before any option."""
 
     token_id: int
     logprob: float
@@ -64,7 +64,8 @@ def _add_noise(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     keys = upload([_noise_key(sequence) for sequence in sequences], scores.device, np.int32)
     salts = _token_salts(scores.shape[-1], scores.device)
     # Filters often leave only a few tokens. Counting them would make the host wait for a GPU.
-    if scores.device.type == "cpu" and np.count_nonzero(left := scores.numpy() > -math.inf) < left.size // 4:
+    left = scores.numpy() > -math.inf if scores.device.type == "cpu" else None
+    if left is not None and np.count_nonzero(left) < left.size // 4:
         rows, ids = map(torch.from_numpy, np.divmod(np.flatnonzero(left), len(salts)))
         return scores.index_put((rows, ids), scores[rows, ids] + _gumbel(salts[ids], *keys[rows].T))
     return scores + _gumbel(salts, *keys.split(1, -1))

@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 
 class InstructionSet(NamedTuple):
+    """The CPU features that one build of the kernel needs."""
+
     vector_bits: int
     features: tuple[str, ...]
-    """As Linux names them. Without the underscores, so does the compiler."""
+    """The names in /proc/cpuinfo. The compiler's flags are the same names without underscores."""
 
     @property
     def flags(self) -> list[str]:
@@ -34,11 +36,11 @@ _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fopenmp", "-shared", "-fPI
 
 
 class BuildError(Exception):
-    pass
+    """The compiler is missing, or failed."""
 
 
 def library_path(name: str) -> Path:
-    """Named after its sources, so that an editable install never loads a stale build."""
+    """Where a build goes. The name has a digest of the sources, so that a stale build is never loaded."""
     sources = b"".join(path.read_bytes() for path in sorted([*FOLDER.glob("*.h"), *FOLDER.glob("*.cpp")]))
     return FOLDER / f"kernel-{name}-{hashlib.sha256(sources).hexdigest()[:12]}.so"
 

@@ -7,16 +7,22 @@ from pathlib import Path
 from worker._util import host
 from worker.engine.runners.native import build
 
+_SIZES = ("vector_lanes", "panel_size", "group_size", "page_size")
+
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class Matrix(ctypes.Structure):
+    """A packed weight matrix, and its bias."""
+
     _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int, "inputs outputs"))
 
 
 class LayerWeights(ctypes.Structure):
+    """One decoder layer: its weights, and its part of the KV cache."""
+
     _fields_ = (
         *_fields(Matrix, "query_key_value attention_output gate_up down"),
         *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm cache"),
@@ -25,6 +31,8 @@ class LayerWeights(ctypes.Structure):
 
 
 class ModelWeights(ctypes.Structure):
+    """A whole model: its weights, and the sizes that shape them."""
+
     _fields_ = (
         *_fields(ctypes.POINTER(LayerWeights), "layers"),
         *_fields(c_void_p, "embeddings final_norm rope_frequencies"),
@@ -35,6 +43,8 @@ class ModelWeights(ctypes.Structure):
 
 
 class Step(ctypes.Structure):
+    """The tokens of one step, and where their logits go."""
+
     _fields_ = (
         *_fields(c_void_p, "rows pages output_rows logits"),
         *_fields(c_int, "row_count output_count threads"),
@@ -46,14 +56,18 @@ class Unavailable(Exception):
 
 
 class Kernel:
+    """A loaded build of the kernel, with the sizes that it was compiled for (see model.h)."""
+
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self._library = ctypes.CDLL(str(path))
         self._library.run_step.restype = ctypes.c_bool
-        self.lanes: int = self._library.vector_lanes()
+        self.lanes, self.panel_size, self.group_size, self.page_size = (
+            c_int.in_dll(self._library, size).value for size in _SIZES
+        )
 
     def run(self, model: ModelWeights, step: Step) -> None:
-        """Releases the GIL while it works."""
+        """Computes one step, without holding the GIL."""
         if not self._library.run_step(ctypes.byref(model), ctypes.byref(step)):
             raise MemoryError
 

@@ -1,4 +1,4 @@
-"""Runs the scheduler's chunks through the kernel."""
+"""Runs the scheduler's chunks through the native kernel."""
 
 from typing import Any
 
@@ -8,52 +8,41 @@ from torch import Tensor
 
 from worker.engine import cache
 from worker.engine.loading import architectures
-from worker.engine.options import EngineOptions
+from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.native import library
 from worker.engine.runners.native.weights import Arena, Packer
-from worker.engine.sequence import Chunk, RunnerLimits, Sequence
+from worker.engine.sequence import Chunk
 from worker.interface import BackendOptions
 
-_MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 # The kernel is at full speed with far fewer rows than torch needs, so running chats wait less.
 _PREFILL_TOKENS = 256
 _CPU = torch.device("cpu")
 
 
-def choose_kernel(config: Any, options: BackendOptions, engine_options: EngineOptions) -> library.Kernel:
-    """The kernel for this model on this CPU. Raises `Unavailable`."""
-    obstacles = {
-        "native=off is set": engine_options.native == "off",
-        f"--dtype is {options.dtype}": options.dtype not in ("auto", "bfloat16"),
-        f"--quantize is {options.quantize}": options.quantize not in (None, "int8"),
-        "the checkpoint is quantized": getattr(config, "quantization_config", None),
-        "the model runs its own code": options.trust_remote_code and getattr(config, "auto_map", None),
-        f"{config.model_type} is not of the Llama family": config.model_type not in _MODEL_TYPES,
-        "the activation is not SiLU": getattr(config, "hidden_act", None) != "silu",
-    }
-    reason = next((reason for reason, applies in obstacles.items() if applies), None)
-    if reason := reason or architectures.why_not_packed(config):
+def choose_kernel(config: Any, options: BackendOptions, wanted: str) -> library.Kernel:
+    """The kernel for this model on this CPU. `wanted` is the option `native`. Raises `Unavailable`."""
+    if wanted == "off":
+        raise library.Unavailable("native=off is set")
+    if options.dtype not in ("auto", "bfloat16"):
+        raise library.Unavailable(f"--dtype is {options.dtype}")
+    if options.quantize not in (None, "int8"):
+        raise library.Unavailable(f"--quantize is {options.quantize}")
+    if options.trust_remote_code and getattr(config, "auto_map", None):
+        raise library.Unavailable("the model runs its own code")
+    if reason := architectures.why_not_native(config):
         raise library.Unavailable(reason)
-    return library.load_kernel(engine_options.native)
+    return library.load_kernel(wanted)
 
 
-class NativeRunner:
-    """Takes the model apart: each layer is freed once its weights are packed."""
+class NativeRunner(ModelRunner):
+    """Runs a Llama-family model in the kernel. It empties `model`, freeing each layer once it is packed."""
 
     devices = frozenset({_CPU})
 
-    def __init__(
-        self,
-        model: Any,
-        kernel: library.Kernel,
-        *,
-        int8: bool,
-        budget: cache.Budget,
-        prefill_tokens: int | None,
-    ) -> None:
+    def __init__(self, model: Any, kernel: library.Kernel, *, int8: bool, budget: cache.Budget) -> None:
         self._kernel = kernel
         self._arena = arena = Arena()
-        packer = Packer(arena, lanes=kernel.lanes, int8=int8)
+        packer = Packer(arena, kernel, int8=int8)
         config, body = model.config, model.model
         head_size = body.layers[0].self_attn.head_dim
         if head_size != 2 * len(body.rotary_emb.inv_freq):
@@ -80,38 +69,27 @@ class NativeRunner:
         )
 
         stored_size = head_size + -head_size % (2 * kernel.lanes)
-        shape = cache.LayerShape(config.num_key_value_heads, stored_size, torch.bfloat16, _CPU)
-        pages = cache.count_pages([shape] * len(layers), budget)
-        self.cache = [arena.allocate(pages * shape.page_bytes) for _ in layers]
+        shape = cache.LayerShape(self._model.kv_heads, stored_size, torch.bfloat16, _CPU, kernel.page_size)
+        self.limits = cache.plan([shape] * len(layers), budget, _PREFILL_TOKENS)
+        self.cache = [arena.allocate(self.limits.pages * shape.page_bytes) for _ in layers]
         for layer, memory in zip(layers, self.cache, strict=True):
             layer.cache = memory.data_ptr()
-        self.limits = RunnerLimits(
-            sequences=budget.concurrency,
-            pages=pages,
-            page_size=cache.PAGE_SIZE,
-            prefill_tokens=prefill_tokens or _PREFILL_TOKENS,
-        )
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
         rows: list[tuple[int, int, int]] = []
         pages: list[int] = []
         outputs: list[int] = []
         for chunk in chunks:
-            rows += [
-                (token, position, len(pages)) for position, token in enumerate(chunk.tokens, chunk.start)
-            ]
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                rows.append((token, position, len(pages)))
             pages += chunk.sequence.pages
             outputs += range(len(rows) - chunk.outputs, len(rows))
         arrays = [np.array(values, np.int32) for values in (rows, pages, outputs)]
         logits = torch.empty(len(outputs), self._model.head.outputs, dtype=torch.float32)
         addresses = [*(array.ctypes.data for array in arrays), logits.data_ptr()]
-        self._kernel.run(
-            self._model, library.Step(*addresses, len(rows), len(outputs), torch.get_num_threads())
-        )
+        step = library.Step(*addresses, len(rows), len(outputs), torch.get_num_threads())
+        self._kernel.run(self._model, step)
         return logits[:, : self._vocabulary]
-
-    def forget(self, sequence: Sequence) -> None:
-        """A sequence has nothing here but its pages."""
 
 
 def _pack_layer(layer: Any, packer: Packer, arena: Arena) -> library.LayerWeights:

@@ -203,7 +203,8 @@ template <class Format> class Forward {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT int vector_lanes() { return LANES; }
+// The sizes by which Python lays out the weights and the cache.
+EXPORT const int vector_lanes = LANES, panel_size = PANEL, group_size = GROUP, page_size = PAGE;
 
 // False if memory ran out, in which case nothing was changed.
 EXPORT bool run_step(const Model* model, const Step* step) {
