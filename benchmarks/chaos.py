@@ -1,7 +1,7 @@
 """Puts replies through faults of every kind. Exits non-zero if any is harmed, or a key is left over.
 
-It uses real worker processes, Redis with a replica and Sentinel, and a deterministic TGI stand-in,
-all on loopback.
+The run uses real worker and gateway processes, and Redis with a replica and Sentinel, all on loopback. One
+model is a TGI stand-in. The other, an OpenAI stand-in, reasons and calls a plugin's tools.
 """
 
 import argparse
@@ -10,8 +10,8 @@ import signal
 import sys
 import time
 
+from harness.chaos.judge import OUTCOMES
 from harness.chaos.run import run_chaos
-from harness.chaos.traffic import OUTCOMES
 
 
 def main() -> int:
@@ -29,10 +29,15 @@ def main() -> int:
     print(f"{report.faults.total()} faults, seed {arguments.seed}, {time.monotonic() - started:.0f} s")
     for kind, count in report.faults.most_common():
         print(f"  {count:6}  {kind}")
-    print(f"{report.outcomes.total()} replies, {report.taken_over} of them written by more than one worker")
+    print(f"{report.routes.total()} replies, with {report.resumed} resumed streams of /v1/replies")
+    for (model, reader), count in sorted(report.routes.items()):
+        print(f"  {count:6}  of the {model} model, read by {reader}")
+    for model, count in report.taken_over.items():
+        print(f"  {count:6}  of the {model} model, written by more than one worker")
+    print("Outcomes")
     for outcome in OUTCOMES:
         print(f"  {report.outcomes[outcome]:6}  {outcome}")
-    print(f"{report.refusals} submits were refused by a full Redis, and repeated")
+    print(f"{report.refusals} submits were refused while Redis was full or away, and repeated")
     print(f"{len(report.keys_left)} keys left over", *report.keys_left[:10])
     print("PASSED" if report.passed else "FAILED")
     return not report.passed

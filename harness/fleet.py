@@ -17,6 +17,7 @@ class Fleet:
     def __init__(self, redis_url, **settings):
         self.client = Client(redis_url, timeout=DEADLINE)
         self._settings = {"coordinator": redis_url, "served_name": MODEL, **settings}
+        self.model = self._settings["served_name"]
         self._stack = AsyncExitStack()
         self._processes = {}
 
@@ -47,8 +48,8 @@ class Fleet:
         return self._processes[event.worker]
 
     async def submit(self, prompt, **options):
-        return await self.client.submit(prompt, model=MODEL, **options)
+        return await self.client.submit(prompt, model=self.model, **options)
 
     async def status(self):
-        [status] = await self.client.status([MODEL])
+        [status] = await self.client.status([self.model])
         return status

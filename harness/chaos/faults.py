@@ -1,28 +1,42 @@
 """Each fault does its harm while replies stream, and returns once all is well again."""
 
 import asyncio
+import itertools
 import random
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
+from harness.chaos.readers import PLAIN, THINKING
 from harness.chaos.traffic import Traffic
 from harness.fleet import Fleet
+from harness.model_server import ModelServer
 from harness.processes import Process
 from harness.redis_servers import RedisSentinel
-from harness.tgi_server import Cut, ErrorEvent, TgiServer
+from harness.tgi_server import Cut, ErrorEvent
+from worker.errors import QueueFull
 from worker.protocol import ErrorResponse
 
 LEASE = 1.0
-WORKERS = 3
+WORKERS = {PLAIN: 3, THINKING: 2}
 
 
 class Faults:
-    def __init__(self, fleet: Fleet, redis: RedisSentinel, tgi: TgiServer, traffic: Traffic) -> None:
-        self.workers: list[Process] = []
-        """Those that no fault is working on."""
-        self._fleet = fleet
+    """The faults of a chaos run. Those of workers hit the two models' fleets in turn."""
+
+    def __init__(
+        self,
+        fleets: Mapping[str, Fleet],
+        redis: RedisSentinel,
+        servers: Mapping[str, ModelServer],
+        traffic: Traffic,
+    ) -> None:
+        self._workers: dict[str, list[Process]] = {model: [] for model in fleets}
+        """Those that no fault is working on, by model."""
+        self._turns = itertools.cycle([THINKING, PLAIN])
+        self._fleets = fleets
+        self._client = fleets[PLAIN].client
         self._redis = redis
-        self._tgi = tgi
+        self._servers = servers
         self._traffic = traffic
 
     @property
@@ -46,53 +60,60 @@ class Faults:
             },
         }
 
-    async def add_worker(self) -> None:
-        self.workers.append(await self._fleet.start())
+    async def add_worker(self, model: str) -> None:
+        self._workers[model].append(await self._fleets[model].start())
 
     async def kill(self, dice: random.Random) -> None:
-        await self._take_busy_worker(dice).kill()
-        await self.add_worker()
+        model, worker = self._take_busy_worker(dice)
+        await worker.kill()
+        await self.add_worker(model)
 
     async def freeze(self, dice: random.Random) -> None:
-        # Mostly it wakes just after the takeover, when a stale write would do the most harm.
-        pause, worker = LEASE + dice.uniform(0.2, 1.0), self._take_busy_worker(dice)
+        model, worker = self._take_busy_worker(dice)
         worker.signal(signal.SIGSTOP)
-        await asyncio.sleep(pause)
+        # Mostly it wakes just after the takeover, when a stale write would do the most harm.
+        await asyncio.sleep(LEASE + dice.uniform(0.2, 1.0))
         worker.signal(signal.SIGCONT)
-        self.workers.append(worker)
+        self._workers[model].append(worker)
 
     async def drain(self, dice: random.Random) -> None:
-        worker = self._take_busy_worker(dice)
+        model, worker = self._take_busy_worker(dice)
         worker.signal(signal.SIGTERM)
         if code := await worker.wait():
             raise AssertionError(f"A drained worker exited with {code}:\n{worker.log}")
-        await self.add_worker()
+        await self.add_worker(model)
 
     async def poison(self, dice: random.Random) -> None:
         """Every worker that writes a token of this job is killed."""
-        reply = await self._traffic.submit("Poison:", max_new_tokens=4000)
+        fleet, reply = self._fleets[PLAIN], None
+        while reply is None:
+            try:
+                reply = await fleet.submit("Poison:", max_new_tokens=4000)
+            except QueueFull:
+                await asyncio.sleep(0.2)
         async for event in reply:
-            if event.worker and (worker := self._fleet.author_of(event)) in self.workers:
-                self.workers.remove(worker)
+            if event.worker and (worker := fleet.author_of(event)) in self._workers[PLAIN]:
+                self._workers[PLAIN].remove(worker)
                 await worker.kill()
-                await self.add_worker()
+                await self.add_worker(PLAIN)
         if not (isinstance(event, ErrorResponse) and event.code == "poison_job"):
             raise AssertionError(f"A poison job ended in {event}")
-        await self._fleet.client.delete(reply.id)
+        await self._client.delete(reply.id)
 
     async def break_streams(self, dice: random.Random) -> None:
-        self._tgi.faults.extend(dice.choice((Cut, ErrorEvent))(after=dice.randrange(12)) for _ in range(10))
+        for server in self._servers.values():
+            server.faults.extend(dice.choice((Cut, ErrorEvent))(after=dice.randrange(12)) for _ in range(10))
 
     async def stop_backend(self, dice: random.Random) -> None:
-        await self._tgi.stop()
+        await asyncio.gather(*(server.stop() for server in self._servers.values()))
         await asyncio.sleep(dice.uniform(0.1, 1.0))
-        await self._tgi.start()
+        await asyncio.gather(*(server.start() for server in self._servers.values()))
 
     async def cancel(self, dice: random.Random) -> None:
         chats = sorted((chat for chat in self._traffic.open if chat.reply), key=lambda chat: chat.prompt)
         for chat in dice.sample(chats, min(len(chats), 5)):
             chat.cancelled = True
-            await self._fleet.client.cancel(chat.reply.id)
+            await self._client.cancel(chat.reply.id)
 
     async def drop_connections(self, dice: random.Random) -> None:
         await asyncio.to_thread(self._redis.drop_connections)
@@ -123,8 +144,10 @@ class Faults:
         await asyncio.to_thread(self._redis.rejoin)
         self._traffic.failing_over = False
 
-    def _take_busy_worker(self, dice: random.Random) -> Process:
-        busy = {chat.events[-1].worker for chat in self._traffic.open if chat.is_streaming}
-        worker = dice.choice([worker for worker in self.workers if worker.id in busy] or self.workers)
-        self.workers.remove(worker)
-        return worker
+    def _take_busy_worker(self, dice: random.Random) -> tuple[str, Process]:
+        """A worker that is writing a reply if there is one, and its model."""
+        model = next(self._turns)
+        workers, busy = self._workers[model], {chat.worker for chat in self._traffic.open}
+        worker = dice.choice([worker for worker in workers if worker.id in busy] or workers)
+        workers.remove(worker)
+        return model, worker

@@ -3,19 +3,25 @@
 import asyncio
 import random
 import sys
+import tempfile
 from collections import Counter
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from time import monotonic
 
+import aiohttp
+
+from harness.chaos import plugin
 from harness.chaos.faults import LEASE, WORKERS, Faults
-from harness.chaos.traffic import FAILURES, HANGING_AFTER, Traffic
+from harness.chaos.judge import FAILURES
+from harness.chaos.models import PIECES, TOKEN_DELAY, PlainModel, ThinkingModel
+from harness.chaos.readers import PLAIN, THINKING, Readers, key_of
+from harness.chaos.traffic import HANGING_AFTER, TENANTS, Traffic
 from harness.fleet import Fleet, on_tgi
+from harness.gateway import gateway_process
 from harness.redis_servers import RedisSentinel
-from harness.tgi_server import TgiServer, babble
 from harness.waiting import until
 
-PIECES = 24
-TOKEN_DELAY = 0.03
 KEYS_EXPIRE_WITHIN = 10.0
 PROGRESS_EVERY = 20
 # A worker's fault is what the project is about, so those come more often. A poison job is six kills.
@@ -24,9 +30,14 @@ _WEIGHTS = {"kill -9": 4, "freeze": 4, "drain": 3}
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What a run did, and what became of its replies."""
+
     faults: Counter[str]
     outcomes: Counter[str]
-    taken_over: int
+    routes: Counter[tuple[str, str]]
+    """The replies of each model and reader."""
+    taken_over: Counter[str]
+    resumed: int
     refusals: int
     keys_left: list[str]
 
@@ -43,33 +54,59 @@ def schedule(kinds: list[str], count: int, dice: random.Random) -> list[str]:
 
 async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
     """The seed fixes the faults and their order. Where each one lands is up to the scheduler."""
-    words = babble(PIECES)
-
-    def generate(inputs: str, parameters: object) -> object:
-        return iter(lambda: " more", None) if inputs.startswith("Poison") else words(inputs, parameters)
-
-    with RedisSentinel(aof=True, down_after=60) as redis:
-        async with TgiServer(generate=generate, token_delay=TOKEN_DELAY) as tgi:
-            # Replies here last a second, so they would all finish within the usual grace period.
-            settings = {"lease": LEASE, "concurrency": 64, "drain_timeout": 0.2, **on_tgi(tgi)}
-            async with Fleet(redis.url, **settings) as fleet:
-                traffic = Traffic(fleet, tgi)
-                harm = Faults(fleet, redis, tgi, traffic)
-                await asyncio.gather(*(harm.add_worker() for _ in range(WORKERS)))
-                async with asyncio.TaskGroup() as outer:
-                    saving = outer.create_task(traffic.keep_saving())
-                    done = await _storm(traffic, harm, replies, faults, random.Random(seed))
-                    saving.cancel()
+    with RedisSentinel(aof=True, down_after=60) as redis, tempfile.NamedTemporaryFile("r") as ledger:
+        async with AsyncExitStack() as stack:
+            models = {PLAIN: PlainModel(), THINKING: ThinkingModel(dice=random.Random(seed))}
+            for model in models.values():
+                await stack.enter_async_context(model)
+            fleets = {
+                name: await stack.enter_async_context(Fleet(redis.url, served_name=name, **settings))
+                for name, settings in _worker_settings(models, ledger.name).items()
+            }
+            gateway = await _start_gateway(stack, redis)
+            client = fleets[PLAIN].client
+            readers = Readers(client, gateway)
+            traffic = Traffic(client, readers, models, ledger)
+            harm = Faults(fleets, redis, models, traffic)
+            await asyncio.gather(*(harm.add_worker(name) for name in WORKERS for _ in range(WORKERS[name])))
+            async with asyncio.TaskGroup() as outer:
+                saving = outer.create_task(traffic.keep_saving())
+                done = await _storm(traffic, harm, replies, faults, random.Random(seed))
+                await traffic.finish()
+                saving.cancel()
         # The workers were killed, so their keys have to expire.
         end = monotonic() + KEYS_EXPIRE_WITHIN
         await until(lambda: not redis.keys() or monotonic() > end)
         return Report(
             faults=done,
             outcomes=traffic.outcomes,
+            routes=traffic.routes,
             taken_over=traffic.taken_over,
+            resumed=readers.resumed,
             refusals=traffic.refusals,
             keys_left=redis.keys(),
         )
+
+
+def _worker_settings(models: dict[str, PlainModel | ThinkingModel], ledger: str) -> dict[str, dict]:
+    # Replies here last a second, so they would all finish within the usual grace period.
+    shared = {"lease": LEASE, "concurrency": 64, "drain_timeout": 0.2}
+    tools = {"tools": f"shop={plugin.__file__}", "tool_option": f"shop.ledger={ledger}"}
+    return {
+        PLAIN: shared | on_tgi(models[PLAIN]),
+        THINKING: shared | tools | {"backend": "openai", "backend_url": models[THINKING].url},
+    }
+
+
+async def _start_gateway(stack: AsyncExitStack, redis: RedisSentinel) -> aiohttp.ClientSession:
+    """Start a gateway process with a key for each tenant, and return a session on it."""
+    keys = stack.enter_context(tempfile.NamedTemporaryFile("w", buffering=1))  # noqa: SIM115
+    keys.write("".join(f'[[keys]]\nkey = "{key_of(name)}"\ntenant = "{name}"\n' for name in TENANTS))
+    gateway = await stack.enter_async_context(
+        gateway_process(redis, keys_file=keys.name, queue=list(WORKERS))
+    )
+    session = aiohttp.ClientSession(gateway.url, connector=aiohttp.TCPConnector(limit=0))
+    return await stack.enter_async_context(session)
 
 
 async def _storm(
@@ -87,11 +124,9 @@ async def _storm(
                 print(f"{number} of {faults} faults, {traffic.outcomes.total()} replies", file=sys.stderr)
             size = replies * (number + 1) // faults - replies * number // faults
             await until(lambda size=size: len(traffic.open) <= size, deadline=2 * HANGING_AFTER)
-            batch = [traffic.new_chat() for _ in range(size)]
-            for chat in batch:
-                tasks.create_task(traffic.run(chat, tenant=dice.choice("abc")))
+            batch = [traffic.start(tasks, dice) for _ in range(size)]
             await until(
-                lambda batch=batch: any(chat.events or chat not in traffic.open for chat in batch),
+                lambda batch=batch: any(chat.has_begun or chat not in traffic.open for chat in batch),
                 deadline=2 * HANGING_AFTER,
             )
             await asyncio.sleep(dice.uniform(0, PIECES * TOKEN_DELAY / 2))

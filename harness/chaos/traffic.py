@@ -1,78 +1,66 @@
-"""Submits replies, reads them, and judges how each one ended."""
+"""Submits replies, reads them, and has each one judged."""
 
 import asyncio
 import itertools
+import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from typing import TextIO
 
-from harness.fleet import Fleet
-from harness.tgi_server import TgiServer
-from harness.waiting import DEADLINE
-from worker import Reply
-from worker.errors import ChatWorkerError, QueueFull
-from worker.protocol import ErrorResponse, Event, Final, GeneratedTextResponse, ResetResponse, TokenResponse
+from harness.chaos.judge import FAILURES, ONLY_ONCE, Evidence, Shown, judge
+from harness.chaos.models import TOOLS, PlainModel, ThinkingModel
+from harness.chaos.readers import PLAIN, THINKING, Chat, Readers, Refused
+from harness.waiting import DEADLINE, until
+from worker import Client
+from worker.errors import ChatWorkerError, ReplyNotFound
+from worker.protocol import Event, Final
 
 HANGING_AFTER = 4 * DEADLINE
-FAILURES = ("lost", "duplicated", "differing", "hanging")
-OUTCOMES = ("identical", "cancelled on request", "reset by a failover", "failed by a failover", *FAILURES)
-
-
-@dataclass(eq=False)
-class Chat:
-    prompt: str
-    reply: Reply | None = None
-    events: list[Event] = field(default_factory=list)
-    cancelled: bool = False
-    met_failover: bool = False
-
-    @property
-    def is_streaming(self) -> bool:
-        return bool(self.events) and not isinstance(self.events[-1], Final)
-
-
-def judge(chat: Chat, tokens: list[str], stored: list[Event], saved: Final) -> str:
-    """`tokens` is the undisturbed reply, `stored` the log afterwards, and `saved` what a group was given."""
-    *events, final = chat.events
-    resets = [place for place, event in enumerate(events) if isinstance(event, ResetResponse)]
-    if resets and not chat.met_failover:
-        return "differing"
-    if not isinstance(final, GeneratedTextResponse):
-        return "failed by a failover" if chat.met_failover else "lost"
-    was_cancelled = chat.cancelled and final.finish_reason == "cancelled"
-    expected = tokens[: final.usage.completion_tokens] if was_cancelled else tokens
-    for seen in (_texts(events[resets[-1] + 1 :] if resets else events), _texts(stored)):
-        if seen != expected:
-            return "duplicated" if len(seen) > len(expected) else "differing"
-    if sum(isinstance(event, Final) for event in stored) > 1:
-        return "duplicated"
-    if (final.text, final.usage.completion_tokens) != ("".join(expected), len(expected)):
-        return "differing"
-    if not saved == stored[-1] == final:
-        return "differing"
-    return "reset by a failover" if resets else "cancelled on request" if was_cancelled else "identical"
-
-
-def _texts(events: Iterable[Event]) -> list[str]:
-    return [event.text for event in events if isinstance(event, TokenResponse)]
+TENANTS = ("a", "b", "c")
+ROUTES = {
+    (PLAIN, "python"): 5,
+    (PLAIN, "openai"): 1,
+    (THINKING, "python"): 2,
+    (THINKING, "openai"): 1,
+    (THINKING, "replies"): 1,
+}
+"""The share of the replies for each model and reader."""
 
 
 class Traffic:
-    def __init__(self, fleet: Fleet, tgi: TgiServer) -> None:
+    """The callers of a chaos run. `ledger` is the file in which the plugin records what it ran."""
+
+    def __init__(
+        self,
+        client: Client,
+        readers: Readers,
+        models: Mapping[str, PlainModel | ThinkingModel],
+        ledger: TextIO,
+    ) -> None:
         self.open: set[Chat] = set()
         self.outcomes: Counter[str] = Counter()
-        self.taken_over = 0
+        self.routes: Counter[tuple[str, str]] = Counter()
+        self.taken_over: Counter[str] = Counter()
+        """How many replies of each model had more than one writer."""
         self.refusals = 0
         self.failing_over = False
-        self._fleet = fleet
-        self._tgi = tgi
+        self._client = client
+        self._readers = readers
+        self._models = models
+        self._ledger = ledger
+        self._runs: Counter[str] = Counter()
+        self._unharmed: list[str] = []
         self._numbers = itertools.count()
         self._saved: dict[str, asyncio.Future[Final]] = defaultdict(asyncio.Future)
+        self._deleted: set[str] = set()
 
-    def new_chat(self) -> Chat:
-        chat = Chat(f"Chat {next(self._numbers)}:", met_failover=self.failing_over)
+    def start(self, tasks: asyncio.TaskGroup, dice: random.Random) -> Chat:
+        [(model, reader)] = dice.choices(list(ROUTES), list(ROUTES.values()))
+        chat = Chat(prompt="", model=model, tenant=dice.choice(TENANTS), met_failover=self.failing_over)
         self.open.add(chat)
+        self.routes[model, reader] += 1
+        tasks.create_task(self._run(chat, reader))
         return chat
 
     def begin_failover(self) -> None:
@@ -82,46 +70,74 @@ class Traffic:
 
     async def keep_saving(self) -> None:
         """Plays a chat backend that stores every reply."""
-        async with aclosing(self._fleet.client.finished("chaos", redeliver_after=2)) as feed:
+        async with aclosing(self._client.finished("chaos", redeliver_after=2)) as feed:
             async for done in feed:
                 with suppress(asyncio.InvalidStateError):  # at least once may be twice
                     self._saved[done.id].set_result(done.final)
 
-    async def submit(self, prompt: str, **options: object) -> Reply:
+    async def finish(self) -> None:
+        """Look for calls that were repeated after their replies had ended, and delete the replies left over.
+
+        Those are from submits that the gateway gave up on while Redis was away.
+        """
+        late = [prompt for prompt in self._unharmed if self._runs_for(prompt)[ONLY_ONCE] > 1]
+        self.outcomes.update(["tool ran twice"] * len(late))
+
+        async def is_idle() -> bool:
+            return not any(queue.waiting or queue.running for queue in await self._client.status())
+
+        await until(is_idle)
+        for reply_id in self._saved.keys() - self._deleted:
+            await self._client.delete(reply_id)
+
+    async def _run(self, chat: Chat, reader: str) -> None:
+        try:
+            async with asyncio.timeout(HANGING_AFTER):
+                outcome, details = await self._converse(chat, reader)
+        except TimeoutError:
+            outcome, details = "hanging", ""
+        except ChatWorkerError as error:
+            outcome, details = "failed by a failover" if chat.met_failover else "lost", repr(error)
+        if outcome in FAILURES or outcome == "failed by a failover":
+            print(f"{outcome}: {chat.prompt} of {chat.model}, read by {reader}\n  {details}", flush=True)
+        elif not chat.met_failover:
+            self._unharmed.append(chat.prompt)
+        self.outcomes[outcome] += 1
+        if chat.reply is not None:
+            await self._client.delete(chat.reply.id)
+            self._deleted.add(chat.reply.id)
+        self.open.remove(chat)
+
+    async def _converse(self, chat: Chat, reader: str) -> tuple[str, object]:
+        """The outcome, and what to print if it is a bad one."""
+        read = await self._read(chat, reader)
+        if chat.reply is None:
+            raise ReplyNotFound(f"The gateway answered {read}")
+        saved = await self._saved[chat.reply.id]
+        # Read afresh: after a failover, the first reader may have been ahead of the log.
+        stored = [event async for event in self._client.follow(chat.reply.id)]
+        stored += (await chat.reply.snapshot())[len(stored) :]
+        self.taken_over[chat.model] += len({event.worker for event in stored if event.worker}) > 1
+        evidence = Evidence(
+            read=read,
+            stored=stored,
+            saved=saved,
+            runs=self._runs_for(chat.prompt),
+            cancelled=chat.cancelled,
+            met_failover=chat.met_failover,
+        )
+        return judge(evidence, self._models[chat.model].expected(chat.prompt)), evidence
+
+    async def _read(self, chat: Chat, reader: str) -> list[Event] | Shown:
         while True:
+            # A new prompt for each try, so that the tools' runs for a refused one count apart.
+            chat.prompt = f"Chat {next(self._numbers)}:"
             try:
-                return await self._fleet.submit(prompt, **options)
-            except QueueFull:
+                return await getattr(self._readers, reader)(chat)
+            except Refused:
                 self.refusals += 1
                 await asyncio.sleep(0.2)
 
-    async def run(self, chat: Chat, tenant: str) -> None:
-        try:
-            async with asyncio.timeout(HANGING_AFTER):
-                outcome = await self._converse(chat, tenant)
-        except TimeoutError:
-            outcome = "hanging"
-        except ChatWorkerError as error:
-            outcome = "failed by a failover" if chat.met_failover else "lost"
-            chat.events.append(ErrorResponse(request_id="", error=str(error), code=error.code))
-        if outcome in FAILURES or outcome == "failed by a failover":
-            print(f"{outcome}: {chat.prompt} ended in {chat.events[-1:]}", flush=True)
-        self.outcomes[outcome] += 1
-        self.taken_over += len({event.worker for event in chat.events if event.worker}) > 1
-        if chat.reply is not None:
-            await self._fleet.client.delete(chat.reply.id)
-        self.open.remove(chat)
-
-    async def _converse(self, chat: Chat, tenant: str) -> str:
-        chat.reply = await self.submit(chat.prompt, tenant=tenant)
-        async for event in chat.reply:
-            chat.events.append(event)
-        saved = await self._saved[chat.reply.id]
-        # Read afresh: after a failover, the first reader may have been ahead of the log.
-        stored = [event async for event in self._fleet.client.follow(chat.reply.id)]
-        stored += (await chat.reply.snapshot())[len(stored) :]
-        tokens = [*self._tgi.generate(chat.prompt, {}), ""]  # the end token shows nothing
-        if (outcome := judge(chat, tokens, stored, saved)) in FAILURES:
-            print(f"{chat.prompt}\n  read {_texts(chat.events)}\n  stored {_texts(stored)}", flush=True)
-            print(f"  stored {stored[-1]}\n  saved {saved}", flush=True)
-        return outcome
+    def _runs_for(self, prompt: str) -> dict[str, int]:
+        self._runs.update(self._ledger.read().splitlines())
+        return {name: self._runs[f"{name} {prompt}"] for name in TOOLS}
