@@ -22,4 +22,4 @@ class ModelRunner(Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """Drops whatever is kept for the sequence besides its pages. By default there is nothing."""
-        return None
+        return
