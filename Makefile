@@ -17,6 +17,7 @@ up: $(VENV)/.runtime  ## Queue, worker, gateway and its page
 
 test: install  ## Every test
 	@.ci/install-redis || echo "Redis could not be installed, so the tests that need it will skip."
+	@PYTHON=$(BIN)/python .ci/install-release || echo "The tests beside the last release will skip."
 	@$(BIN)/python -m compileall -q worker
 	PATH="$(CURDIR)/.peers/redis/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 

@@ -112,7 +112,8 @@ class RedisServer:
 
     def call(self, *command):
         options = {"decode_responses": True, "protocol": 2, "retry": Retry(NoBackoff(), 0)}
-        with redis.Redis.from_url(self.url, socket_timeout=DEADLINE, **options) as connection:
+        url = self.url.removesuffix("?script_flags=no")
+        with redis.Redis.from_url(url, socket_timeout=DEADLINE, **options) as connection:
             return connection.execute_command(*command)
 
     def info(self, section):
@@ -275,7 +276,7 @@ class FakeRedisServer(RedisServer):
 
     @property
     def url(self):
-        return f"unix://{self._folder}/queue"
+        return f"unix://{self._folder}/queue?script_flags=no"
 
     def __enter__(self):
         self._folder = Path(tempfile.mkdtemp(prefix="redis-"))

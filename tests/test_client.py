@@ -6,7 +6,7 @@ import pytest
 
 from harness.waiting import soon, until
 from worker import Client
-from worker.errors import InvalidRequest, QueueUnavailable, ReplyNotFound
+from worker.errors import IdempotencyConflict, InvalidRequest, QueueUnavailable, ReplyNotFound
 
 
 @pytest.fixture
@@ -68,6 +68,19 @@ async def test_retry_under_another_trace_is_the_same_request(client, redis):
     [key] = redis.keys("*:reply:*")
     assert len(ids) == 1
     assert '"traceparent":"first"' in redis.call("HGET", key, "request")
+
+
+async def test_repeat_with_its_json_keys_in_another_order_is_the_same_request(client):
+    def submit(a, b):
+        schema = {"type": "object", "properties": {a: {}, b: {}}}
+        options = {"metadata": {a: a, b: b}, "logit_bias": {ord(a): 1, ord(b): 1}}
+        return client.submit(
+            "Hi", model="m", idempotency_key="k", grammar={"type": "json", "value": schema}, **options
+        )
+
+    assert (await submit("a", "b")).id == (await submit("b", "a")).id
+    with pytest.raises(IdempotencyConflict):
+        await submit("a", "c")
 
 
 async def test_closing_wakes_its_readers_and_leaves_no_task_or_connection(redis):

@@ -4,67 +4,37 @@ import inspect
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from functools import partial
+from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
-from worker.errors import (
-    IdempotencyConflict,
-    InvalidRequest,
-    QueueFull,
-    ReplyFailed,
-    ReplyNotFound,
-    TooManyOpenReplies,
-    UnknownTool,
-    did_you_mean,
-)
-from worker.protocol import (
-    OPTION_NAMES,
-    ErrorResponse,
-    Event,
-    Final,
-    GeneratedTextResponse,
-    Message,
-    Name,
-    SamplingParameters,
-    WorkRequest,
-)
-from worker.queue import scripts
+from worker import errors, protocol
+from worker.errors import InvalidRequest, ReplyFailed, ReplyNotFound
+from worker.protocol import Event, Final, Message, SamplingParameters, WorkRequest, requirements
+from worker.queue import routing
 from worker.queue.connection.address import RedisAddress
-from worker.queue.connection.node import Command
-from worker.queue.connection.servers import Servers, persistently
-from worker.queue.finished import FinishedFeed, FinishedReply
-from worker.queue.layout import (
-    DEFAULT_RETENTION,
-    DIRECTORY,
-    Queue,
-    digest,
-    milliseconds,
-    tool_set,
-)
-from worker.queue.log import Cursor, LogState, shown_events
-from worker.queue.reader import LogReader, check_replies, end_overdue, read_log
-from worker.queue.status import QueueStatus, read_status
+from worker.queue.connection.servers import Servers
+from worker.queue.finished import FinishedReply, finished_replies
+from worker.queue.layout import JobState, Queue
+from worker.queue.log import Cursor, shown_events
+from worker.queue.reader import LogReader
+from worker.queue.status import QueueStatus
+from worker.queue.store import MAX_PRIORITY as MAX_PRIORITY
+from worker.queue.store import Placement, QueueStore, ReplyStatus, find_queues, served_models
 from worker.telemetry.traces import trace_headers
 
-MAX_PRIORITY = 100
 HIGHEST_PRIORITY = MAX_PRIORITY  # Its released name.
-
-
-class _Placement(BaseModel):
-    model: Name
-    priority: int = Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)
-    deadline: Annotated[float, Field(gt=0, le=365 * 86400)] | None
-    idempotency_key: Name | None
-    max_open: Annotated[int, Field(ge=0)] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyInfo:
+    """Whose a reply is, and how it stands."""
+
     id: str
     model: str
     tenant: str
-    state: Literal["waiting", "running", "ended"]
+    state: JobState
     submitted_at: float
     """In seconds since 1970, by Redis's clock."""
     position: int | None
@@ -72,7 +42,7 @@ class ReplyInfo:
 
 
 class Client:
-    """Use it with `async with`, and share one among all of a process's tasks.
+    """A connection to a fleet's queues. Open it with `async with`, and share it among a process's tasks.
 
     While Redis is away a call keeps trying for `timeout` seconds, and then raises
     `QueueUnavailable`. `submit` raises `QueueFull` when `max_waiting` jobs are waiting.
@@ -81,8 +51,7 @@ class Client:
     def __init__(
         self, url: str, *, password: str | None = None, timeout: float = 30.0, max_waiting: int = 100_000
     ) -> None:
-        self._servers = Servers(RedisAddress.parse(url, password))
-        self._timeout = timeout
+        self._servers = Servers(RedisAddress.parse(url, password), timeout)
         self._max_waiting = max_waiting
         self._readers: dict[Queue, LogReader] = {}
 
@@ -118,13 +87,13 @@ class Client:
         `max_open` replies waiting or running for this model. `trace` is W3C headers, by default
         those of the current span.
         """
-        if unknown := options.keys() - OPTION_NAMES:
+        if unknown := options.keys() - protocol.OPTION_NAMES:
             name = min(unknown)[:64]
-            advice = did_you_mean(name, {*OPTION_NAMES, *inspect.signature(self.submit).parameters})
-            raise InvalidRequest(f"there is no such option{advice}", field=name)
+            known = {*protocol.OPTION_NAMES, *inspect.signature(self.submit).parameters}
+            raise InvalidRequest(f"there is no such option{errors.did_you_mean(name, known)}", field=name)
         sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
         try:
-            place = _Placement(
+            place = Placement(
                 model=model,
                 priority=priority,
                 deadline=deadline,
@@ -150,38 +119,19 @@ class Client:
                 "give it inside sampling_parameters, or omit those", field=next(iter(sampling))
             )
 
-        payload = request.model_dump_json(exclude_defaults=True)
-        # A retry has a trace of its own, and is still the same request.
-        identity = digest(request.model_dump_json(exclude_defaults=True, exclude={"trace"}))
-        tools = [plugin for plugin in request.parameters.plugins if isinstance(plugin, str)]
-        arguments = (
-            *(
-                request.id,
-                model,
-                payload,
-                identity,
-                request.tenant,
-                digest(request.tenant),
-                tool_set(tools),
-            ),
-            MAX_PRIORITY + 1 - place.priority,
-            milliseconds(place.deadline) if place.deadline else 0,
-            self._max_waiting,
-            "any" if place.max_open is None else place.max_open,
-        )
-        outcome = await self._change(scripts.SUBMIT, request.id, arguments)
-        if outcome in (b"full", b"tenant full") and await persistently(
-            lambda: end_overdue(self._servers, queue), self._timeout
-        ):
-            outcome = await self._change(scripts.SUBMIT, request.id, arguments)
-        if outcome == b"full":
-            raise QueueFull(f"The queue for {model} is full: {self._max_waiting} jobs are waiting.")
-        if outcome == b"tenant full":
-            raise TooManyOpenReplies(f"This tenant may have at most {max_open} open replies.")
-        if outcome == b"no tools":
-            raise await self._explain_tools(model, tools)
-        if outcome == b"conflict":
-            raise IdempotencyConflict("it was used for a different request", field="idempotency_key")
+        store, required = QueueStore(self._servers, queue), requirements.of_request(request)
+        submit = partial(store.submit, request, place, routing.encode(required), self._max_waiting)
+        outcome, *offers = await submit()
+        if outcome in ("full", "tenant full") and await store.end_overdue():
+            outcome, *offers = await submit()
+        if outcome == "full":
+            raise errors.QueueFull(f"The queue for {model} is full: {self._max_waiting} jobs are waiting.")
+        if outcome == "tenant full":
+            raise errors.TooManyOpenReplies(f"This tenant may have at most {max_open} open replies.")
+        if outcome == "unmet":
+            raise routing.refusal(required, offers)
+        if outcome == "conflict":
+            raise errors.IdempotencyConflict("it was used for a different request", field="idempotency_key")
         return Reply(self, request.id, Cursor())
 
     def follow(self, reply_id: str, *, after: str | None = None) -> "Reply":
@@ -190,11 +140,11 @@ class Client:
 
     async def cancel(self, reply_id: str) -> None:
         """End a waiting or running reply as `cancelled`. Harmless twice, late, or after expiry."""
-        await self._end(reply_id, "cancelled")
+        await self._store_of(reply_id).end(reply_id, "cancelled", durable=True)
 
     async def delete(self, reply_id: str) -> None:
         """Stop a reply if it is still open, and remove everything stored about it."""
-        await self._end(reply_id, "delete")
+        await self._store_of(reply_id).end(reply_id, "delete", durable=True)
 
     def finished(
         self, group: str, *, models: Sequence[str] | None = None, redeliver_after: float = 30.0
@@ -204,73 +154,39 @@ class Client:
         Asking for the next reply acknowledges the last. One that is not acknowledged within
         `redeliver_after` seconds goes to any of the group's consumers again.
         """
-        feed = FinishedFeed(self._servers, group, redeliver_after=redeliver_after, timeout=self._timeout)
-        return feed.replies([models] if isinstance(models, str) else models)
+        names = [models] if isinstance(models, str) else models
+        return finished_replies(self._servers, group, names, redeliver_after)
 
     async def models(self) -> list[str]:
         """The models that have a live worker, in one round trip."""
-        names = await persistently(lambda: self._servers.run(scripts.DIRECTORY, DIRECTORY, ()), self._timeout)
-        return sorted(name.decode() for name in names)
+        return await served_models(self._servers)
 
     async def status(self, models: Sequence[str] | None = None) -> list[QueueStatus]:
         """The queues of `models`. Without them it scans Redis's keys for all, so do that sparingly."""
         names = [models] if isinstance(models, str) else models
-        return await persistently(lambda: read_status(self._servers, names), self._timeout)
+        queues: dict[Queue, str | None] = {Queue.of_model(name): name for name in names or ()}
+        if names is None:
+            queues = dict.fromkeys(await find_queues(self._servers, "state", "poisoned"))
+        statuses = [await QueueStore(self._servers, queue).status(name) for queue, name in queues.items()]
+        return sorted(statuses, key=lambda status: status.model)
 
-    async def _explain_tools(self, model: str, tools: Sequence[str]) -> UnknownTool:
-        [queue] = await self.status([model])
-        if unknown := [tool for tool in tools if tool not in queue.tools]:
-            return UnknownTool(f"no worker of this model has a tool named {unknown[0]!r}", field="plugins")
-        return UnknownTool("no one worker of this model has all of these tools", field="plugins")
+    def _store_of(self, reply_id: str) -> QueueStore:
+        return QueueStore(self._servers, Queue.of_reply(reply_id))
 
-    async def _end(self, reply_id: str, verdict: str) -> None:
-        await self._change(scripts.END, reply_id, (reply_id, verdict, milliseconds(DEFAULT_RETENTION)))
-
-    async def _change(self, script: scripts.Script, reply_id: str, arguments: Command) -> Any:
-        queue = Queue.of_reply(reply_id)
-        return await persistently(
-            lambda: self._servers.run(script, queue, arguments, replies=[reply_id], durable=True),
-            self._timeout,
-        )
-
-    async def _state(self, reply_id: str) -> LogState:
-        queue = Queue.of_reply(reply_id)
-        [state] = await persistently(lambda: check_replies(self._servers, queue, [reply_id]), self._timeout)
-        if state.status == "gone":
+    async def _status_of(self, reply_id: str) -> ReplyStatus:
+        [status] = await self._store_of(reply_id).check([reply_id])
+        if status is None:
             raise ReplyNotFound
-        return state
-
-    async def _info(self, reply_id: str) -> ReplyInfo:
-        queue, state = Queue.of_reply(reply_id), await self._state(reply_id)
-        command = ("HMGET", queue.reply_keys(reply_id)[0], "model", "tenant", "submitted")
-        [(model, tenant, submitted)] = await persistently(
-            lambda: self._servers.execute(queue, command), self._timeout
-        )
-        if model is None or state.status == "gone":
-            raise ReplyNotFound
-        return ReplyInfo(
-            id=reply_id,
-            model=model.decode(),
-            tenant=tenant.decode(),
-            state=state.status,
-            submitted_at=int(submitted) / 1000,
-            position=state.position,
-        )
-
-    async def _snapshot(self, reply_id: str) -> list[Event]:
-        queue = Queue.of_reply(reply_id)
-        await self._state(reply_id)
-        log = await persistently(lambda: read_log(self._servers, queue, reply_id), self._timeout)
-        return shown_events(log, reply_id)
+        return status
 
     async def _reader(self, reply_id: str) -> LogReader:
         queue = Queue.of_reply(reply_id)
         if queue not in self._readers:
-            await self._state(reply_id)  # ids come from outside, and each queue's reader holds a connection
+            await self._status_of(reply_id)  # Ids come from outside, and each reader holds a connection.
         if queue in self._readers and self._readers[queue].is_broken:
             await self._readers.pop(queue).close()
         if queue not in self._readers:
-            self._readers[queue] = LogReader(self._servers, queue, timeout=self._timeout)
+            self._readers[queue] = LogReader(self._store_of(reply_id))
         return self._readers[queue]
 
 
@@ -287,12 +203,13 @@ class Reply:
         """Its events, up to and including the final one. Raises `ReplyNotFound` once it is gone."""
         return self._events(self._after)
 
-    async def result(self) -> GeneratedTextResponse:
+    async def result(self) -> protocol.GeneratedTextResponse:
         """Wait for the whole reply. Raises `ReplyFailed` if it ended in an error."""
         if self._final is None:
             async for _ in self._events(Cursor()):
                 pass
-        if isinstance(final := self._final, ErrorResponse):
+        final = self._final
+        if isinstance(final, protocol.ErrorResponse):
             raise ReplyFailed(final.error, code=final.code, retryable=final.retryable, field=final.field)
         if final is None:
             raise ReplyNotFound
@@ -300,15 +217,25 @@ class Reply:
 
     async def position(self) -> int | None:
         """How many jobs are ahead of this one, or `None` once it has left the queue."""
-        return (await self._client._state(self.id)).position
+        return (await self.info()).position
 
     async def info(self) -> ReplyInfo:
         """Whose reply this is, and how it stands. Raises `ReplyNotFound`."""
-        return await self._client._info(self.id)
+        status = await self._client._status_of(self.id)
+        return ReplyInfo(
+            id=self.id,
+            model=status.model,
+            tenant=status.tenant,
+            state=status.state,
+            submitted_at=int(status.submitted_ms) / 1000,
+            position=status.ahead,
+        )
 
     async def snapshot(self) -> list[Event]:
         """All of its events so far, without waiting for more. Raises `ReplyNotFound`."""
-        return await self._client._snapshot(self.id)
+        await self._client._status_of(self.id)
+        stored = await self._client._store_of(self.id).read(self.id)
+        return shown_events(stored.log, self.id)
 
     async def _events(self, after: Cursor) -> AsyncGenerator[Event, None]:
         reader = await self._client._reader(self.id)

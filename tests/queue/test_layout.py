@@ -1,13 +1,10 @@
-import re
-from importlib.resources import files
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from redis.crc import key_slot
 
 from worker.errors import ReplyNotFound
-from worker.queue.layout import Queue, tool_set
+from worker.queue.layout import Queue
 
 
 @given(model=st.text(), tenant=st.text(), key=st.none() | st.text())
@@ -31,16 +28,3 @@ def test_text_that_is_no_reply_id_is_not_found(text):
 
 def test_stored_names_never_change():
     assert Queue.of_model("model").keys[0] == "cw1:{a4226181b332}:jobs"
-    assert tool_set(["b", "a", "b"]) == "0eb5b8d6f81b,a8950f05d344,"
-    assert tool_set([]) == "-"
-
-
-def test_scripts_name_the_keys_in_the_order_in_which_they_are_sent():
-    source = (files("worker.queue") / "lua/common.lua").read_text()
-    named = (
-        ", ".join(re.findall(r"^local (.*) = KEYS", source, re.MULTILINE))
-        .replace("by_needs", "lines")
-        .split(", ")
-    )
-    queue = Queue.of_model("m")
-    assert [queue.prefix + name for name in named] == queue.keys

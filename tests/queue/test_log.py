@@ -2,18 +2,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.coordinators.redis.writer import Lease
+from worker.coordinators.redis.lease import Lease
 from worker.errors import InvalidRequest, ReplyDamaged
 from worker.protocol import AttemptStarted, ResetResponse, TokenResponse
-from worker.queue.log import VERDICT, Cursor, Entry, events_of, final_of, shown_events
+from worker.queue.layout import VERDICT
+from worker.queue.log import Cursor, Entry, events_of, final_of, shown_events
+from worker.queue.store import Claim
 
 
 def extended(log, attempt, events):
-    lease = Lease("r", f"{attempt:020x}")
+    lease = Lease(Claim("r", f"{attempt:020x}"))
     lease.resume_after(log)
     for event in events:
         lease.add(event)
-    return [Entry(index + 1, *lease.fields_of(index, 1)) for index in range(lease.length)]
+    lease.note_stored(0)
+    fields = lease.next_append(lease.length).fields
+    return [Entry(index + 1, *fields[3 * index : 3 * index + 3]) for index in range(lease.length)]
 
 
 def tokens(texts):

@@ -158,7 +158,7 @@ async def test_paused_worker_claims_nothing_until_it_resumes(here):
     assert (await soon(claiming)).request.id == reply.id
 
 
-async def test_paused_worker_keeps_its_job_until_a_peer_is_ready(here):
+async def test_paused_worker_keeps_its_job_and_learns_when_a_peer_is_ready(here):
     worker, reply = await here.worker(), await here.submit()
     job = await claim(worker)
     worker.pause()
@@ -168,8 +168,11 @@ async def test_paused_worker_keeps_its_job_until_a_peer_is_ready(here):
 
     await until(is_seen_paused)
     await say(job, "still mine")
-    assert (await claim(await here.worker())).request.id == reply.id
-    assert await soon(job.interrupted()) is Interruption.LOST
+    assert not worker.peer_is_ready
+    peer = await here.worker()
+    await until(lambda: worker.peer_is_ready)
+    await job.release()
+    assert (await claim(peer)).request.id == reply.id
 
 
 @pytest.mark.parametrize(

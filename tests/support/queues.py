@@ -5,11 +5,13 @@ import secrets
 from contextlib import AsyncExitStack
 
 from harness.waiting import DEADLINE, soon, until
+from tests.support.replies import services
 from worker import Client
 from worker.coordinators.redis.coordinator import RedisCoordinator
 from worker.protocol import ResetResponse, TokenResponse
 from worker.protocol.state import ReplyState
 from worker.queue.layout import Queue
+from worker.reply.runner import Runner
 
 
 class QueueRig:
@@ -38,6 +40,14 @@ class QueueRig:
         worker = RedisCoordinator(self.redis.url, **{"model": self.model, "lease": DEADLINE} | options)
         self._workers.append(await worker.__aenter__())
         return worker
+
+    async def runner(self, backend, *, concurrency, tools=(), **parts):
+        """A whole worker in this process. Its `task` ends once it has drained, and `id` is on its events."""
+        worker = await self.worker(concurrency=concurrency, tools=tools)
+        options = {"concurrency": concurrency, "drain_timeout": 10 * DEADLINE, "grace": 0}
+        runner = Runner(worker, await services(backend, **parts), **options)
+        runner.id, runner.coordinator, runner.task = worker.worker_id, worker, self.start(runner.run())
+        return runner
 
     async def stop(self, worker, error=None):
         self._workers.remove(worker)

@@ -51,7 +51,11 @@ async def reach_redis(settings: Settings) -> dict[str, str]:
 
 
 def create_coordinator(
-    settings: Settings, served_name: str, tools: Collection[str], markers: Sequence[str]
+    settings: Settings,
+    served_name: str,
+    tools: Collection[str],
+    media: Collection[str],
+    markers: Sequence[str],
 ) -> Coordinator:
     """The coordinator, not yet entered. `markers` are the turn markers of the chat format."""
     if (config := model_config_of(settings)) is None:
@@ -63,6 +67,7 @@ def create_coordinator(
             lease=settings.lease,
             retention=settings.retention,
             tools=tools,
+            media=media,
         )
     from worker.coordinators.oasst import OasstCoordinator
 

@@ -1,6 +1,6 @@
 """The process that holds an embedded queue: `python embedded_redis_main.py SOCKET [SERVER_PROGRAM]`.
 
-It serves until its standard input closes, which happens however its parent ends, and then removes
+The process serves until its standard input closes, which happens however its parent ends, and then removes
 the socket's folder. It runs as a script and imports nothing of ours, so that it starts at once.
 """
 
@@ -11,15 +11,15 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 SERVER_CHECK_INTERVAL = 0.2
+WRITE_TIMEOUT = 86400.0
 
 
-def keep_real_server(path: Path, program: str) -> int:
+def run_real_server(path: Path, program: str) -> int:
     options = ("--port", "0", "--unixsocket", path, "--unixsocketperm", "700", "--dir", path.parent)
     server = subprocess.Popen(
         [program, *options, "--save", "", "--loglevel", "warning"], stdin=subprocess.DEVNULL
@@ -34,26 +34,12 @@ def keep_real_server(path: Path, program: str) -> int:
         server.wait()
 
 
-def keep_fake_server(path: Path) -> int:
+def run_fake_server(path: Path) -> int:
     from fakeredis import TcpFakeServer
 
-    class Output:
-        """fakeredis writes to a non-blocking socket once, which would cut a large reply short."""
-
-        def __init__(self, connection: socket.socket) -> None:
-            self._connection = connection
-
-        def write(self, data: bytes) -> None:
-            rest = memoryview(data)
-            while rest:
-                select.select([], [self._connection], [])
-                with suppress(BlockingIOError):
-                    rest = rest[self._connection.send(rest) :]
-
-        def flush(self) -> None:
-            pass
-
     class Server(TcpFakeServer):
+        """fakeredis on a Unix socket."""
+
         address_family = socket.AF_UNIX
         request_queue_size = 128
         numbers = count()
@@ -65,9 +51,15 @@ def keep_fake_server(path: Path) -> int:
     server = Server(str(path))  # type: ignore[arg-type]
 
     class Handler(server.RequestHandlerClass):  # type: ignore[name-defined,misc]
+        """Serves one connection."""
+
         def setup(self) -> None:
             super().setup()
-            self.writer.writer = Output(self.connection)
+            # fakeredis writes to its non-blocking socket once, which would cut a large reply short. With a
+            # timeout, a copy of that socket waits for room.
+            with self.connection.dup() as output:
+                output.settimeout(WRITE_TIMEOUT)
+                self.writer.writer = self.wfile = output.makefile("wb")
 
         def finish(self) -> None:
             # fakeredis keeps a closed connection's sharded subscriptions, which would hide a worker's death.
@@ -84,7 +76,7 @@ def main(socket_path: str, program: str | None = None) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     path = Path(socket_path)
     try:
-        return keep_real_server(path, program) if program else keep_fake_server(path)
+        return run_real_server(path, program) if program else run_fake_server(path)
     finally:
         shutil.rmtree(path.parent, ignore_errors=True)
 

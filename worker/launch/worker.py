@@ -58,7 +58,9 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             hooks=toolbox.hooks,
             timeouts=timeouts,
         )
-        coordinator = create_coordinator(settings, served_name, tool_names, template.turn_markers)
+        coordinator = create_coordinator(
+            settings, served_name, tool_names, capabilities.media, template.turn_markers
+        )
         await stack.enter_async_context(coordinator)
         runner = Runner(
             coordinator, services, concurrency=settings.concurrency, drain_timeout=settings.drain_timeout

@@ -5,24 +5,24 @@ import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from worker._util.background import Background
 from worker.errors import ReplyDamaged
 from worker.protocol import Final, JsonObject
 from worker.protocol.state import ReplyState
-from worker.queue import scripts
-from worker.queue.connection.servers import Servers, persistently
-from worker.queue.layout import QUEUES_CHANNEL, Queue, any_queue_key, milliseconds
-from worker.queue.log import VERDICT, Entry, final_of
-from worker.queue.reader import read_log
+from worker.queue.connection.servers import Servers
+from worker.queue.layout import VERDICT, Queue
+from worker.queue.log import final_of
+from worker.queue.store import QueueStore, find_queues, listen_for_queues
 
 POLL_INTERVAL = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinishedReply:
+    """A reply that has ended, with what its caller said about it."""
+
     id: str
     model: str
     tenant: str
@@ -31,81 +31,55 @@ class FinishedReply:
     final: Final
 
 
-class FinishedFeed:
-    def __init__(self, servers: Servers, group: str, *, redeliver_after: float, timeout: float) -> None:
-        self._servers = servers
-        self._group = group
-        self._redeliver_after = milliseconds(redeliver_after)
-        self._timeout = timeout
-        self._queues: set[Queue] = set()
-        self._may_miss_queues = False
-
-    async def replies(self, models: Sequence[str] | None) -> AsyncGenerator[FinishedReply, None]:
-        background = Background(on_failure=lambda: None)
-        if models is None:
-            self._may_miss_queues = True
-            background.start(self._servers.listen(None, [QUEUES_CHANNEL], self._rescan, self._hear))
-        else:
-            self._queues = {Queue.of_model(model) for model in models}
-        try:
-            while True:
-                background.raise_failure()
-                if self._may_miss_queues:
-                    self._may_miss_queues = False
-                    scan = partial(self._servers.scan, any_queue_key("finished"))
-                    self._queues.update(map(Queue.of_key, await persistently(scan, self._timeout)))
-                idle = True
-                for queue in list(self._queues):
-                    take = partial(
-                        self._servers.run, scripts.TAKE_FINISHED, queue, (self._group, self._redeliver_after)
-                    )
-                    if not (taken := await persistently(take, self._timeout)):
-                        continue
-                    idle, (entry_id, reply_id) = False, taken
-                    if reply := await persistently(
-                        partial(self._load, queue, reply_id.decode()), self._timeout
-                    ):
+async def finished_replies(
+    servers: Servers, group: str, models: Sequence[str] | None, redeliver_after: float
+) -> AsyncGenerator[FinishedReply, None]:
+    """The group's share of the replies that end, for these models or for all."""
+    queues = set(map(Queue.of_model, models or ()))
+    may_miss_queues, background = asyncio.Event(), Background()
+    if models is None:
+        may_miss_queues.set()
+        background.start(listen_for_queues(servers, may_miss_queues.set, queues.add))
+    try:
+        while True:
+            background.raise_failure()
+            if may_miss_queues.is_set():
+                may_miss_queues.clear()
+                queues.update(await find_queues(servers, "finished"))
+            idle = True
+            for store in [QueueStore(servers, queue) for queue in queues]:
+                if taken := await store.take_finished(group, redeliver_after):
+                    idle = False
+                    receipt, reply_id = taken
+                    if reply := await _load(store, reply_id):
                         yield reply
-                    acknowledge = ("XACK", queue.prefix + "finished", self._group, entry_id)
-                    await persistently(partial(self._servers.execute, queue, acknowledge), self._timeout)
-                if idle:
-                    await asyncio.sleep(POLL_INTERVAL)
-        finally:
-            await background.stop()
+                    await store.acknowledge(group, receipt)
+            if idle:
+                await asyncio.sleep(POLL_INTERVAL)
+    finally:
+        await background.stop()
 
-    def _rescan(self) -> None:
-        self._may_miss_queues = True
 
-    def _hear(self, key: bytes) -> None:
-        with suppress(ValueError):
-            self._queues.add(Queue.of_key(key.decode()))
-
-    async def _load(self, queue: Queue, reply_id: str) -> FinishedReply | None:
-        """`None` if it has expired or was deleted."""
-        reply_key, log_key = queue.reply_keys(reply_id)
-        (payload, model, ended), last = await self._servers.execute(
-            queue,
-            ("HMGET", reply_key, "request", "model", "finished"),
-            ("XREVRANGE", log_key, "+", "-", "COUNT", 1),
-        )
-        log = [Entry.from_stream(item) for item in last]
-        if log and log[0].kind == VERDICT:
-            log = await read_log(self._servers, queue, reply_id)
-        if ended is None or not log:
-            return None
-        try:
-            final = final_of(log, reply_id)
-        except ReplyDamaged as error:
-            final = ReplyState(reply_id).failure(error)
-        # Not validated: a request that a worker refused as invalid still has an owner.
-        request: dict[str, Any] = {}
-        with suppress(ValueError, TypeError):
-            request = dict(json.loads(payload))
-        return FinishedReply(
-            id=reply_id,
-            model=model.decode(),
-            tenant=request.get("tenant", "default"),
-            user=request.get("user"),
-            metadata=request.get("metadata", {}),
-            final=final,
-        )
+async def _load(store: QueueStore, reply_id: str) -> FinishedReply | None:
+    """A finished reply, or `None` if it has expired or was deleted."""
+    stored = await store.read(reply_id, whole_log=False)
+    if stored.log and stored.log[0].kind == VERDICT:
+        stored = await store.read(reply_id)
+    if not (stored.finished and stored.log):
+        return None
+    try:
+        final = final_of(stored.log, reply_id)
+    except ReplyDamaged as error:
+        final = ReplyState(reply_id).failure(error)
+    # Not validated: a request that a worker refused as invalid still has an owner.
+    request: dict[str, Any] = {}
+    with suppress(ValueError, TypeError):
+        request = dict(json.loads(stored.request or b""))
+    return FinishedReply(
+        id=reply_id,
+        model=stored.model,
+        tenant=request.get("tenant", "default"),
+        user=request.get("user"),
+        metadata=request.get("metadata", {}),
+        final=final,
+    )

@@ -1,13 +1,15 @@
-"""The names of keys, channels and replies."""
+"""The names of keys, channels and replies, and the constants that Python and Lua share. No I/O.
+
+scripts.py declares each key, and each constant that is a text or an integer, in Lua under the same name.
+"""
 
 import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 from redis.crc import key_slot
 
@@ -15,52 +17,52 @@ from worker.errors import ReplyNotFound
 
 FORMAT = "cw1"
 """Starts every key and channel. Its number is the format version."""
-QUEUES_CHANNEL = f"{FORMAT}:queues"
 DEFAULT_RETENTION = 3600.0
 
-# In the order in which lua/common.lua names them.
-_QUEUE_KEYS = (
-    *("jobs", "waiting", "suspects", "held", "turns"),
-    *("workers", "roster", "missing", "state", "finished", "poisoned", "lines", "tenants", "idle"),
-    "deadlines",
-)
+JobState = Literal["waiting", "running", "ended"]
+"""In lua/common.lua, `state_of` tells a job's state and `move` changes it."""
+
+JOB_KEYS = ("jobs", "waiting", "lines", "suspects", "held", "deadlines", "turns", "tenants")
+"""A queue has these keys only while it has open jobs."""
+WORKER_KEYS = ("workers", "roster", "missing", "idle", "state")
+"""These last while there are jobs, and otherwise until the last lease ends."""
+QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned")
+
+QUEUES_CHANNEL = f"{FORMAT}:queues"
+NEWS_CHANNEL, WORK_CHANNEL, WORKER_CHANNEL = "news", "work", "worker:"
+WORKER_ID_LENGTH, ATTEMPT_ID_LENGTH, REQUIREMENT_LENGTH = 10, 20, 12
+SUSPECT_AFTER = 2
+"""A job that so many workers died with waits apart from the others, as a suspect."""
+VERDICT = "verdict"
+"""The kind of the log entry with which the queue ends a reply without its worker."""
+FENCED, CLOSED = -1, -2
+"""What an append answers where the worker no longer held the job, and where the append let it go."""
+
 _TAG_LENGTH = 12
 _REPLY_ID = re.compile(rf"([0-9a-f]{{{_TAG_LENGTH}}})-[0-9a-f]{{32}}")
-_WORKER_ID_LENGTH = 10
-ATTEMPT_ID_LENGTH = 20
-_TOOL_LENGTH = 12
 
 
 def digest(*parts: str) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def tool_set(names: Iterable[str]) -> str:
-    """Tool names in the form that scripts compare."""
-    return "".join(sorted({digest(name)[:_TOOL_LENGTH] + "," for name in names})) or "-"
-
-
 def new_worker_id() -> str:
-    return secrets.token_hex(_WORKER_ID_LENGTH // 2)
+    return secrets.token_hex(WORKER_ID_LENGTH // 2)
 
 
 def new_attempt_id(worker_id: str) -> str:
     """The fencing token of one claim."""
-    return worker_id + secrets.token_hex((ATTEMPT_ID_LENGTH - _WORKER_ID_LENGTH) // 2)
+    return worker_id + secrets.token_hex((ATTEMPT_ID_LENGTH - WORKER_ID_LENGTH) // 2)
 
 
 def worker_of(attempt_id: str) -> str | None:
-    """`None` for an entry that the queue itself wrote."""
-    return attempt_id[:_WORKER_ID_LENGTH] if len(attempt_id) == ATTEMPT_ID_LENGTH else None
-
-
-def milliseconds(seconds: float) -> int:
-    return max(1, round(seconds * 1000))
+    """The worker that made an attempt, or `None` for an entry that the queue itself wrote."""
+    return attempt_id[:WORKER_ID_LENGTH] if len(attempt_id) == ATTEMPT_ID_LENGTH else None
 
 
 @dataclass(frozen=True)
 class Queue:
-    """All of a queue's keys share one hash tag, so it lives on one shard."""
+    """The names in one model's queue. All of its keys share a hash tag, so it lives on one shard."""
 
     tag: str
 
@@ -70,7 +72,8 @@ class Queue:
 
     @classmethod
     def of_reply(cls, reply_id: str) -> Self:
-        if (match := _REPLY_ID.fullmatch(reply_id)) is None:
+        match = _REPLY_ID.fullmatch(reply_id)
+        if match is None:
             raise ReplyNotFound("That is not the id of a reply.")
         return cls(match[1])
 
@@ -88,10 +91,10 @@ class Queue:
 
     @cached_property
     def keys(self) -> list[str]:
-        return [self.prefix + name for name in _QUEUE_KEYS]
+        return [self.prefix + name for name in QUEUE_KEYS]
 
     def new_reply_id(self, tenant: str, idempotency_key: str | None) -> str:
-        """The id names its queue, so that it alone is enough to follow the reply."""
+        """An id that names its queue, so that it alone is enough to follow the reply."""
         name = secrets.token_hex(16) if idempotency_key is None else digest(tenant, idempotency_key)
         return f"{self.tag}-{name}"
 
@@ -101,21 +104,7 @@ class Queue:
     def log_key(self, reply_id: str) -> str:
         return f"{self.prefix}log:{reply_id}"
 
-    def channel(self, name: str) -> str:
-        return self.prefix + name
 
-
-class _Directory(Queue):
-    """The one key that belongs to no queue. It lists the models that are being served."""
-
-    @cached_property
-    def keys(self) -> list[str]:
-        return [self.prefix + "models"]
-
-
-DIRECTORY = _Directory("directory")
-
-
-def any_queue_key(name: str) -> str:
-    """A SCAN pattern."""
-    return Queue("*").prefix + name
+DIRECTORY = Queue("directory")
+MODELS_KEY = DIRECTORY.prefix + "models"
+"""The one key that belongs to no model's queue. It lists the models that are being served."""

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from worker.errors import DeadlineExceeded, InvalidRequest, PoisonJob, ReplyDamaged
 from worker.protocol import AttemptStarted, ErrorResponse, Event, Final, decode_event
 from worker.protocol.state import ReplyState
-from worker.queue.layout import worker_of
+from worker.queue.layout import VERDICT, worker_of
 
-VERDICT = "verdict"
+_VERDICT_ERRORS = {b"expired": DeadlineExceeded, b"poison": PoisonJob}
 _CURSOR = re.compile(r"([0-9]{1,12})-([0-9a-f]{0,32})")
 
 
 class Entry(NamedTuple):
+    """One stored event, not yet decoded. Entries are numbered from 1."""
+
     number: int
     author: str
     """The attempt that wrote it. An attempt's first entry adds `<` and its predecessor's attempt."""
@@ -44,22 +46,6 @@ class Entry(NamedTuple):
         return Cursor(self.number, self.attempt)
 
 
-class LogState(NamedTuple):
-    status: Literal["waiting", "running", "ended", "gone"]
-    length: int
-    last_attempt: str
-    ahead: int
-
-    @classmethod
-    def from_script(cls, result: Any) -> Self:
-        status, length, last_attempt, ahead = result
-        return cls(status.decode(), length, last_attempt.decode(), ahead)
-
-    @property
-    def position(self) -> int | None:
-        return self.ahead if self.status == "waiting" else None
-
-
 class Cursor(NamedTuple):
     """A place in a log. An attempt never writes two different entries under one number, so a
     cursor stands for everything before it, even where a failover has dropped entries."""
@@ -71,7 +57,8 @@ class Cursor(NamedTuple):
     def parse(cls, text: str | None) -> Self:
         if not text:
             return cls()
-        if (match := _CURSOR.fullmatch(text)) is None:
+        match = _CURSOR.fullmatch(text)
+        if match is None:
             raise InvalidRequest("that is not an event's cursor", field="after")
         return cls(int(match[1]), match[2] if int(match[1]) else "")
 
@@ -79,17 +66,14 @@ class Cursor(NamedTuple):
         return f"{self.number}-{self.attempt}"
 
     def leads_to(self, entry: Entry) -> bool:
-        """False if the log no longer holds what was read up to here."""
+        """Whether the entry goes on from here. False if the log no longer holds what was read so far."""
         if entry.number != self.number + 1 or (self.number == 0 and entry.follows):
             raise ReplyDamaged
         return entry.follows == self.attempt
 
-    def is_end_of(self, state: LogState) -> bool:
-        return self == (state.length, state.last_attempt)
-
 
 def event_of(entry: Entry, reply_id: str) -> Event | None:
-    """`None` for a verdict, and for kinds that only a later release knows."""
+    """An entry's event. `None` for a verdict, and for kinds that only a later release knows."""
     try:
         event = decode_event(entry.kind, entry.payload, reply_id)
     except (ValueError, TypeError) as error:
@@ -108,28 +92,23 @@ def events_of(log: Sequence[Entry], reply_id: str) -> list[Event]:
 
 def shown_events(log: Sequence[Entry], reply_id: str) -> list[Event]:
     """What a reader of the whole log would get."""
-    events: list[Event] = [
-        event for event in events_of(log, reply_id) if not isinstance(event, AttemptStarted)
-    ]
-    return [*events, final_of(log, reply_id)] if log and log[-1].kind == VERDICT else events
+    events = [event for event in events_of(log, reply_id) if not isinstance(event, AttemptStarted)]
+    return [*events, final_of(log, reply_id)] if log and log[-1].kind == VERDICT else [*events]
 
 
 def final_of(log: Sequence[Entry], reply_id: str) -> Final:
     """The final event of a whole log that has ended."""
     last = log[-1]
-    final: Event | None
     if last.kind != VERDICT:
-        if isinstance(final := event_of(last, reply_id), Final):
-            return final
-        raise ReplyDamaged
+        event = event_of(last, reply_id)
+        if not isinstance(event, Final):
+            raise ReplyDamaged
+        return event
     try:
         state = ReplyState(reply_id, events_of(log, reply_id))
     except ReplyDamaged:
         state = ReplyState(reply_id)
-    if last.payload == b"cancelled":
-        final = state.success("cancelled")
-    else:
-        errors = {b"expired": DeadlineExceeded(), b"poison": PoisonJob()}
-        final = state.failure(errors.get(last.payload, ReplyDamaged()))
+    error = _VERDICT_ERRORS.get(last.payload, ReplyDamaged)
+    final = state.success("cancelled") if last.payload == b"cancelled" else state.failure(error())
     final.cursor = str(last.cursor)
     return final

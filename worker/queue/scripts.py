@@ -1,40 +1,35 @@
-"""Loads the Lua scripts. Each is safe to send twice."""
+"""Loads the Lua scripts, each behind a prelude that declares the names of layout.py."""
 
 import hashlib
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from importlib.resources import files
-from typing import Self
 
-# Work that was accepted must be able to finish, or a full Redis could never empty.
-_EVEN_WHEN_FULL = "#!lua flags=allow-oom\n"
+from worker.queue import layout
 
 
-@dataclass(frozen=True)
 class Script:
-    source: str
+    """A script as it is sent to Redis."""
 
-    @classmethod
-    def load(cls, *parts: str, when_full: bool = True) -> Self:
-        folder = files(__package__) / "lua"
-        body = "".join((folder / f"{part}.lua").read_text(encoding="utf-8") for part in parts)
-        return cls(_EVEN_WHEN_FULL + body if when_full else body)
-
-    @cached_property
-    def sha(self) -> str:
-        return hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
-
-    @cached_property
-    def without_flags(self) -> "Script":
-        return Script(self.source.removeprefix(_EVEN_WHEN_FULL))
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
-SUBMIT = Script.load("common", "submit", when_full=False)
-CLAIM = Script.load("common", "claim")
-APPEND = Script.load("common", "append")
-HEARTBEAT = Script.load("common", "heartbeat")
-LEAVE = Script.load("common", "leave")
-END = Script.load("common", "end")
-CHECK = Script.load("common", "check")
-TAKE_FINISHED = Script.load("common", "take_finished")
-DIRECTORY = Script.load("directory")
+@cache
+def load(name: str, *, even_when_full: bool) -> Script:
+    """The script of lua/NAME.lua. With `even_when_full`, Redis runs it beyond its `maxmemory`."""
+    folder = files(__package__) / "lua"
+    parts = [(folder / f"{part}.lua").read_text(encoding="utf-8") for part in ("common", name)]
+    flags = ["#!lua flags=allow-oom"] if even_when_full else []
+    return Script("\n".join([*flags, *_prelude(), *parts]))
+
+
+def _prelude() -> list[str]:
+    constants = {name: value for name, value in vars(layout).items() if name.isupper()}
+    return [
+        *(f"local {name} = {value!r}" for name, value in constants.items() if isinstance(value, str | int)),
+        *(f"local {name} = KEYS[{index}]" for index, name in enumerate(layout.QUEUE_KEYS, 1)),
+        f"local JOB_KEYS = {{{', '.join(layout.JOB_KEYS)}}}",
+        f"local WORKER_KEYS = {{{', '.join(layout.WORKER_KEYS)}}}",
+        f"local QUEUE_KEY_COUNT = {len(layout.QUEUE_KEYS)}",
+    ]

@@ -182,6 +182,50 @@ async def test_worker_cut_off_from_redis_loses_its_job_without_blame(here):
         await until(lambda: deaths_of(here, reply) == 0)
 
 
+async def test_handover_soon_after_a_fault_pardons_no_earlier_death(here):
+    reply, _ = await here.running()
+    await here.kill(here._workers[0])
+    worker = await here.worker()
+    job = await claim(worker)
+    here.redis.drop_connections()
+    await until(lambda: worker._last_fault > 0)
+    await job.release()
+    await until(lambda: not worker._leases)
+    await worker._renew()
+    assert deaths_of(here, reply) == 1
+
+
+async def test_pardon_outlasts_a_failed_heartbeat_and_counts_once_however_often_it_is_sent(here):
+    reply, _ = await here.running()
+    await here.kill(here._workers[0])
+    async with (
+        Proxy(here.redis.port) as proxy,
+        QueueRig(SimpleNamespace(url=f"redis://{HOST}:{proxy.port}")) as far,
+    ):
+        worker = await far.worker(model=here.model)
+        await claim(worker)
+        proxy.cut()
+        await here.worker()
+        await until(lambda: deaths_of(here, reply) == 2)
+        proxy.lose_answer_to(b'"pardons":{"')
+        proxy.mend()
+        await until(lambda: proxy.answers_lost and not worker._pardons)
+    assert deaths_of(here, reply) == 1
+
+
+async def test_repeated_submit_is_not_confirmed_until_a_replica_has_the_job(replicated):
+    """From Redis 7.2 on, WAIT on a connection that has written nothing returns at once."""
+    first, second = [await replicated.new_client(timeout=SECOND) for _ in range(2)]
+    await asyncio.gather(first.models(), second.models())
+    replicated.redis.replica.freeze()
+    submits = []
+    for client in (first, second):
+        submits.append(replicated.start(client.submit("Hi", model=replicated.model, idempotency_key="k")))
+        await until(lambda: "jobs" in replicated.key_names())
+    done, _ = await asyncio.wait(submits, timeout=0.4)
+    assert not done
+
+
 async def test_write_whose_answer_was_lost_is_not_repeated(here):
     async with (
         Proxy(here.redis.port) as proxy,

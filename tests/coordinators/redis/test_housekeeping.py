@@ -1,12 +1,15 @@
 """What the queue does for jobs that nobody is watching, and for workers that go wrong."""
 
+import asyncio
+
 import pytest
 
+from harness.tool_scripts import call, turns
 from harness.waiting import soon, until
-from tests.support.queues import claim
-from worker.coordinators.base import Interruption
-from worker.errors import QueueFull, ReplyFailed
-from worker.protocol import ToolCall, ToolCallResponse, ToolResultResponse
+from tests.support.queues import claim, claims_nothing
+from tests.support.replies import HANG, Script, Weather
+from worker.errors import BackendUnavailable, QueueFull, ReplyFailed
+from worker.protocol import ToolResultResponse
 
 
 async def test_an_overdue_job_makes_room_for_a_new_one_with_no_worker_or_reader(here):
@@ -29,15 +32,26 @@ async def test_a_busy_worker_ends_overdue_jobs_that_it_never_claims(here):
     assert not here.redis.keys("*deadlines")
 
 
-async def test_a_paused_worker_keeps_a_reply_until_its_running_tool_has_answered(here):
-    worker, _ = await here.worker(), [await here.submit() for _ in range(2)]
-    calling, other = await claim(worker), await claim(worker)
-    await calling.commit(ToolCallResponse(request_id=calling.request.id, call=ToolCall(id="c", name="t")))
-    await here.worker()
-    worker.pause()
-    assert await soon(other.interrupted()) is Interruption.LOST
-    await calling.commit(ToolResultResponse(request_id=calling.request.id, call_id="c", content="Done"))
-    assert await soon(calling.interrupted()) is Interruption.LOST
+async def test_a_paused_worker_keeps_a_reply_until_its_running_tool_has_answered(here, monkeypatch):
+    monkeypatch.setattr("worker.reply.runner.PROBE_INTERVAL", 0.01)
+    weather, answered = Weather(), asyncio.get_running_loop().create_future()
+    weather.behaviour = lambda _: answered
+    backend = Script(turns(call(city="Oslo"), "Done"), faults=[(1, HANG)])
+    runner = await here.runner(backend, concurrency=2, toolbox=weather, tools=["weather"])
+    streaming = await here.submit()
+    await until(lambda: backend.sent)
+    calling = await here.submit([{"role": "user", "content": "Hi"}], plugins=["weather"])
+    await until(lambda: weather.runs)
+
+    peer = await here.worker(tools=["weather"])
+    backend.down = BackendUnavailable("down")
+    assert (await claim(peer)).request.id == streaming.id
+    assert (await claims_nothing(peer), runner.is_ready) == (True, False)
+    backend.faults.append((0, HANG))
+    answered.set_result("Rain")
+    heir = await claim(peer)
+    results = [event.content for event in heir.history if isinstance(event, ToolResultResponse)]
+    assert (heir.request.id, results) == (calling.id, ["Rain"])
 
 
 async def test_any_crash_counts_against_the_job(here):

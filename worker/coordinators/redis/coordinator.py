@@ -1,13 +1,12 @@
 """A worker's side of the Redis queue: claiming jobs, and keeping its lease on them."""
 
 import asyncio
-import json
 import math
-import os
-import socket
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from os import getpid
+from socket import gethostname
 from typing import NoReturn, Self
 
 from loguru import logger
@@ -17,17 +16,17 @@ from worker._util.background import Background
 from worker.coordinators.base import Coordinator, Interruption, Job
 from worker.coordinators.redis import poison
 from worker.coordinators.redis.job import RedisJob
-from worker.coordinators.redis.writer import Lease, LogWriter
+from worker.coordinators.redis.lease import Lease
+from worker.coordinators.redis.writer import LogWriter
 from worker.errors import ConfigError, InvalidRequest, QueueUnavailable, ReplyDamaged
-from worker.protocol import WorkRequest
+from worker.protocol import WorkRequest, requirements
 from worker.protocol.state import ReplyState
-from worker.queue import layout, scripts
+from worker.queue import layout, routing
 from worker.queue.connection.address import RedisAddress
-from worker.queue.connection.node import Command
 from worker.queue.connection.servers import Servers, persistently
-from worker.queue.layout import ATTEMPT_ID_LENGTH, DIRECTORY, Queue, milliseconds
-from worker.queue.log import Entry, events_of
-from worker.queue.reader import end_overdue
+from worker.queue.layout import Queue
+from worker.queue.log import events_of
+from worker.queue.store import Claim, Verdict, WorkerStore
 
 DEFAULT_LEASE = 5.0
 HEARTBEAT_INTERVAL = 0.15
@@ -48,6 +47,11 @@ async def check_redis(servers: Servers, queue: Queue, timeout: float = CONNECT_T
 
 
 class RedisCoordinator(Coordinator):
+    """Claims one model's jobs from Redis, and holds them for as long as this worker's heartbeat goes on.
+
+    The worker is given only jobs whose requirements it meets with `tools`, and a backend that takes `media`.
+    """
+
     def __init__(
         self,
         url: str,
@@ -58,23 +62,15 @@ class RedisCoordinator(Coordinator):
         lease: float = DEFAULT_LEASE,
         retention: float = layout.DEFAULT_RETENTION,
         tools: Collection[str] = (),
+        media: Collection[str] = (),
     ) -> None:
         self.worker_id = layout.new_worker_id()
-        self._model = model
-        self._lease = lease
-        self._retention = retention
-        self._tools = layout.tool_set(tools)
-        self._about = {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "slots": concurrency,
-            "tools": sorted(tools),
-        }
-        self._queue = Queue.of_model(model)
         self._servers = Servers(RedisAddress.parse(url, key))
-        self._writer = LogWriter(self._servers, self._queue, retention=retention, on_closed=self._close)
+        offers = routing.encode(requirements.met_by_worker(tools, media))
+        self._store = WorkerStore(self._servers, model, self.worker_id, offers, lease, retention)
+        self._about = {"host": gethostname(), "pid": getpid(), "slots": concurrency, "tools": sorted(tools)}
+        self._writer = LogWriter(self._store, on_end=self._close)
         self._leases: dict[str, Lease] = {}
-        self._deadlines: dict[str, asyncio.TimerHandle] = {}
         # A claim between Redis's list of our jobs and ours would look like a job that we forgot.
         self._lease_lock = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -82,27 +78,25 @@ class RedisCoordinator(Coordinator):
         self._draining = self._paused = self._connected = False
         self._has_subscribed = False
         self._last_fault = -math.inf
-        self._pardons: list[str] = []
+        self._pardons: dict[str, int] = {}
+        """The jobs that were lost for want of Redis, with the deaths that they had before."""
 
     @property
     def connected(self) -> bool:
         return self._connected
 
     async def __aenter__(self) -> Self:
-        channels = [self._queue.channel("work"), self._queue.channel(f"worker:{self.worker_id}")]
         try:
-            if warning := eviction_warning(await check_redis(self._servers, self._queue)):
+            if warning := eviction_warning(await check_redis(self._servers, self._store.queue)):
                 logger.warning(warning)
-            self._background.start(
-                self._servers.listen(self._queue, channels, self._note_subscription, self._hear)
-            )
+            self._background.start(self._store.listen_for_work(self._note_subscription, self._hear))
             # With the subscription in place first, even a death during the first job is noticed at once.
             with suppress(TimeoutError):
-                async with asyncio.timeout(CONNECT_TIMEOUT):
-                    await self._changed.wait()
+                await asyncio.wait_for(self._changed.wait(), CONNECT_TIMEOUT)
             self._background.raise_failure()
             await self._renew()
-            await self._list_model()
+            with suppress(QueueUnavailable):
+                await self._store.list_model(LISTING_LIFETIME)
         except BaseException:
             await self._background.stop()
             await self._servers.close()
@@ -118,13 +112,12 @@ class RedisCoordinator(Coordinator):
         self.drain()
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(FLUSH_TIMEOUT):
-                    await self._flush(release=not failed)
+                await asyncio.wait_for(self._flush(release=not failed), FLUSH_TIMEOUT)
         finally:
             await self._background.stop()
             self._give_up()
             with suppress(QueueUnavailable, ConfigError):
-                await persistently(lambda: self._leave(failed), LEAVE_TIMEOUT)
+                await persistently(lambda: self._store.leave(failed=failed), LEAVE_TIMEOUT)
             await self._servers.close()
 
     async def claim(self) -> Job | None:
@@ -133,8 +126,8 @@ class RedisCoordinator(Coordinator):
             self._changed.clear()
             # After a fault, the next renewal finds the waiting jobs and wakes us.
             with suppress(QueueUnavailable):
-                if (claimed := await self._take()) is not None:
-                    if (job := await self._open(*claimed)) is not None:
+                if lease := await self._take():
+                    if job := await self._open(lease):
                         return job
                     continue
             await self._changed.wait()
@@ -152,27 +145,28 @@ class RedisCoordinator(Coordinator):
             self._paused = False
             self._changed.set()
 
-    async def _take(self) -> tuple[Lease, bool] | None:
-        """A lease on the next job, and whether that job is poison."""
+    async def _take(self) -> Lease | None:
+        """A lease on the next job, if this worker may take one."""
         async with self._lease_lock:
-            max_deaths = poison.max_deaths_to_claim([lease.deaths for lease in self._leases.values()])
+            max_deaths = poison.max_deaths_to_claim([lease.claim.deaths for lease in self._leases.values()])
             if self._paused or self._draining or max_deaths is None:
                 return None
-            attempt = layout.new_attempt_id(self.worker_id)
-            arguments = (attempt, milliseconds(self._lease), max_deaths, self._tools)
-            claimed = await self._servers.run(scripts.CLAIM, self._queue, arguments, timeout=self._lease / 2)
-            if not claimed:
-                return None
-            reply_id, deaths, strikes, waited = claimed
-            lease = self._leases[attempt] = Lease(reply_id.decode(), attempt, deaths, waited / 1000)
-            return lease, poison.is_poison(deaths, strikes)
+            claim = await self._store.claim(max_deaths)
+            return self._hold(claim) if claim else None
 
-    async def _open(self, lease: Lease, poison: bool) -> Job | None:
-        job = None
+    def _hold(self, claim: Claim) -> Lease:
+        self._leases[claim.attempt] = Lease(claim)
+        return self._leases[claim.attempt]
+
+    async def _open(self, lease: Lease) -> Job | None:
+        """The lease's job, ready to run. If there is none, the lease is let go."""
+        claim, job = lease.claim, None
         try:
-            if poison:
-                logger.bind(reply_id=lease.reply_id).error("Given up: {} workers died with it", lease.deaths)
+            if poison.is_poison(claim.deaths, claim.strikes):
+                logger.bind(reply_id=claim.reply_id).error("Given up: {} workers died with it", claim.deaths)
                 await self._end(lease, "poison")
+            elif claim.time_left_ms is not None and claim.time_left_ms <= 0:
+                await self._end(lease, "expired")
             elif await self._make_way(lease):
                 job = await self._load(lease)
         finally:
@@ -182,8 +176,8 @@ class RedisCoordinator(Coordinator):
 
     async def _make_way(self, lease: Lease) -> bool:
         """Let other jobs finish before one that has to run alone. False if it cannot start here."""
-        while lease.is_open and not (self._draining or self._paused):
-            if len(self._leases) == 1 or not poison.must_run_alone(lease.deaths):
+        while lease.state == "open" and not (self._draining or self._paused):
+            if len(self._leases) == 1 or not poison.must_run_alone(lease.claim.deaths):
                 return True
             self._background.raise_failure()
             self._changed.clear()
@@ -191,58 +185,44 @@ class RedisCoordinator(Coordinator):
         return False
 
     async def _load(self, lease: Lease) -> Job | None:
-        reply_key, log_key = self._queue.reply_keys(lease.reply_id)
-        (payload, deadline), items, (seconds, microseconds) = await self._servers.execute(
-            self._queue, ("HMGET", reply_key, "request", "deadline"), ("XRANGE", log_key, "-", "+"), ("TIME",)
-        )
-        time_left = int(deadline) / 1e3 - int(seconds) - int(microseconds) / 1e6 if deadline else math.inf
-        if payload is None or time_left <= 0:
-            await self._end(lease, "lost" if payload is None else "expired")
+        claim = lease.claim
+        stored = await self._store.read(claim.reply_id)
+        if lease.state != "open":
             return None
-        lease.resume_after(log := [Entry.from_stream(item) for item in items])
+        lease.resume_after(stored.log)
         try:
-            history = events_of(log, lease.reply_id)
-            request = WorkRequest.model_validate_json(payload)
+            if stored.request is None:
+                raise ReplyDamaged
+            history = events_of(stored.log, claim.reply_id)
+            request = WorkRequest.model_validate_json(stored.request)
+            return RedisJob(request, history, stored.birth, claim.waited_ms / 1000, lease, self._writer)
         except ReplyDamaged:
             await self._end(lease, "lost")
-            return None
         except ValidationError as error:
-            lease.add(ReplyState(lease.reply_id, history).failure(InvalidRequest.from_validation(error)))
-            self._writer.schedule(lease, urgent=True)
-            return None
-        if lease.closed:
-            return None
-        if deadline:
-            self._deadlines[lease.attempt] = asyncio.get_running_loop().call_later(
-                time_left, lease.interrupt, Interruption.EXPIRED
-            )
-        return RedisJob(request, history, lease, self._writer)
+            lease.add(ReplyState(claim.reply_id, history).failure(InvalidRequest.from_validation(error)))
+        return None
 
-    async def _end(self, lease: Lease, verdict: str) -> None:
-        arguments = (lease.reply_id, verdict, milliseconds(self._retention))
-        await self._servers.run(scripts.END, self._queue, arguments, replies=[lease.reply_id])
-        self._close(lease, None)
+    async def _end(self, lease: Lease, verdict: Verdict) -> None:
+        lease.release()
+        await self._store.end(lease.claim.reply_id, verdict, durable=False)
+        self._close(lease)
 
-    def _close(self, lease: Lease, why: Interruption | None) -> None:
-        if self._leases.pop(lease.attempt, None) is None:
+    def _close(self, lease: Lease, why: Interruption = Interruption.LOST) -> None:
+        """Forget a lease that has ended in Redis."""
+        if self._leases.pop(lease.claim.attempt, None) is None:
             return
-        if why is Interruption.LOST and lease.afterwards == "keep":
-            logger.bind(reply_id=lease.reply_id).warning("The reply is no longer this worker's")
-        if why is Interruption.LOST and time.monotonic() - self._last_fault < self._lease:
-            # We were taken for dead only because we could not reach Redis.
-            self._pardons.append(lease.reply_id)
-        if timer := self._deadlines.pop(lease.attempt, None):
-            timer.cancel()
-        lease.closed = True
-        lease.progress.set()
-        if why is not None:
-            lease.interrupt(why)
+        if why is Interruption.LOST and lease.state == "open":
+            logger.bind(reply_id=lease.claim.reply_id).warning("The reply is no longer this worker's")
+        if lease.state != "releasing" and time.monotonic() - self._last_fault < self._store.lease:
+            # If we were taken for dead, that was only because we could not reach Redis.
+            self._pardons[lease.claim.reply_id] = lease.claim.deaths
+        lease.close(why)
         self._changed.set()
 
     def _give_up(self) -> None:
-        """Nothing more can be stored, so no reply may go on waiting for that."""
+        """Close every lease: nothing more can be stored, so no reply may go on waiting for that."""
         for lease in list(self._leases.values()):
-            self._close(lease, Interruption.LOST)
+            self._close(lease)
         self._connected = False
         self._changed.set()
 
@@ -252,16 +232,15 @@ class RedisCoordinator(Coordinator):
         self._has_subscribed = True
         self._changed.set()
 
-    def _hear(self, message: bytes) -> None:
-        attempt, verdict = message[:ATTEMPT_ID_LENGTH].decode(), message[ATTEMPT_ID_LENGTH:].decode()
-        if not message:
+    def _hear(self, attempt: str, verdict: str) -> None:
+        if not attempt:
             self._changed.set()
         elif lease := self._leases.get(attempt):
             self._close(lease, _INTERRUPTIONS.get(verdict, Interruption.LOST))
 
     async def _keep_beating(self) -> NoReturn:
         while True:
-            await asyncio.sleep(min(HEARTBEAT_INTERVAL, self._lease / 4))
+            await asyncio.sleep(min(HEARTBEAT_INTERVAL, self._store.lease / 4))
             await self._renew()
 
     async def _renew(self) -> None:
@@ -279,55 +258,29 @@ class RedisCoordinator(Coordinator):
     async def _housekeeping(self) -> NoReturn:
         while True:
             await asyncio.sleep(LISTING_INTERVAL)
-            await self._list_model()
             with suppress(QueueUnavailable):
-                await end_overdue(self._servers, self._queue)
-
-    async def _list_model(self) -> None:
-        with suppress(QueueUnavailable):
-            await self._servers.run(
-                scripts.DIRECTORY, DIRECTORY, (self._model, milliseconds(LISTING_LIFETIME))
-            )
-
-    async def _leave(self, failed: bool) -> None:
-        if not await self._servers.run(scripts.LEAVE, self._queue, (self.worker_id, int(failed))):
-            await self._servers.execute(DIRECTORY, ("ZREM", *DIRECTORY.keys, self._model))
+                await self._store.list_model(LISTING_LIFETIME)
+            with suppress(QueueUnavailable):
+                await self._store.end_overdue()
 
     async def _heartbeat(self) -> None:
-        server = (await self._servers.master(self._queue)).info.get("run_id", "")
         activity = "draining" if self._draining else "paused" if self._paused else "ready"
-        pardons, self._pardons = self._pardons, []
-        arguments: Command = (
-            *(self.worker_id, milliseconds(self._lease), milliseconds(self._retention), server),
-            *(
-                self._model,
-                activity,
-                self._tools,
-                json.dumps(self._about | {"tokens": self._writer.tokens}),
-                *pardons,
-            ),
-        )
-        jobs_wait, peer_is_ready, members = await self._servers.run(
-            scripts.HEARTBEAT, self._queue, arguments, timeout=self._lease / 2
-        )
-        self.peer_is_ready = bool(peer_is_ready)
-        held = {member[:ATTEMPT_ID_LENGTH].decode(): member[ATTEMPT_ID_LENGTH:] for member in members}
+        about, pardons = self._about | {"tokens": self._writer.tokens}, dict(self._pardons)
+        jobs_wait, self.peer_is_ready, held = await self._store.heartbeat(activity, about, pardons)
+        self._pardons = dict(self._pardons.items() - pardons.items())
         for attempt in held.keys() - self._leases.keys():
             # The answer to a claim never arrived, or a failover undid a finish.
-            forgotten = self._leases[attempt] = Lease(held[attempt].decode(), attempt)
-            self._writer.release(forgotten)
-        for lease in [lease for lease in self._leases.values() if lease.is_open]:
-            if lease.attempt not in held:
-                self._close(lease, Interruption.LOST)
+            self._writer.release(self._hold(Claim(held[attempt], attempt)))
+        for attempt in self._leases.keys() - held.keys():
+            self._writer.schedule(self._leases[attempt])  # The answer to that write closes the lease.
         if jobs_wait:
             self._changed.set()
 
     async def _flush(self, *, release: bool) -> None:
+        for lease in self._leases.values() if release else ():
+            self._writer.release(lease)
         for lease in list(self._leases.values()):
-            if release:
-                self._writer.release(lease)
-        for lease in list(self._leases.values()):
-            await lease.wait_until(lambda: lease.is_open and lease.stored == lease.length)  # noqa: B023
+            await lease.wait_until(lambda: lease.state == "open" and lease.stored == lease.length)  # noqa: B023
 
 
 def eviction_warning(info: dict[str, str]) -> str | None:

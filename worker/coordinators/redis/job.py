@@ -1,38 +1,33 @@
 """A claimed job, as the reply pipeline sees it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from worker.coordinators.base import Interruption, Job
-from worker.coordinators.redis.writer import Lease, LogWriter
+from worker.coordinators.redis.lease import Lease
+from worker.coordinators.redis.writer import LogWriter
 from worker.errors import JobLost
-from worker.protocol import (
-    Event,
-    Final,
-    ReasoningResponse,
-    TokenResponse,
-    WorkRequest,
-)
+from worker.protocol import Event, Final, ReasoningResponse, TokenResponse, WorkRequest
 
 MAX_UNSTORED_EVENTS = 1024
 
 
+@dataclass(eq=False)
 class RedisJob(Job):
-    can_reset = True
-    birth = ""
+    """A job whose events go to its log in Redis, through its lease and the worker's writer."""
 
-    def __init__(
-        self, request: WorkRequest, history: Sequence[Event], lease: Lease, writer: LogWriter
-    ) -> None:
-        self.waited = lease.waited
-        self.request = request
-        self.history = history
-        self._lease = lease
-        self._writer = writer
-        self._kinds_shown: set[str] = set()
+    request: WorkRequest
+    history: Sequence[Event]
+    birth: str
+    waited: float
+    _lease: Lease
+    _writer: LogWriter
+    _kinds_shown: set[str] = field(default_factory=set)
+    can_reset = True
 
     async def send(self, event: Event) -> None:
         lease = self._lease
-        if not lease.is_open:
+        if lease.state != "open":
             return
         lease.add(event)
         if isinstance(event, TokenResponse):
@@ -42,7 +37,7 @@ class RedisJob(Job):
             await lease.wait_until(lambda: lease.length - lease.stored <= MAX_UNSTORED_EVENTS)
 
     def _is_awaited(self, event: Event) -> bool:
-        """The first reasoning, the first text and the end go out without waiting for other writes."""
+        """Whether to write at once, as for the first reasoning, the first text and the final."""
         if event.type in self._kinds_shown:
             return False
         if isinstance(event, TokenResponse | ReasoningResponse) and event.text:
@@ -52,9 +47,9 @@ class RedisJob(Job):
 
     async def commit(self, event: Event) -> None:
         lease = self._lease
-        if lease.is_open:
-            lease.add(event)
-            number = lease.committed = lease.length
+        if lease.state == "open":
+            lease.add(event, commit=True)
+            number = lease.length
             self._writer.schedule(lease, urgent=True)
             await lease.wait_until(lambda: lease.stored >= number)
             if lease.stored >= number:
@@ -62,10 +57,8 @@ class RedisJob(Job):
         raise JobLost("This worker no longer holds the job.")
 
     async def interrupted(self) -> Interruption:
-        await self._lease.interrupted.wait()
-        return self._lease.interruption or Interruption.LOST
+        return await self._lease.interrupted()
 
     async def release(self) -> bool:
         self._writer.release(self._lease)
-        self._lease.interrupt(Interruption.LOST)
         return True

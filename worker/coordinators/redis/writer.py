@@ -1,93 +1,30 @@
 """Carries the new entries of all of a worker's replies to Redis in one round trip."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, NoReturn
+from typing import NoReturn
 
-from worker.coordinators.base import Interruption
+from worker.coordinators.redis.lease import Lease
 from worker.errors import QueueUnavailable
-from worker.protocol import Event, Final, encode_event
-from worker.queue import scripts
-from worker.queue.connection.servers import Servers, retry_delays
-from worker.queue.layout import Queue, milliseconds
-from worker.queue.log import Entry
+from worker.queue.connection.servers import retry_delays
+from worker.queue.layout import CLOSED, FENCED
+from worker.queue.store import WorkerStore
 
 GATHER_TIME = 0.02
 """The least time between the starts of two writes, unless one is urgent. It is about one frame of a
 screen. At half of it, a local engine that shares its cores with Redis and the reader is a tenth slower."""
-ENTRIES_PER_WRITE = 4096
-_FENCED, _CLOSED = -1, -2
-
-
-class Lease:
-    """A worker's hold on one job. It keeps the whole log, to resend whatever Redis loses."""
-
-    def __init__(self, reply_id: str, attempt: str, deaths: int = 0, waited: float = 0.0) -> None:
-        self.reply_id = reply_id
-        self.attempt = attempt
-        self.deaths = deaths
-        self.waited = waited
-        """Seconds in the queue, since the submit or the last handover."""
-        self.length = 0
-        # Author, kind and payload in turn. An object for each entry would bring long garbage collections.
-        self._fields: list[str | bytes] = []
-        self._next_author = f"{attempt}<"
-        self.stored = 0
-        self.committed = 0
-        """Entries up to this one count as stored only once a replica has them."""
-        self.afterwards: Literal["keep", "finish", "release"] = "keep"
-        self.closed = False
-        self.interruption: Interruption | None = None
-        self.interrupted = asyncio.Event()
-        self.progress = asyncio.Event()
-
-    @property
-    def is_open(self) -> bool:
-        return self.afterwards == "keep" and not self.closed
-
-    def resume_after(self, log: Sequence[Entry]) -> None:
-        self._fields = [field for entry in log for field in entry[1:]]
-        self.length = self.stored = len(log)
-        self._next_author = f"{self.attempt}<{log[-1].attempt if log else ''}"
-
-    def add(self, event: Event) -> None:
-        self._fields += (self._next_author, event.type, encode_event(event))
-        self.length += 1
-        self._next_author = self.attempt
-        if isinstance(event, Final):
-            self.afterwards = "finish"
-
-    def fields_of(self, start: int, count: int) -> list[str | bytes]:
-        """Three for each of so many entries."""
-        return self._fields[3 * start : 3 * (start + count)]
-
-    def interrupt(self, why: Interruption) -> None:
-        self.interruption = self.interruption or why
-        self.interrupted.set()
-
-    async def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Wait for the condition, or for the lease to close."""
-        while not (self.closed or condition()):
-            self.progress.clear()
-            await self.progress.wait()
+MAX_ENTRIES_PER_WRITE = 4096
 
 
 class LogWriter:
-    def __init__(
-        self,
-        servers: Servers,
-        queue: Queue,
-        *,
-        retention: float,
-        on_closed: Callable[[Lease, Interruption | None], None],
-    ) -> None:
+    """Stores the entries that leases have gathered, and calls `on_end` when Redis has ended one."""
+
+    def __init__(self, store: WorkerStore, on_end: Callable[[Lease], None]) -> None:
         self.tokens = 0
         """How many this worker has generated."""
-        self._servers = servers
-        self._queue = queue
-        self._retention = milliseconds(retention)
-        self._on_closed = on_closed
+        self._store = store
+        self._on_end = on_end
         self._pending: dict[Lease, None] = {}  # a set in order of arrival
         self._any_pending = asyncio.Event()
         self._urgent = asyncio.Event()
@@ -100,9 +37,8 @@ class LogWriter:
 
     def release(self, lease: Lease) -> None:
         """Store what the lease still has, and hand its job over in the same step."""
-        if lease.is_open:
-            lease.afterwards = "release"
-            self.schedule(lease, urgent=True)
+        lease.release()
+        self.schedule(lease, urgent=True)
 
     async def run(self) -> NoReturn:
         loop, delays = asyncio.get_running_loop(), retry_delays()
@@ -110,7 +46,7 @@ class LogWriter:
             await self._any_pending.wait()
             self._any_pending.clear()
             self._urgent.clear()
-            leases, self._pending = [lease for lease in self._pending if not lease.closed], {}
+            leases, self._pending = [lease for lease in self._pending if lease.state != "closed"], {}
             next_write = loop.time() + GATHER_TIME
             try:
                 await self._write(leases)
@@ -127,27 +63,13 @@ class LogWriter:
     async def _write(self, leases: list[Lease]) -> None:
         if not leases:
             return
-        arguments: list[bytes | str | int] = [self._retention]
-        share = max(ENTRIES_PER_WRITE // len(leases), 4)
-        durable = False
-        for lease in leases:
-            count = min(lease.length - lease.stored, share)
-            afterwards = lease.afterwards if lease.stored + share >= lease.length else "keep"
-            durable = durable or afterwards == "finish" or lease.committed > lease.stored
-            arguments += (lease.reply_id, lease.attempt, afterwards, lease.stored, count)
-            arguments += lease.fields_of(lease.stored, count)
-        replies = [lease.reply_id for lease in leases]
-        results = await self._servers.run(
-            scripts.APPEND, self._queue, arguments, replies=replies, durable=durable
-        )
+        share = max(MAX_ENTRIES_PER_WRITE // len(leases), 4)
+        appends = [lease.next_append(share) for lease in leases]
+        results = await self._store.append(appends, durable=any(lease.awaits_replica for lease in leases))
         for lease, result in zip(leases, results, strict=True):
-            if result in (_FENCED, _CLOSED):
-                finished = result == _CLOSED and lease.afterwards == "finish"
-                if finished:
-                    lease.stored = lease.length
-                self._on_closed(lease, None if finished else Interruption.LOST)
-                continue
-            lease.stored = result
-            lease.progress.set()
-            if result < lease.length or lease.afterwards != "keep":
+            if result != FENCED:
+                lease.note_stored(lease.length if result == CLOSED else result)
+            if result in (FENCED, CLOSED):
+                self._on_end(lease)
+            elif result < lease.length or lease.state != "open":
                 self.schedule(lease)

@@ -21,6 +21,8 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class RedisAddress:
+    """Where a Redis deployment is, and how to log in to it."""
+
     mode: Mode
     seeds: tuple[HostPort, ...]
     """Whom to ask first. A Unix socket is its path with port 0."""
@@ -28,6 +30,8 @@ class RedisAddress:
     options: dict[str, Any] = field(repr=False)
     """For redis-py's connection pool."""
     sentinel_options: dict[str, Any] = field(repr=False)
+    takes_script_flags: bool
+    """False with `?script_flags=no`, for fakeredis, which cannot parse a script's line of flags."""
 
     @classmethod
     def parse(cls, url: str, password: str | None = None) -> Self:
@@ -64,17 +68,13 @@ class RedisAddress:
             parse_url(urlunsplit((scheme, f"{credentials}{at}host", path, parts.query, "")))
         )
         options.pop("host", None)
+        flags = options.pop("script_flags", None) != "no"
         sentinel_login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
         if password:
             options["password"] = password
         ConnectionPool(**options).make_connection()  # refuses unknown options, without connecting
-        return cls(
-            cast(Mode, mode),
-            tuple(seeds),
-            unquote(master_name),
-            options,
-            options | sentinel_login | {"db": 0},
-        )
+        sentinel_options = options | sentinel_login | {"db": 0}
+        return cls(cast(Mode, mode), tuple(seeds), unquote(master_name), options, sentinel_options, flags)
 
     def __str__(self) -> str:
         return ",".join(f"{host}:{port}" if port else host for host, port in self.seeds)

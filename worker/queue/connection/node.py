@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,22 +21,21 @@ Command = Sequence[bytes | str | int | float]
 CONNECT_TIMEOUT = 2.0
 COMMAND_TIMEOUT = 5.0
 SUBSCRIPTION_PING_INTERVAL = 2.0
-POOL_SIZE = 6
+MAX_CONNECTIONS = 6
 # A master that has just been replaced also sees its replica leave. Waiting for the replica a
 # little longer keeps writes unconfirmed until the new master is known.
 REPLICA_GRACE_SECONDS = 3.0
 _MAX_HEALTHY_LAG_SECONDS = 2
+_ONLINE_REPLICA_LAG = re.compile(r"^slave\d+:.*state=online.*lag=(\d+)", re.MULTILINE)
 
 
 class ScriptMissing(QueueUnavailable):
     """The server's script cache was emptied."""
 
 
-class FlagsRefused(QueueUnavailable):
-    """The server cannot parse a script's line of flags, as fakeredis cannot."""
-
-
 class Node:
+    """A small pool of connections to one server, and what its last probe showed."""
+
     def __init__(self, endpoint: HostPort, options: dict[str, Any]) -> None:
         host, port = endpoint
         settings = {
@@ -49,13 +49,12 @@ class Node:
         }
         self.endpoint = endpoint
         self.info: dict[str, str] = {}
-        self.takes_flags = True
-        # It only makes and checks connections. Handing one back to it safely takes three turns of the
-        # event loop, which on a busy worker is longer than the exchange.
+        # redis-py's pool only makes and checks connections. Handing one back to it safely takes three
+        # turns of the event loop, which on a busy worker is longer than the exchange.
         self._maker = ConnectionPool(**settings)
         self._connections: set[AbstractConnection] = set()
         self._idle: list[AbstractConnection] = []
-        self._exchanges = asyncio.Semaphore(POOL_SIZE)
+        self._exchanges = asyncio.Semaphore(MAX_CONNECTIONS)
         self._replica_seen = -math.inf
         self._closed = False
 
@@ -65,27 +64,18 @@ class Node:
 
     async def execute(self, *commands: Command, timeout: float = COMMAND_TIMEOUT) -> list[Any]:
         """Send commands in one round trip, on one connection, once."""
-        replies = await self._exchange(commands, timeout)
-        with self._translated():
-            for reply in replies:
-                if isinstance(reply, Exception):
-                    raise reply
-        return replies
+        return await self._exchange(commands, timeout, required=len(commands))
 
     async def probe(self, timeout: float) -> None:
         """Refresh `info`. It stays empty for a server that lacks or forbids INFO."""
         sections = ("server", "memory", "persistence", "replication", "cluster")
-        replies = await self._exchange([("PING",), *(("INFO", name) for name in sections)], timeout)
-        if isinstance(replies[0], Exception):
-            with self._translated():
-                raise replies[0]
-        lines = b"".join(reply for reply in replies[1:] if isinstance(reply, bytes)).decode().splitlines()
-        self.info = dict(line.split(":", 1) for line in lines if ":" in line)
-        for number in range(int(self.info.get("connected_slaves", 0))):
-            fields = self.info.get(f"slave{number}", "").split(",")
-            replica = dict(field.split("=", 1) for field in fields if "=" in field)
-            if replica.get("state") == "online" and int(replica.get("lag", 0)) <= _MAX_HEALTHY_LAG_SECONDS:
-                self._replica_seen = time.monotonic()
+        replies = await self._exchange(
+            [("PING",), *(("INFO", name) for name in sections)], timeout, required=1
+        )
+        text = b"".join(reply for reply in replies[1:] if isinstance(reply, bytes)).decode()
+        self.info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
+        if any(int(lag) <= _MAX_HEALTHY_LAG_SECONDS for lag in _ONLINE_REPLICA_LAG.findall(text)):
+            self._replica_seen = time.monotonic()
 
     async def listen(
         self, subscribe: Command, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
@@ -101,7 +91,8 @@ class Node:
                     message = await connection.read_response(timeout=SUBSCRIPTION_PING_INTERVAL)
                     if message is None and pinged:
                         break
-                    if pinged := message is None:
+                    pinged = message is None
+                    if pinged:
                         await connection.send_command("PING")
                     elif message[0].endswith(b"message"):
                         on_message(message[2])
@@ -125,7 +116,8 @@ class Node:
         self._connections.add(connection)
         return connection
 
-    async def _exchange(self, commands: Sequence[Command], timeout: float) -> list[Any]:
+    async def _exchange(self, commands: Sequence[Command], timeout: float, *, required: int) -> list[Any]:
+        """The replies. An error is raised for one of the first `required` commands, and else returned."""
         with self._translated():
             async with asyncio.timeout(timeout), self._exchanges:
                 connection = self._idle.pop() if self._idle else self._new_connection()
@@ -134,7 +126,7 @@ class Node:
                     # redis-py would first convert each argument in Python, at a tenth of a relay's CPU time.
                     packed = [pack_command(tuple(command)) for command in commands]  # type: ignore[arg-type]
                     await connection.send_packed_command(packed)
-                    return [await _read_reply(connection) for _ in commands]
+                    replies = [await _read_reply(connection) for _ in commands]
                 except BaseException:
                     # An unread reply would be handed to the next caller.
                     await connection.disconnect(nowait=True)
@@ -144,6 +136,10 @@ class Node:
                         await connection.disconnect(nowait=True)
                     else:
                         self._idle.append(connection)
+            for reply in replies[:required]:
+                if isinstance(reply, Exception):
+                    raise reply
+            return replies
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -164,9 +160,6 @@ class Node:
         except (TimeoutError, exceptions.TimeoutError) as error:
             raise QueueUnavailable("Redis did not answer in time.") from error
         except (exceptions.RedisError, OSError) as error:
-            if "unexpected symbol near '#'" in str(error):
-                self.takes_flags = False
-                raise FlagsRefused("Redis does not take a script's flags.") from error
             raise QueueUnavailable(f"Redis is unavailable: {str(error).rstrip('.')}.") from error
         except (AttributeError, RuntimeError) as error:
             if not self._closed:

@@ -9,10 +9,10 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 
 from worker._util.backoff import jittered_delays
 from worker.errors import ConfigError, QueueFull, QueueUnavailable
+from worker.queue import scripts
 from worker.queue.connection.address import HostPort, RedisAddress
-from worker.queue.connection.node import COMMAND_TIMEOUT, Command, FlagsRefused, Node, ScriptMissing
+from worker.queue.connection.node import COMMAND_TIMEOUT, Command, Node, ScriptMissing
 from worker.queue.layout import Queue
-from worker.queue.scripts import Script
 
 T = TypeVar("T")
 
@@ -20,9 +20,14 @@ REFRESH_INTERVAL = 0.5
 DISCOVERY_TIMEOUT = 2.0
 REPLICA_TIMEOUT_MS = 500
 _ALL_SLOTS = range(REDIS_CLUSTER_HASH_SLOTS)
+# From Redis 7.2 on, WAIT covers only what precedes the connection's own last write, and a script that is
+# sent again may write nothing. This one writes to a hash, and leaves it as it was.
+_TOUCH = "#!lua flags=allow-oom\nredis.call('HSET', KEYS[1], '', '') redis.call('HDEL', KEYS[1], '')"
 
 
 class Closed(QueueUnavailable):
+    """The connections were closed on purpose, so trying again cannot help."""
+
     default_message = "The client was closed."
 
 
@@ -48,10 +53,15 @@ async def persistently(attempt: Callable[[], Awaitable[T]], timeout: float) -> T
 
 
 class Servers:
-    """Every call is one attempt, and raises `QueueUnavailable` if another may work. Call `close`."""
+    """The servers of one Redis deployment. Call `close` when done.
 
-    def __init__(self, address: RedisAddress) -> None:
+    While Redis is away, a call keeps trying for `timeout` seconds, or tries once if that is `None`. Then it
+    raises `QueueUnavailable`.
+    """
+
+    def __init__(self, address: RedisAddress, timeout: float | None = None) -> None:
         self.address = address
+        self._timeout = timeout
         self._clustered = address.mode == "cluster"
         self._seeds = list(address.seeds)
         self._nodes: dict[HostPort, Node] = {}
@@ -83,42 +93,37 @@ class Servers:
         raise QueueUnavailable("No server of the Redis cluster holds this queue.")
 
     async def execute(self, queue: Queue, *commands: Command) -> list[Any]:
-        return await self._guarded((await self.master(queue)).execute(*commands))
+        return await self._call(queue, lambda node: node.execute(*commands))
 
     async def run(
         self,
-        script: Script,
+        name: str,
         queue: Queue,
+        keys: Sequence[str],
         arguments: Command,
         *,
-        replies: Sequence[str] = (),
         durable: bool = False,
         timeout: float = COMMAND_TIMEOUT,
     ) -> Any:
-        """Run a script on the queue's keys and those of `replies`.
+        """Run lua/NAME.lua. If `durable`, it has only worked once a replica has it too, if there is one."""
+        flags = self.address.takes_script_flags
+        # Work that was accepted must be able to finish, or a full Redis could never empty.
+        script = scripts.load(name, even_when_full=flags and name != "submit")
+        call = (len(keys), *keys, *arguments)
 
-        With `durable`, it has only worked once a replica has it too, if there is one.
-        """
-        node = await self.master(queue)
-        keys = [*queue.keys, *(key for reply_id in replies for key in queue.reply_keys(reply_id))]
-        wait = [("WAIT", 1, REPLICA_TIMEOUT_MS)] if durable and node.has_replica else []
-
-        async def evaluate(script: Script) -> list[Any]:
-            rest = (len(keys), *keys, *arguments)
+        async def evaluate(node: Node) -> Any:
+            confirm: list[Command] = []
+            if durable and node.has_replica:
+                confirm = [("EVAL", _TOUCH, 1, keys[0]), ("WAIT", 1, REPLICA_TIMEOUT_MS)]
             try:
-                return await node.execute(("EVALSHA", script.sha, *rest), *wait, timeout=timeout)
+                replies = await node.execute(("EVALSHA", script.sha, *call), *confirm, timeout=timeout)
             except ScriptMissing:
-                return await node.execute(("EVAL", script.source, *rest), *wait, timeout=timeout)
+                replies = await node.execute(("EVAL", script.source, *call), *confirm, timeout=timeout)
+            if confirm and replies[-1] == 0:
+                raise QueueUnavailable("No Redis replica confirmed the write.")
+            return replies[0]
 
-        try:
-            result, *confirmations = await self._guarded(
-                evaluate(script if node.takes_flags else script.without_flags)
-            )
-        except FlagsRefused:
-            result, *confirmations = await self._guarded(evaluate(script.without_flags))
-        if confirmations == [0]:
-            raise QueueUnavailable("No Redis replica confirmed the write.")
-        return result
+        return await self._call(queue, evaluate)
 
     async def listen(
         self,
@@ -148,14 +153,15 @@ class Servers:
             await asyncio.sleep(next(delays))
 
     async def scan(self, pattern: str) -> set[str]:
-        """Matching keys on all masters. It walks the whole keyspace, so use it rarely."""
-        await self.master(None)
+        """The matching keys on all masters. This walks the whole keyspace, so use it rarely."""
+        return await self._call(None, lambda _: self._scan(pattern))
+
+    async def _scan(self, pattern: str) -> set[str]:
         found: set[str] = set()
         for node in {node for _, node in self._masters}:
             cursor = None
             while cursor != b"0":
-                command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000)
-                [(cursor, keys)] = await self._guarded(node.execute(command))
+                [(cursor, keys)] = await node.execute(("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000))
                 found.update(key.decode() for key in keys)
         return found
 
@@ -169,7 +175,14 @@ class Servers:
             await node.close()
         self._nodes, self._sentinels, self._masters, self._stale = {}, {}, [], True
 
+    async def _call(self, queue: Queue | None, call: Callable[[Node], Awaitable[T]]) -> T:
+        async def attempt() -> T:
+            return await self._guarded(call(await self.master(queue)))
+
+        return await (attempt() if self._timeout is None else persistently(attempt, self._timeout))
+
     async def _guarded(self, call: Awaitable[T]) -> T:
+        """Await a call. If Redis fails it, the next one first finds the masters again."""
         try:
             return await call
         except QueueUnavailable:

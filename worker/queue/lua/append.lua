@@ -1,14 +1,10 @@
--- Adds entries to all of a worker's logs.
--- ARGV: retention, then for each reply: id, attempt, what to do afterwards ('keep', 'finish' or
--- 'release'), how many entries come before these, how many these are, and three values for each.
--- Returns for each reply the length of its log, FENCED or CLOSED.
-local FENCED, CLOSED = -1, -2
-local retention = tonumber(ARGV[1])
+-- Adds entries to any of a worker's logs. `args.appends` are as store.py's `Append`, but end in a count
+-- of entries. Returns for each the length of its log, FENCED or CLOSED.
 local changed, tokens = {}, 0
 
-local function append(at, reply, log)
-  local id, attempt, afterwards = ARGV[at], ARGV[at + 1], ARGV[at + 2]
-  local before, count = tonumber(ARGV[at + 3]), tonumber(ARGV[at + 4])
+-- `at` is where its entries start in ARGV.
+local function append(head, at, reply, log)
+  local id, attempt, afterwards, needs, before, count = unpack(head)
   if not redis.call('ZSCORE', held, attempt .. id) then return FENCED end
 
   local function damaged()
@@ -21,30 +17,36 @@ local function append(at, reply, log)
   if type(length) ~= 'number' or redis.call('EXISTS', reply) == 0 then return damaged() end
   if length < before then return length end -- a gap: the worker resends from there
 
+  -- In the same step as the entries, so that a worker that would misread them can never claim the job.
+  local job = (needs ~= '' or afterwards ~= 'open') and load_job(id)
+  if job and needs ~= '' then
+    job.needs = needs
+    save_job(job)
+  end
+
   changed[#changed + 1] = id
   for number = length + 1, before + count do
-    local entry = at + 5 + 3 * (number - before - 1)
+    local entry = at + 3 * (number - before - 1)
     if not add_entry(log, number, ARGV[entry], ARGV[entry + 1], ARGV[entry + 2]) then return damaged() end
     if ARGV[entry + 1] == 'token' then tokens = tokens + 1 end
   end
-  if afterwards == 'keep' then return before + count end
+  if afterwards == 'open' then return before + count end
 
-  local job = load_job(id)
   redis.call('ZREM', held, attempt .. id)
-  if afterwards == 'finish' then
+  if afterwards == 'finishing' then
     retire(id)
-    archive(id, reply, log, retention)
+    archive(id, reply, log, args.retention)
   elseif job then
-    hand_over(job)
+    move(job, 'waiting', FRONT)
   end
   return CLOSED
 end
 
 local results, at = {}, 2
-while at <= #ARGV do
-  results[#results + 1] = append(at, reply_keys(#results + 1))
-  at = at + 5 + 3 * ARGV[at + 4]
+for index, head in ipairs(args.appends) do
+  results[index] = append(head, at, reply_keys(index))
+  at = at + 3 * head[#head]
 end
 if tokens > 0 and redis.call('EXISTS', state) == 1 then redis.call('HINCRBY', state, 'tokens', tokens) end
-if #changed > 0 then announce('news', table.concat(changed, ' ')) end
+if #changed > 0 then announce(NEWS_CHANNEL, table.concat(changed, ' ')) end
 return results

@@ -1,28 +1,27 @@
--- What every script shares. KEYS are the queue's, then a hash and a log for each reply.
--- Requests and events are never parsed here: cjson would round seeds and turn [] into {}.
-local jobs, waiting, suspects, held, turns = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
-local workers, roster, missing, state = KEYS[6], KEYS[7], KEYS[8], KEYS[9]
-local finished, poisoned, by_needs, tenants, idle = KEYS[10], KEYS[11], KEYS[12], KEYS[13], KEYS[14]
-local deadlines = KEYS[15]
-local prefix = string.sub(jobs, 1, -#'jobs' - 1)
+-- What every script shares. scripts.py puts the names of layout.py before this file.
+-- KEYS are the queue's, then a hash and a log for each reply. ARGV[1] is the arguments by name, as
+-- JSON. Requests and events follow it, and are never parsed: cjson would round seeds and turn [] into {}.
+local args = cjson.decode(ARGV[1])
+local by_needs = lines
+local prefix = string.match(KEYS[1], '^.*:')
 
-local NOBODY = '-'
+local NOBODY = '-' -- the attempt of a job that no worker holds
 local FRONT = 0 -- the score of a job that was handed over
-local SUSPECT_AFTER = 2 -- deaths; see poison.py
-local WORKER_ID_LENGTH, ATTEMPT_ID_LENGTH, TICKET_LENGTH, TOOL_LENGTH = 10, 20, 16, 12
+local TICKET_LENGTH = 16
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local microseconds = clock[1] .. string.format('%06d', tonumber(clock[2]))
 
 local function reply_keys(index)
-  return KEYS[14 + 2 * index], KEYS[15 + 2 * index]
+  return KEYS[QUEUE_KEY_COUNT + 2 * index - 1], KEYS[QUEUE_KEY_COUNT + 2 * index]
 end
 
 local function announce(channel, message)
   return redis.call('SPUBLISH', prefix .. channel, message)
 end
 
+-- Every release rewrites a record with exactly these eight fields. Keep anything more beside it.
 local function load_job(id)
   local record = redis.call('HGET', jobs, id)
   if not record then return nil end
@@ -39,20 +38,28 @@ local function save_job(job)
   redis.call('HSET', jobs, job.id, table.concat(fields, ' '))
 end
 
+-- Tenants take turns within each priority.
 local function lane_of(job)
   return job.priority .. ':' .. job.tenant
 end
 
--- Whether the worker's subscription was seen to work, what it is doing, and its tools.
+-- Whether the worker's subscription was seen to work, its activity, what it offers, and its description.
 local function read_roster(worker)
-  return string.match(redis.call('HGET', roster, worker) or '', '^(%S+) (%S+) (%S+)')
+  return string.match(redis.call('HGET', roster, worker) or '', '^(%S+) (%S+) (%S+) (.*)')
 end
 
--- A set of tools is the digests of their names, sorted, each followed by a comma, or '-' if empty.
--- Returns where the first of `needs` that `tools` lacks ends, or nil.
-local function first_lacking(needs, tools)
-  for last = TOOL_LENGTH + 1, #needs, TOOL_LENGTH + 1 do
-    if not string.find(tools, string.sub(needs, last - TOOL_LENGTH, last), 1, true) then return last end
+-- A worker's activity, or 'missing' if its lease has ended or it has seemed gone.
+local function activity_of(worker)
+  local _, activity = read_roster(worker)
+  local is_leased = (tonumber(redis.call('ZSCORE', workers, worker)) or 0) >= now
+  return is_leased and redis.call('HEXISTS', missing, worker) == 0 and activity or 'missing'
+end
+
+-- Compares two sets of requirements, in the form of routing.py. Returns where the first of `needs`
+-- that `offers` lacks ends, or nil.
+local function first_lacking(needs, offers)
+  for last = REQUIREMENT_LENGTH + 1, #needs, REQUIREMENT_LENGTH + 1 do
+    if not string.find(offers, string.sub(needs, last - REQUIREMENT_LENGTH, last), 1, true) then return last end
   end
 end
 
@@ -61,17 +68,32 @@ local function line_entry(job, score)
   return string.format('%s %015.0f%s%s', job.needs, score, job.ticket, job.id)
 end
 
-local function enqueue(job, score)
-  redis.call('ZADD', waiting, score, job.ticket .. job.id)
-  redis.call('ZADD', by_needs, 0, line_entry(job, score))
-end
-
 -- Members of `held` are an attempt id and a reply id, and attempt ids start with the worker's.
 local function held_by(worker)
   return redis.call('ZRANGEBYLEX', held, '[' .. worker, '(' .. worker .. '~')
 end
 
--- Takes a job out of whichever line or hands it is in.
+local function count_held(worker)
+  return redis.call('ZLEXCOUNT', held, '[' .. worker, '(' .. worker .. '~')
+end
+
+local function holder_of(job)
+  return string.sub(job.attempt, 1, WORKER_ID_LENGTH)
+end
+
+-- The state of an open job, and how many jobs are ahead of one that waits. Returns nil if Redis has lost
+-- its place. Scripts of earlier releases move jobs too, so the state is read off where the job is.
+local function state_of(job)
+  if job.attempt ~= NOBODY then
+    local is_held = redis.call('ZSCORE', held, job.attempt .. job.id) and redis.call('ZSCORE', workers, holder_of(job))
+    return is_held and 'running' or nil
+  end
+  local member = job.ticket .. job.id
+  local ahead = redis.call('ZSCORE', suspects, member) and 0 or redis.call('ZRANK', waiting, member)
+  return ahead and 'waiting' or nil, ahead
+end
+
+-- The first half of `move`: takes a job out of whichever line or hands it is in.
 local function dequeue(job)
   if job.attempt ~= NOBODY then
     redis.call('ZREM', held, job.attempt .. job.id)
@@ -97,28 +119,40 @@ local function call_worker(job)
   local CANDIDATES = 8
   local candidates = job.deaths < SUSPECT_AFTER and redis.call('ZRANGE', idle, 0, CANDIDATES - 1)
   for _, worker in ipairs(candidates or {}) do
-    local _, _, tools = read_roster(worker)
-    if not first_lacking(job.needs, tools or '') then
+    local _, _, offers = read_roster(worker)
+    if not first_lacking(job.needs, offers or '') then
       redis.call('ZREM', idle, worker)
-      if announce('worker:' .. worker, '') > 0 then return end
+      if announce(WORKER_CHANNEL .. worker, '') > 0 then return end
     end
   end
-  if not candidates or #candidates == CANDIDATES then announce('work', '') end
+  if not candidates or #candidates == CANDIDATES then announce(WORK_CHANNEL, '') end
 end
 
-local function hand_over(job)
+-- The only way in which a job changes its state. `place` is the attempt that is to run it, or the
+-- score at which it is to wait.
+local function move(job, to, place)
   dequeue(job)
-  job.since = now
-  save_job(job)
-  if job.deaths >= SUSPECT_AFTER then
-    redis.call('ZADD', suspects, job.deaths, job.ticket .. job.id)
-  else
-    enqueue(job, FRONT)
+  if to == 'running' then
+    job.attempt = place
+    redis.call('ZADD', held, 0, place .. job.id)
+  elseif to == 'waiting' then
+    job.since = now
+    if job.deaths >= SUSPECT_AFTER then
+      redis.call('ZADD', suspects, job.deaths, job.ticket .. job.id)
+    else
+      redis.call('ZADD', waiting, place, job.ticket .. job.id)
+      redis.call('ZADD', by_needs, 0, line_entry(job, place))
+    end
+    call_worker(job)
+  elseif to == 'ended' then
+    redis.call('HDEL', jobs, job.id)
+    if redis.call('HINCRBY', tenants, job.tenant, -1) <= 0 then redis.call('HDEL', tenants, job.tenant) end
+    return
   end
-  call_worker(job)
+  save_job(job)
 end
 
--- Forgets a worker, and hands over its jobs. A death counts against each of them.
+-- Forgets a worker, and hands over its jobs. If it died, that counts against each of them.
 local function dismiss(worker, died)
   redis.call('ZREM', idle, worker)
   local members = held_by(worker)
@@ -130,7 +164,7 @@ local function dismiss(worker, died)
         job.deaths = job.deaths + 1
         if #members == 1 then job.strikes = job.strikes + 1 end
       end
-      hand_over(job)
+      move(job, 'waiting', FRONT)
     end
   end
   redis.call('ZREM', workers, worker)
@@ -138,12 +172,12 @@ local function dismiss(worker, died)
   redis.call('HDEL', missing, worker)
 end
 
--- What is known of workers lasts while there are jobs, and otherwise until the last lease ends.
+-- Sets how long the queue's own keys last. See JOB_KEYS and WORKER_KEYS.
 local function tidy()
   local busy = redis.call('EXISTS', jobs) == 1
-  if not busy then redis.call('DEL', waiting, by_needs, suspects, held, turns, tenants) end -- in case of eviction
+  if not busy then redis.call('DEL', unpack(JOB_KEYS)) end -- in case of eviction
   local last_lease = not busy and tonumber(redis.call('ZRANGE', workers, -1, -1, 'WITHSCORES')[2])
-  for _, key in ipairs({workers, roster, missing, idle, state}) do
+  for _, key in ipairs(WORKER_KEYS) do
     if busy then
       redis.call('PERSIST', key)
     elseif last_lease and last_lease > now then
@@ -158,17 +192,13 @@ local function keep_for(key, retention)
   if redis.call('PTTL', key) < retention then redis.call('PEXPIRE', key, retention) end
 end
 
--- Takes a job off the queue. With a reason, its worker is told to stop.
-local function retire(id, reason)
+-- Takes a job off the queue. With a verdict, its worker is told to stop.
+local function retire(id, verdict)
   redis.call('ZREM', deadlines, id)
   local job = load_job(id)
   if not job then return end
-  if reason and job.attempt ~= NOBODY then
-    announce('worker:' .. string.sub(job.attempt, 1, WORKER_ID_LENGTH), job.attempt .. reason)
-  end
-  dequeue(job)
-  redis.call('HDEL', jobs, id)
-  if redis.call('HINCRBY', tenants, job.tenant, -1) <= 0 then redis.call('HDEL', tenants, job.tenant) end
+  if verdict and job.attempt ~= NOBODY then announce(WORKER_CHANNEL .. holder_of(job), job.attempt .. verdict) end
+  move(job, 'ended')
   tidy()
 end
 
@@ -186,9 +216,7 @@ end
 
 -- Starts the retention of a reply whose log has its last entry, and lists it as finished.
 local function archive(id, reply, log, retention)
-  if redis.call('EXISTS', finished) == 0 then
-    redis.call('PUBLISH', string.match(prefix, '^[^:]+') .. ':queues', finished)
-  end
+  if redis.call('EXISTS', finished) == 0 then redis.call('PUBLISH', QUEUES_CHANNEL, finished) end
   local oldest = string.format('%.0f', now - math.max(retention, redis.call('PTTL', finished)))
   redis.call('HSET', reply, 'finished', redis.call('XADD', finished, 'MINID', oldest, '*', 'id', id))
   keep_for(finished, retention)
@@ -196,7 +224,7 @@ local function archive(id, reply, log, retention)
   redis.call('PEXPIRE', log, retention)
 end
 
--- False if the log was tampered with, so that its ids no longer count its entries.
+-- Adds an entry to a log. Returns false if the log was tampered with, so that its ids no longer count its entries.
 local function add_entry(log, number, author, kind, payload)
   return type(redis.pcall('XADD', log, number .. '-0', 'by', author, kind, payload)) == 'string'
 end
@@ -207,10 +235,10 @@ local function last_attempt(log)
 end
 
 -- Ends a reply without its worker. Readers make the final event from the verdict and the log.
-local function end_with_verdict(id, reply, log, verdict, default_retention)
-  local retention = tonumber(redis.call('HGET', state, 'retention')) or default_retention
+local function end_with_verdict(id, reply, log, verdict)
+  local retention = tonumber(redis.call('HGET', state, 'retention')) or args.retention
   local author = microseconds .. '<' .. last_attempt(log)
-  if add_entry(log, redis.call('XLEN', log) + 1, author, 'verdict', verdict) then
+  if add_entry(log, redis.call('XLEN', log) + 1, author, VERDICT, verdict) then
     retire(id, verdict)
     archive(id, reply, log, retention)
     if verdict == 'poison' then
@@ -221,6 +249,5 @@ local function end_with_verdict(id, reply, log, verdict, default_retention)
   else
     erase(id, reply, log)
   end
-  announce('news', id)
+  announce(NEWS_CHANNEL, id)
 end
-

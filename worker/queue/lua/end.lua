@@ -1,12 +1,9 @@
--- Ends a reply with a verdict, unless it has ended, or deletes it. Returns whether it existed.
-local id, verdict, default_retention = ARGV[1], ARGV[2], tonumber(ARGV[3])
+-- Ends a reply with a verdict, unless it has ended, or deletes it.
 local reply, log = reply_keys(1)
 
-local existed = redis.call('EXISTS', reply)
-if existed == 0 or verdict == 'delete' then
-  erase(id, reply, log)
-  announce('news', id)
+if args.verdict == 'delete' or redis.call('EXISTS', reply) == 0 then
+  erase(args.id, reply, log)
+  announce(NEWS_CHANNEL, args.id)
 elseif redis.call('HEXISTS', reply, 'finished') == 0 then
-  end_with_verdict(id, reply, log, verdict, default_retention)
+  end_with_verdict(args.id, reply, log, args.verdict)
 end
-return existed

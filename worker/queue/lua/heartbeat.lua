@@ -1,19 +1,19 @@
 -- Renews a worker's lease, and frees the jobs of workers that are gone.
 -- Returns whether jobs wait, whether a peer can take jobs (asked only by a paused worker), and
--- what this worker holds. ARGV ends with jobs that it lost while it could not reach Redis.
-local worker, lease, retention, server = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4]
-local model, activity, tools, description = ARGV[5], ARGV[6], ARGV[7], ARGV[8]
+-- what this worker holds.
+local worker, lease, activity = args.worker, args.lease, args.activity
 local WATCH_INTERVAL, CONFIRM_AFTER = 100, 300
 
 local function subscribed(id)
-  return redis.call('PUBSUB', 'SHARDNUMSUB', prefix .. 'worker:' .. id)[2] > 0
+  return redis.call('PUBSUB', 'SHARDNUMSUB', prefix .. WORKER_CHANNEL .. id)[2] > 0
 end
 
-local function pardon(id)
+-- Takes back the death that this worker was wrongly taken for, if that was counted and still is.
+local function pardon(id, deaths_when_claimed)
   local job = load_job(id)
-  if not job or job.deaths == 0 then return end
+  if not job or job.deaths <= deaths_when_claimed then return end
   job.deaths, job.strikes = job.deaths - 1, math.max(job.strikes - 1, 0)
-  if job.attempt == NOBODY then hand_over(job) else save_job(job) end
+  if state_of(job) == 'waiting' then move(job, 'waiting', FRONT) else save_job(job) end
 end
 
 -- A killed process loses its subscription at once; a frozen or cut-off one only its lease. Either
@@ -33,22 +33,21 @@ end
 
 local function peer_is_ready()
   for _, other in ipairs(redis.call('ZRANGEBYSCORE', workers, now, '+inf')) do
-    local _, doing = read_roster(other)
-    if doing == 'ready' and redis.call('HEXISTS', missing, other) == 0 then return true end
+    if activity_of(other) == 'ready' then return true end
   end
   return false
 end
 
 local presence = subscribed(worker) and 'subscribed' or 'unsubscribed'
 redis.call('ZADD', workers, now + lease, worker)
-redis.call('HSET', roster, worker, table.concat({presence, activity, tools, description}, ' '))
+redis.call('HSET', roster, worker, table.concat({presence, activity, args.offers, args.about}, ' '))
 redis.call('HDEL', missing, worker)
 if activity ~= 'ready' then redis.call('ZREM', idle, worker) end
-for i = 9, #ARGV do pardon(ARGV[i]) end
+for id, deaths in pairs(args.pardons) do pardon(id, deaths) end
 
 local known = redis.call('HMGET', state, 'server', 'next_watch')
-redis.call('HSET', state, 'server', server, 'retention', retention, 'model', model)
-if known[1] and known[1] ~= server then
+redis.call('HSET', state, 'server', args.server, 'retention', args.retention, 'model', args.model)
+if known[1] and known[1] ~= args.server then
   -- Redis restarted or failed over: everyone gets a lease's time to find it again.
   redis.call('HSET', state, 'next_watch', now + lease)
   redis.call('DEL', missing)

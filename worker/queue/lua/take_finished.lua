@@ -1,6 +1,6 @@
 -- Gives a group its next finished reply: one that was never acknowledged, else a new one.
 -- Returns the entry's id and the reply's, or nothing.
-local group, redeliver_after = ARGV[1], ARGV[2]
+local group, redeliver_after = args.group, args.redeliver_after
 local CONSUMER = 'reader' -- entries are told apart by idle time, so one name serves all
 
 if redis.call('EXISTS', finished) == 0 then return {} end
