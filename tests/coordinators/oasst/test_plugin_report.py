@@ -22,6 +22,7 @@ def script(job, rounds, *, answer="Sunny.", arguments=None, failed=False, droppe
             TokenResponse(**ours, text="", finish_reason="tool_calls"),
             ToolCallResponse(**ours, call=call),
             ToolResultResponse(**ours, call_id=call.id, content=result, failed=failed),
+            events[0],  # Each pass is announced.
         ]
     events.append(TokenResponse(**ours, text=answer))
     return [*events, ReplyState(job.request.id, events).success("eos_token")]

@@ -28,7 +28,7 @@ class PluginReport:
         match event:
             case events.AttemptStarted():
                 has_plugins = self._plugins and "plugins" not in event.dropped_options
-                return _intermediate("thinking...") if has_plugins else None
+                return _intermediate("thinking...") if has_plugins and not self._calls else None
             case events.ToolCallResponse(call=call):
                 self._calls[call.id] = call
                 return _intermediate(f"Using {call.name}", call)
