@@ -7,7 +7,7 @@ import transformers
 from harness.engine import ask, ask_staggered, generate, random_prompts, serve
 from harness.models import DISTILGPT2, SMOLLM
 from harness.tiny_models import EOS, VOCABULARY, make_model, save_model, shape
-from worker.engine.loading.architectures import BATCHED
+from worker.engine.architectures import BATCHED
 from worker.prompting.tokenizer import load_tokenizer
 
 TOPICS = [

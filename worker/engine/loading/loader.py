@@ -9,10 +9,10 @@ import transformers
 from loguru import logger
 
 from worker._util import host
-from worker.engine import cache, devices
+from worker.engine import architectures, cache, devices
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
-from worker.engine.loading import architectures, checkpoint
+from worker.engine.loading import checkpoint
 from worker.engine.options import EngineOptions
 from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.native.library import Kernel, Unavailable

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from worker.engine.architectures import has_length_dependent_rope
 from worker.engine.devices import upload
-from worker.engine.loading.architectures import has_length_dependent_rope
 from worker.engine.runners.base import ModelRunner
 from worker.engine.sequence import Chunk, RunnerLimits, Sequence
 

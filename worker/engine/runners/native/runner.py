@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine import cache
-from worker.engine.loading import architectures
+from worker.engine import architectures, cache
 from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.native import library
 from worker.engine.runners.native.weights import Arena, Packer
