@@ -74,6 +74,10 @@ class UnsupportedOption(InvalidRequest):
     code = "unsupported_option"
 
 
+class ToolsUnsupported(UnsupportedOption):
+    """A model server turned out to have no tool calls of its own. The worker then puts them in the prompt."""
+
+
 class ContextOverflow(InvalidRequest):
     """The input is longer than the model can read."""
 

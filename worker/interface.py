@@ -94,6 +94,11 @@ class GenerateStreamRequest:
     reasoning: tuple[Token, ...] = ()
     """The reasoning that came before `generated`. Only for a backend that `continues_reasoning`, which goes
     on with the thought if `generated` is empty. `max_new_tokens` has been lowered by these already."""
+    unset: frozenset[str] = frozenset()
+    """The sampling options that the caller left out, for which the model's own defaults apply. Any other
+    that is `None` is turned off."""
+    seed_is_ours: bool = False
+    """The worker chose the seed, so that a takeover can repeat the reply. Leave it out if it is refused."""
     conversation: str = ""
     """Equal between the turns of one chat, so that they can meet the same prefix cache."""
     tools: tuple[ToolDefinition, ...] = ()
@@ -131,6 +136,10 @@ class StreamDetails:
     seed: int | None = None
     finish_reason: Literal["length", "eos_token", "stop_sequence", "tool_calls"]
     prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens were found in a cache."""
+    reasoning_tokens: int | None = None
+    """How many of `generated_tokens` were reasoning, where the server counts them."""
     tool_calls: tuple[UncheckedCall, ...] = ()
     server_data: JsonObject | None = None
     """What the server attached to this turn. The backend gets it back, in `Message.server_data`."""

@@ -21,7 +21,6 @@ from worker.protocol import WorkRequest, decode_event
         ({"input": []}, "input"),
         ({"input": [{"role": "robot", "content": "private"}]}, "input.0.role"),
         ({"input": [{"role": "user", "content": "private \ud800"}]}, "input.0.content"),
-        ({"input": [{"role": "system", "content": "private"}]}, "input"),
     ],
 )
 def test_a_bad_job_names_its_field_and_quotes_no_text(options, field):

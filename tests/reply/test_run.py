@@ -38,7 +38,7 @@ class Yields(Script):
 async def test_tokens_add_up_to_the_final_text_and_the_end_token_is_not_shown():
     job = await answer(request(), Script(WORDS))
     assert job.shown == WORDS
-    assert (job.final.finish_reason, job.final.usage) == ("eos_token", Usage(None, 5))
+    assert (job.final.finish_reason, job.final.usage.completion_tokens) == ("eos_token", 5)
 
 
 async def test_the_budget_ends_a_reply_by_length():

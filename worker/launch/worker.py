@@ -57,6 +57,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             toolbox=toolbox,
             hooks=toolbox.hooks,
             timeouts=timeouts,
+            model_defaults=settings.model_defaults,
         )
         coordinator = create_coordinator(
             settings, served_name, tool_names, capabilities.media, template.turn_markers

@@ -21,6 +21,7 @@ from worker.protocol import Grammar, Message, ToolDefinition, WorkParameters
 
 # No text averages this many characters a token, so anything longer need not be tokenized to be refused.
 _MAX_TOKEN_CHARS = 64
+_BYTES_PER_TOKEN = 4
 _MUST_CALL = "Use a tool now."
 
 
@@ -74,6 +75,10 @@ class Prompt:
     grammar: Grammar | None = None
     """Makes the response one tool call."""
     new_reader: Callable[[], ResponseReader] | None = None
+    dropped_messages: int = 0
+    """How many of the chat's oldest messages were left out, to make it fit."""
+    estimated_tokens: int = 0
+    """A guess from its length, for where there is no tokenizer."""
     digest: str = ""
     """Equal between prompts that the model reads alike."""
 
@@ -137,8 +142,9 @@ class PromptBuilder:
         input = self._request.input
         prompt = self._raw(input) if isinstance(input, str) else self._with_tools(self._chat(input))
         room = math.inf if prompt.tokens is None else self._limits.total - prompt.tokens
-        digest = hashlib.sha256(to_json([prompt.inputs, prompt.server_tools])).hexdigest()[:16]
-        return replace(prompt, room=room, digest=digest)
+        written = to_json([prompt.inputs, prompt.server_tools])
+        digest, estimate = hashlib.sha256(written).hexdigest()[:16], len(written) // _BYTES_PER_TOKEN
+        return replace(prompt, room=room, digest=digest, estimated_tokens=estimate)
 
     def _raw(self, text: str) -> Prompt:
         if self._template.tokenizer is None:

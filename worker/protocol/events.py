@@ -14,8 +14,15 @@ class Usage:
     """The tokens of a whole reply. Each pass of the model reads a prompt, and all of those count."""
 
     prompt_tokens: int | None = None
-    """`None` where neither a tokenizer nor the backend counted them."""
+    """`None` if no prompt was made."""
     completion_tokens: int = 0
+    # These say more about the two counts, and two usages with the same counts are equal.
+    cached_tokens: int | None = field(default=None, compare=False)
+    """How many of the prompt tokens the backend found in its cache, if it says."""
+    reasoning_tokens: int = field(default=0, compare=False)
+    """How many of the completion tokens were reasoning."""
+    estimated: bool = field(default=False, compare=False)
+    """Nobody counted some pass's prompt, so `prompt_tokens` is a guess."""
 
 
 @dataclass(slots=True, frozen=True, kw_only=True)
@@ -59,7 +66,10 @@ class AttemptStarted(_Event):
     seed: int | None = None
     prompt_tokens: int | None = None
     """Of this pass's prompt, by the worker's own count."""
+    estimated_prompt_tokens: int | None = None
+    """A guess, where the worker has no exact count."""
     prompt_digest: str = ""
+    dropped_messages: int = 0
     dropped_options: tuple[str, ...] = ()
 
 
@@ -82,12 +92,17 @@ class TokenResponse(_Event):
     """False for an event that only lets held-back text go."""
     reasoning: bool = False
     """The backend gave `raw_text` as reasoning."""
+    in_thought: bool = False
+    """The worker's own reader took the token for reasoning."""
     finish_reason: FinishReason | None = None
     """Set on the event that ended a pass of the model."""
     unseen_tokens: int = 0
     """How many more tokens that pass had than events, as when a server sends several at once."""
     prompt_tokens: int | None = None
     """The server's count of that pass's prompt, where the worker had no exact one."""
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    """The server's count for that pass."""
     calls: tuple[UncheckedCall, ...] = ()
     """The calls of that pass. The reason `tool_calls` with none means that all were broken, and that the
     next pass has to make one under a grammar."""
@@ -175,7 +190,9 @@ class GeneratedTextResponse(_Final):
     steps: tuple[Message, ...] = ()
     """The turns before the last: calls to the worker's tools, and their results."""
     last_turn: Message | None = None
-    """The last turn, where it has reasoning or server data that the next request should bring back."""
+    """The last turn, where that is more than, or not quite, the end of `text`."""
+    dropped_messages: int = 0
+    """How many of the chat's oldest messages the model was not given, because they did not fit."""
     prompt_changed: bool = False
     """A worker took the reply over under another prompt, as its template, tools or context differed."""
 

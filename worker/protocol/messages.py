@@ -14,6 +14,8 @@ class ToolCall(StoredModel):
     id: Name
     name: Name
     arguments: JsonObject = {}
+    raw_arguments: Text = declare("", Trait.ADDED)
+    """The arguments of a call in a chat's history, as they were written, if they are no JSON object."""
     server_data: JsonObject = declare({}, Trait.ADDED)
     """What the model's server attached to this call, and expects back with it. Only its backend reads it."""
 
@@ -25,6 +27,8 @@ class ToolDefinition(StoredModel):
     description: Text = ""
     parameters: JsonObject = {"type": "object", "properties": {}}
     """The JSON schema of its arguments."""
+    strict: bool | None = declare(None, Trait.ADDED)
+    """Whether a server that makes the calls must enforce that schema, as the caller said."""
 
 
 class NamedTool(StoredModel):

@@ -1,8 +1,10 @@
 """The options of a request. Each is declared once, on its field, and every table of them is derived."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
+from pydantic_core import to_json
 
 from worker.protocol.messages import ToolChoice, ToolDefinition
 from worker.protocol.values import (
@@ -21,6 +23,16 @@ _STRICT = Trait.OPEN
 _HINT = Trait.OPEN | Trait.HINT
 _SAMPLING_HINT = _HINT | Trait.SAMPLING
 _UNIVERSAL = Trait.OPEN | Trait.UNIVERSAL
+_TEMPLATE_HINT = _HINT | Trait.TEMPLATE | Trait.ADDED
+
+MAX_TEMPLATE_ARGUMENT_BYTES = 2**16
+# What transformers, the servers and the templates themselves take for the chat, its tools or its rendering.
+_RESERVED_ARGUMENT = re.compile(
+    r"(loop_)?messages|conversations?|(custom_|xml_|python_)?tools|documents|chat_template(_kwargs)?|self"
+    r"|add_generation_prompt|continue_final_message|tokenize(r_kwargs)?|truncation|padding|max_length"
+    r"|return_\w+|\w+_tokens?",
+    re.IGNORECASE,
+)
 
 
 class Grammar(StoredModel):
@@ -28,6 +40,10 @@ class Grammar(StoredModel):
 
     type: Literal["json", "regex"]
     value: JsonObject | Text
+    name: Name | None = declare(None, Trait.ADDED)
+    """The caller's name for the schema, for servers that show it to the model."""
+    strict: bool | None = declare(None, Trait.ADDED)
+    """Whether a hosted API must enforce the schema, as the caller said. Other backends always do."""
 
     @model_validator(mode="after")
     def _value_fits_type(self) -> Self:
@@ -45,6 +61,16 @@ class PluginEntry(StoredModel):
     plugin_config: JsonObject | None = None
 
 
+def _only_arguments(arguments: JsonObject) -> JsonObject:
+    for name in filter(_RESERVED_ARGUMENT.fullmatch, arguments):
+        raise ValueError(f"{name[:64]} is the worker's to set")
+    if len(to_json(arguments)) > MAX_TEMPLATE_ARGUMENT_BYTES:
+        raise ValueError(f"together they may have {MAX_TEMPLATE_ARGUMENT_BYTES} bytes")
+    return arguments
+
+
+_TemplateArguments = Annotated[JsonObject, AfterValidator(_only_arguments)]
+_Effort = Annotated[str, Field(pattern="^[a-z]{1,16}$")]
 _Biases = dict[TokenId, Annotated[float, Field(ge=-100, le=100)]]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 _SCHEMA = {
@@ -56,7 +82,7 @@ _SCHEMA = {
 
 
 class SamplingParameters(StoredModel):
-    """How tokens are drawn. `None` turns an option off."""
+    """How tokens are drawn. `None` leaves an option to the model's own default."""
 
     max_new_tokens: int = declare(1024, _UNIVERSAL, ge=1, le=MAX_INT32)
     top_k: int | None = declare(None, _SAMPLING_HINT, neutral=(0, -1), example=20, ge=-1, le=MAX_INT32)
@@ -86,6 +112,10 @@ class GenerationControls(StoredModel):
     ignore_eos: bool = declare(False, _HINT, example=True)
     truncate: int | None = declare(None, _HINT, example=64, ge=1, le=MAX_INT32)
     """Keep only this many tokens, from the prompt's end."""
+    reasoning_effort: _Effort | None = declare(None, _TEMPLATE_HINT, example="none")
+    """How much the model thinks, such as `low` or `high`. `none` turns thinking off where the model can."""
+    chat_template_kwargs: _TemplateArguments = declare({}, _TEMPLATE_HINT, example={"enable_thinking": False})
+    """Variables for the model's chat template."""
     extra: JsonObject = declare({}, Trait.HINT, example={})
     """A remote server's own options, by its own names."""
     plugins: list[Name | PluginEntry] = declare([], _UNIVERSAL, max_length=256)
@@ -117,3 +147,9 @@ STRICT_OPTIONS = frozenset(
     if not declared.traits & (Trait.HINT | Trait.UNIVERSAL)
 )
 """Options that change what a result means: refused, not dropped, where a backend lacks them."""
+NEUTRAL_SAMPLING = {
+    name: declared.neutral[0]
+    for name, declared in declarations(SamplingParameters).items()
+    if declared.neutral
+}
+"""The value that turns each sampling option off, for APIs in which an unset option means that."""

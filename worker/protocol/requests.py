@@ -6,7 +6,6 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
-    field_validator,
 )
 
 from worker.protocol.messages import Message
@@ -33,10 +32,3 @@ class WorkRequest(StoredModel):
     """The caller's own data. Hooks and tools see it; the model never does."""
     trace: dict[Name, Text] = {}
     """The caller's trace context, as W3C headers."""
-
-    @field_validator("input")
-    @classmethod
-    def _has_something_to_answer(cls, input: str | list[Message]) -> str | list[Message]:
-        if not isinstance(input, str) and all(message.role == "system" for message in input):
-            raise ValueError("a chat needs a message besides the system prompt")
-        return input

@@ -15,18 +15,24 @@ from worker.protocol.values import StoredModel, Trait, fields_with
 _MODELS = (WorkRequest, WorkParameters, SamplingParameters, Grammar, ToolDefinition, Message, ToolCall)
 _ADDED: dict[type, frozenset[str]] = {model: fields_with(Trait.ADDED, model) for model in _MODELS}
 _CALL_IDS = "field:calls.id"
+_ONLY_SYSTEM = "chat:only_system"
 
 
 def met_by_worker(tools: Iterable[str], media: Iterable[str] = ()) -> set[str]:
     """The requirements that a worker of this release meets, with these tools and a backend for this media."""
     fields = (name for names in _ADDED.values() for name in names)
-    return {_CALL_IDS} | _named("field", fields) | _named("tool", tools) | _named("media", media)
+    return (
+        {_CALL_IDS, _ONLY_SYSTEM} | _named("field", fields) | _named("tool", tools) | _named("media", media)
+    )
 
 
 def of_request(request: WorkRequest) -> set[str]:
     """What a job requires from its submission on."""
     tools = [plugin for plugin in request.parameters.plugins if isinstance(plugin, str)]
-    return _named("tool", tools) | _named("media", media_in(request.input)) | _of_fields(request)
+    required = _named("tool", tools) | _named("media", media_in(request.input)) | _of_fields(request)
+    if not isinstance(request.input, str) and all(message.role == "system" for message in request.input):
+        required.add(_ONLY_SYSTEM)  # The first release refuses such a chat.
+    return required
 
 
 def of_event(event: Event) -> set[str]:

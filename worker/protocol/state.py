@@ -4,6 +4,7 @@ Workers, gateways and the terminal all read a log through this one class, so the
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import assert_never
 
 from worker.errors import ChatWorkerError
@@ -26,6 +27,18 @@ from worker.protocol.messages import Message, ToolCall
 from worker.protocol.values import storable
 
 UNKNOWN_OUTCOME = "Error: the call was interrupted, and it is not known whether it took effect."
+PASS_SEPARATOR = "\n\n"
+"""A worker puts it between the texts of two passes that would run together."""
+
+
+@dataclass(slots=True)
+class _PassUsage:
+    """What is known of one pass's tokens, besides how many it generated."""
+
+    prompt: int | None = None
+    estimated_prompt: int | None = None
+    cached: int | None = None
+    reasoning: int = 0
 
 
 class ReplyState:
@@ -52,7 +65,7 @@ class ReplyState:
         self.rewrite: ev.RewrittenPromptResponse | None = None
         self.prompt_scores: tuple[ev.ScoredToken, ...] = ()
         self.tokens = self.settled_tokens = self._settled_items = 0
-        self._prompt_counts: list[int | None] = [None]
+        self._usages = [_PassUsage()]
         """For each pass, the open one included."""
         self._first_digest = ""
         """Of the prompt under which the open pass began."""
@@ -81,7 +94,9 @@ class ReplyState:
                 return self._end(event)
             case ev.AttemptStarted():
                 self.attempt = event
-                self._prompt_counts[-1] = event.prompt_tokens or self._prompt_counts[-1]
+                usage = self._usages[-1]
+                usage.prompt = event.prompt_tokens or usage.prompt
+                usage.estimated_prompt = event.estimated_prompt_tokens
                 if self.tokens == self.settled_tokens:
                     self._first_digest = event.prompt_digest
             case ev.RewrittenPromptResponse():
@@ -114,8 +129,14 @@ class ReplyState:
 
     @property
     def usage(self) -> ev.Usage:
-        counts = [count for count in self._prompt_counts if count is not None]
-        return ev.Usage(sum(counts) if counts else None, self.tokens)
+        passes = self._usages
+        return ev.Usage(
+            _total(usage.prompt or usage.estimated_prompt for usage in passes),
+            self.tokens,
+            cached_tokens=_total(usage.cached for usage in passes),
+            reasoning_tokens=min(sum(usage.reasoning for usage in passes), self.tokens),
+            estimated=any(usage.estimated_prompt and not usage.prompt for usage in passes),
+        )
 
     def turns(self, tool_calls: Sequence[ToolCall] = ()) -> list[Message]:
         """The reply as messages: each round of calls with its results, and then the assistant's last turn.
@@ -143,6 +164,9 @@ class ReplyState:
     def success(self, reason: ev.FinishReason, calls: Sequence[ToolCall] = ()) -> ev.GeneratedTextResponse:
         """The final event for a reply that ends here, with these calls to the caller's tools."""
         *steps, last = self.turns(calls)
+        is_parted = bool(steps) and last.content.startswith(PASS_SEPARATOR)
+        if is_parted:
+            last = last.map_text(lambda text: text.removeprefix(PASS_SEPARATOR))
         return ev.GeneratedTextResponse(
             request_id=self.id,
             text=self.text,
@@ -153,7 +177,8 @@ class ReplyState:
             reasoning=self.reasoning,
             tool_calls=tuple(calls),
             steps=tuple(steps),
-            last_turn=last if last.reasoning or last.server_data else None,
+            last_turn=last if last.reasoning or last.server_data or is_parted else None,
+            dropped_messages=self.attempt.dropped_messages if self.attempt else 0,
             prompt_changed=self._prompt_changed or self._open_prompt_changed,
         )
 
@@ -187,6 +212,8 @@ class ReplyState:
 
     def _add_token(self, event: ev.TokenResponse) -> list[Change]:
         self.tokens += event.generated + event.unseen_tokens
+        if event.reasoning or event.in_thought:
+            self._usages[-1].reasoning += 1
         text = event.text
         if owed := self._chars_to_resend:
             text, self._chars_to_resend = text[owed:], max(owed - len(text), 0)
@@ -194,10 +221,20 @@ class ReplyState:
         if event.finish_reason:
             changes += self._close_item()
             self.endings.append(event)
-            self._prompt_counts[-1:] = [event.prompt_tokens or self._prompt_counts[-1], None]
+            self._settle_usage(event)
             self._prompt_changed |= self._open_prompt_changed
             self.settled_tokens, self._settled_items, self._first_digest = self.tokens, len(self.items), ""
         return changes
+
+    def _settle_usage(self, ending: ev.TokenResponse) -> None:
+        """Take the server's counts for the pass that has ended, and begin those of the next."""
+        usage = self._usages[-1]
+        usage.prompt = ending.prompt_tokens or usage.prompt
+        # After a continuation, a server has cached the reply so far too, and counts only the new reasoning.
+        if ending.cached_tokens is not None:
+            usage.cached = min(ending.cached_tokens, usage.prompt or usage.estimated_prompt or 0)
+        usage.reasoning = max(usage.reasoning, ending.reasoning_tokens or 0)
+        self._usages.append(_PassUsage())
 
     def _grow(self, kind: type[TextItem | ReasoningItem], text: str) -> list[Change]:
         if not text:
@@ -235,7 +272,7 @@ class ReplyState:
         del self.items[kept:]
         if from_start:
             self._clear()
-        self.tokens = self.settled_tokens
+        self.tokens, self._usages[-1].reasoning = self.settled_tokens, 0
         self._first_digest = self.attempt.prompt_digest if self.attempt else ""
         self._chars_to_resend = len(_joined(self.items, TextItem))
         return [Retracted(retracted)]
@@ -249,3 +286,8 @@ class ReplyState:
 
 def _joined(items: Iterable[Item], kind: type[GrowingItem]) -> str:
     return "".join(item.text for item in items if isinstance(item, kind))
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None

@@ -42,6 +42,8 @@ class Trait(enum.Flag):
     """It has no effect on greedy decoding."""
     UNIVERSAL = enum.auto()
     """It works on every backend, so none has to declare it."""
+    TEMPLATE = enum.auto()
+    """It is for the chat template: the worker's own if it writes the prompt, and else the server's."""
     ADDED = enum.auto()
     """The first release of format `cw1` lacks it, so a job that uses it needs a later worker."""
 
@@ -52,7 +54,7 @@ class Declaration:
 
     traits: Trait = Trait.NONE
     neutral: tuple[object, ...] = ()
-    """The values that mean the same as leaving the option out."""
+    """The values that turn the option off."""
     example: object = None
     """A value that any backend with this option must take. The backend contract sends it."""
 

@@ -25,6 +25,7 @@ class Generation:
         self.is_retrying = False
         """The last attempt failed, and the next has not begun."""
         self._journal = journal
+        self._may_run_together = False
         self._monitor = monitor
         self._hooks = hooks
         self._timeouts = timeouts
@@ -32,6 +33,7 @@ class Generation:
     async def run(self, plan: PassPlan) -> None:
         """Returns once the journal has the pass's ending. Raises what it cannot retry away."""
         await self._journal.resend_settled_text()
+        self._may_run_together = True
         open_pass, may_continue = self._journal.open_pass, True
         failing_since, progress = None, -1
         while True:
@@ -89,12 +91,16 @@ class Generation:
         if self._hooks.on_text:
             await hooks.on_text(self._hooks, event, journal.job.request)
         if isinstance(event, TokenResponse):
+            if self._may_run_together and event.text:
+                self._may_run_together = False
+                await journal.part_passes(event.text)
             if event.generated or event.text or event.finish_reason == "tool_calls":
                 await journal.send(event)
             else:
                 journal.note(event)  # The final event follows at once, and says the same.
         elif isinstance(event, ResetResponse):
             await journal.reset(event)
+            self._may_run_together = True
             logger.warning("The backend wrote something else this time, so the reader is told to start over")
             metrics.RESETS.inc()
         elif not (isinstance(event, PromptTokensResponse) and journal.state.prompt_scores):

@@ -9,7 +9,7 @@ from collections.abc import Awaitable
 from worker.coordinators.base import Job
 from worker.errors import ReplyDiverged
 from worker.protocol import Event, ResetResponse, TokenResponse
-from worker.protocol.state import ReplyState
+from worker.protocol.state import PASS_SEPARATOR, ReplyState
 from worker.reply.open_pass import OpenPass
 
 
@@ -54,3 +54,8 @@ class Journal:
                 await self.send(event)
             else:
                 self.note(event)  # Its reader has discarded nothing.
+
+    async def part_passes(self, coming: str) -> None:
+        """Call it before a pass's first text, which must not run into the last word of the pass before."""
+        if not self.state.open_text and self.state.text[-1:].strip() and not coming[0].isspace():
+            await self.send(TokenResponse(request_id=self.state.id, text=PASS_SEPARATOR, generated=False))

@@ -8,6 +8,7 @@ from worker.interface import GenerateStreamParameters
 from worker.protocol import STRICT_OPTIONS, Trait, WorkRequest, fields_with
 
 _DEFAULTS = GenerateStreamParameters()
+TEMPLATE_OPTIONS = fields_with(Trait.TEMPLATE, GenerateStreamParameters)
 _UNIVERSAL = fields_with(Trait.UNIVERSAL, GenerateStreamParameters)
 
 
@@ -22,10 +23,18 @@ def negotiate(request: WorkRequest, supported: Collection[str]) -> tuple[Generat
     if refused := [name for name in lacking if name in STRICT_OPTIONS]:
         reason = "this model's backend cannot honour that"
         raise UnsupportedOption.from_problems([(name, reason) for name in refused])
-    changes = {name: getattr(_DEFAULTS, name) for name in lacking}
     if parameters.do_sample and parameters.seed is None and "seed" in supported:
-        changes["seed"] = _seed_of(request.id)
-    return parameters.model_copy(update=changes), lacking
+        parameters = parameters.model_copy(update={"seed": _seed_of(request.id)})
+    return without(parameters, lacking), lacking
+
+
+def unset_options(request: WorkRequest) -> frozenset[str]:
+    """The sampling options that the request leaves to the model."""
+    return frozenset(name for name, value in request.parameters.sampling_parameters if value is None)
+
+
+def without(parameters: GenerateStreamParameters, names: Collection[str]) -> GenerateStreamParameters:
+    return parameters.model_copy(update={name: getattr(_DEFAULTS, name) for name in names})
 
 
 def _seed_of(request_id: str) -> int:

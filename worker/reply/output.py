@@ -27,6 +27,8 @@ class OutputParser:
     ) -> None:
         self.stopped = False
         """A stop sequence has ended the pass."""
+        self.is_thinking = False
+        """The last token was part of reasoning that the reader found in the text."""
         self.ended = False
         """No further token is wanted."""
         self._stops = StopMatcher(stops) if stops else None
@@ -45,7 +47,7 @@ class OutputParser:
             answer, reasoning = "" if token.special else token.text, ""
         else:
             answer, reasoning = self._reader.feed(token.text, special=token.special)
-            self.ended = self._reader.done
+            self.ended, self.is_thinking = self._reader.done, bool(reasoning)
         if self._stops is not None:
             answer = self._stops.feed(answer)
             if token.special:

@@ -142,6 +142,7 @@ class PassRecorder:
                 raise BackendError(f"The backend's reply is longer than {MAX_PASS_CHARS} characters.")
             event = token.to_token_response(self._plan.reply_id)
             event.text, reasoning = self._parser.feed(token)
+            event.in_thought = self._parser.is_thinking
         if reason is not None or self._parser.ended:
             reasoning += self._close(event, reason, details)
         if token is not None and event.text != token.text:
@@ -160,6 +161,7 @@ class PassRecorder:
             counted = min(len(self._kept) + details.generated_tokens, self._budget)
             event.unseen_tokens = 0 if parser.ended else max(counted - self._tokens, 0)
             event.prompt_tokens = None if self._plan.prompt_is_counted else details.prompt_tokens
+            event.cached_tokens, event.reasoning_tokens = details.cached_tokens, details.reasoning_tokens
             event.server_data = details.server_data
         cut_short = reason == "length" and not parser.ended
         answer, reasoning = parser.finish()

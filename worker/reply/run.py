@@ -13,6 +13,7 @@ from worker.errors import (
     InvalidRequest,
     JobLost,
     NoAnswer,
+    ToolsUnsupported,
     UnknownTool,
     UnsupportedOption,
 )
@@ -26,7 +27,7 @@ from worker.reply.generation import Generation
 from worker.reply.journal import Journal
 from worker.reply.monitor import BackendMonitor
 from worker.reply.observer import observe
-from worker.reply.options import negotiate
+from worker.reply.options import TEMPLATE_OPTIONS, negotiate, unset_options, without
 from worker.reply.output import OutputParser
 from worker.reply.recorder import PassPlan
 from worker.reply.tools.round import ToolRound
@@ -49,6 +50,8 @@ class ReplyServices:
     toolbox: Toolbox | None = None
     hooks: Hooks = field(default_factory=Hooks)
     timeouts: Timeouts = field(default_factory=Timeouts)
+    model_defaults: bool = True
+    """Whether a sampling option that a request leaves out gets the model's default. If not, it is off."""
 
 
 class ReplyRun:
@@ -117,12 +120,7 @@ class ReplyRun:
 
     async def _answer(self) -> GeneratedTextResponse:
         services, request, capabilities = self._services, self._job.request, self._capabilities
-        writes_prompt = isinstance(request.input, str) or capabilities.input != "messages"
-        truncates = writes_prompt and services.prompter.can_count
-        supported = capabilities.options | {"truncate"} if truncates else capabilities.options
-        parameters, dropped = negotiate(request, supported)
-        if truncates:
-            parameters = parameters.model_copy(update={"truncate": None})
+        parameters, dropped = self._options()
         toolset, dropped_tools = await self._toolset()
         input = await hooks.before_prompt(services.hooks, self._journal, services.prompter.render)
         if lacking := media_in(input) - capabilities.media:
@@ -136,6 +134,19 @@ class ReplyRun:
         while (final := await self._after_pass(toolset, parameters.max_new_tokens)) is None:
             await self._make_pass(self._next_prompt(input, toolset), parameters, toolset, attempt)
         return final
+
+    def _options(self) -> tuple[GenerateStreamParameters, list[str]]:
+        """The backend's options, without those that go into the prompt, and the hints that are dropped."""
+        request, prompter = self._job.request, self._services.prompter
+        is_raw, takes_messages = isinstance(request.input, str), self._capabilities.input == "messages"
+        in_prompt = set() if is_raw or takes_messages else set(TEMPLATE_OPTIONS)
+        if prompter.can_count and (is_raw or not takes_messages):
+            in_prompt.add("truncate")
+        in_backend = self._capabilities.options - TEMPLATE_OPTIONS if is_raw else self._capabilities.options
+        parameters, dropped = negotiate(request, in_backend | in_prompt)
+        # A server's template prints its arguments as they are, so they could forge a turn.
+        arguments = prompter.template.escaper.data(parameters.chat_template_kwargs)
+        return without(parameters.model_copy(update={"chat_template_kwargs": arguments}), in_prompt), dropped
 
     @property
     def _rounds(self) -> int:
@@ -207,15 +218,13 @@ class ReplyRun:
         toolset: Toolset,
         attempt: AttemptStarted,
     ) -> None:
-        """Run one pass. If the backend refuses its prompt or its grammar, ask again for less."""
-        capabilities = self._capabilities
+        """Run one pass. If the backend refuses its prompt, its tools or its grammar, ask again for less."""
+        capabilities, whole = self._capabilities, wanted
         while True:
             prompt = None
             try:
                 prompt = await self._services.prompter.build(wanted, capabilities)
-                await self._journal.send(
-                    replace(attempt, prompt_tokens=prompt.tokens, prompt_digest=prompt.digest)
-                )
+                await self._journal.send(_announced(attempt, prompt, wanted, whole))
                 can_remake = "grammar" in capabilities.options and not (
                     wanted.must_call or prompt.server_tools
                 )
@@ -234,6 +243,12 @@ class ReplyRun:
                 if (shorter := wanted.halved()) is None:
                     raise
                 wanted = shorter
+            except ToolsUnsupported:
+                if "tools" not in capabilities.options:
+                    raise
+                capabilities = self._capabilities = replace(
+                    capabilities, options=capabilities.options - {"tools"}
+                )
             except InvalidRequest:
                 if prompt is None or prompt.grammar is None:
                     raise
@@ -252,11 +267,28 @@ class ReplyRun:
         return GenerateStreamRequest(
             inputs=prompt.inputs,
             parameters=parameters.model_copy(update=changes),
+            unset=unset_options(self._job.request) if self._services.model_defaults else frozenset(),
+            seed_is_ours=wanted.parameters.seed in (None, -1),
             conversation=_opening(self._job.request.input),
             tools=prompt.server_tools,
             tool_choice=wanted.parameters.tool_choice if wanted.must_call else "auto",
             parallel_tool_calls=wanted.parameters.parallel_tool_calls,
         )
+
+
+def _announced(
+    attempt: AttemptStarted, prompt: Prompt, wanted: PromptRequest, whole: PromptRequest
+) -> AttemptStarted:
+    """The event that says which prompt a pass has. `wanted` is what was left of `whole` after refusals."""
+    estimate = prompt.tokens or prompt.estimated_tokens
+    refused = 0 if isinstance(whole.input, str) else len(whole.input) - len(wanted.input)
+    return replace(
+        attempt,
+        prompt_tokens=prompt.tokens if prompt.is_counted else None,
+        estimated_prompt_tokens=None if prompt.is_counted else estimate,
+        prompt_digest=prompt.digest,
+        dropped_messages=refused + prompt.dropped_messages,
+    )
 
 
 def _opening(input: str | list[Message]) -> str:

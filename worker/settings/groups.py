@@ -62,6 +62,8 @@ class BackendSettings(Group, title="Backend"):
     """A JSON object of the server's own options, sent with every request."""
     backend_option: Pairs = Field({})
     """NAME=VALUE for one kind of backend, such as fn_index=3. Repeatable."""
+    model_defaults: bool = True
+    """Give a sampling option that a request leaves out the model's own default. Otherwise it is off."""
     first_token_timeout: Seconds = Timeouts.first_token
     """Seconds that the backend may take over a first token."""
     stall_timeout: Seconds = Timeouts.stall

@@ -8,7 +8,7 @@ from harness.tool_scripts import call, pieces, turns
 from harness.waiting import soon, until
 from tests.support.replies import MemoryJob, Script, answer, request, start, taken_over
 from worker.coordinators.base import Interruption
-from worker.errors import InvalidRequest, ToolError
+from worker.errors import InvalidRequest, ToolError, ToolsUnsupported
 from worker.interface import StreamDetails, Token
 from worker.plugins.base import Hooks
 from worker.protocol import (
@@ -440,3 +440,22 @@ async def test_a_hooks_arguments_are_checked_against_the_schema(weather):
     job = await answer(asking(), calling(1), toolbox=weather, hooks=hooks)
     assert (weather.runs, "do not fit the tool's schema" in results(job)[0]) == ([], True)
     assert "secret" not in repr(job.events)
+
+
+async def test_the_texts_of_two_passes_do_not_run_together_after_any_death(weather):
+    weather.configure(idempotent=True)
+    backend = Script(turns(f"I will check.{OSLO}", "Five degrees."))
+    whole = await answer(asking(), backend, toolbox=weather)
+    assert whole.final.text == "I will check.\n\nFive degrees."
+    assert [turn["content"] for turn in whole.final.messages[::2]] == ["I will check.", "Five degrees."]
+    for after in range(1, len(whole.events)):
+        assert (await taken_over(asking(), backend, after=after, toolbox=weather)).final == whole.final
+
+
+async def test_a_server_that_turns_out_to_lack_tools_gets_them_in_the_prompt(weather):
+    passes = iter([pieces(OSLO), ["Done"]])
+    backend = Script(lambda sent: ["unused"] if sent.tools else next(passes), None, ("tools",), "messages")
+    backend.faults = [(0, ToolsUnsupported("no tools"))]
+    job = await answer(asking(), backend, toolbox=weather)
+    assert (results(job), job.final.text) == (["Sunny in Oslo"], "Done")
+    assert [bool(sent.tools) for sent in backend.requests] == [True, False, False]

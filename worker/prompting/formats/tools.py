@@ -67,7 +67,7 @@ def without_tool_roles(chat: Sequence[Message], tools: Sequence[ToolDefinition])
         return plain
     if chat[-1].role == "tool":
         plain[-1] = plain[-1].joined(_AFTER_RESULTS, "\n")
-    listing = "\n".join(_json(dict(_TAGS.tool(tool))) for tool in tools)
+    listing = "\n".join(_json(_TAGS.tool(tool).model_dump(exclude={"strict"})) for tool in tools)
     return with_instructions(plain, _INSTRUCTIONS.format(tools=listing))
 
 
