@@ -77,6 +77,9 @@ class UnsupportedOption(InvalidRequest):
 class ToolsUnsupported(UnsupportedOption):
     """A model server turned out to have no tool calls of its own. The worker then puts them in the prompt."""
 
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(message, field="tools")
+
 
 class ContextOverflow(InvalidRequest):
     """The input is longer than the model can read."""

@@ -4,6 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.support.replies import Script, answer, request
+from worker.errors import UnsupportedOption
 
 THINKING = {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}
 
@@ -46,3 +47,11 @@ async def test_template_options_are_dropped_by_name_where_no_template_gets_them(
 def test_template_arguments_cannot_replace_the_chat_or_its_template(name):
     with pytest.raises(ValidationError, match=f"{name} is the worker's to set"):
         request(chat_template_kwargs={name: "x"})
+
+
+async def test_a_template_option_that_a_server_refuses_is_dropped_by_name():
+    refusal = UnsupportedOption("it has none", field="reasoning_effort")
+    backend = Script(["a"], input="messages", options=tuple(THINKING), faults=[(0, refusal)])
+    final = (await answer(request(**THINKING), backend)).final
+    assert (final.text, final.dropped_options) == ("a", ("reasoning_effort",))
+    assert [sent.parameters.reasoning_effort for sent in backend.requests] == ["low", None]

@@ -13,7 +13,6 @@ from worker.errors import (
     InvalidRequest,
     JobLost,
     NoAnswer,
-    ToolsUnsupported,
     UnknownTool,
     UnsupportedOption,
 )
@@ -125,14 +124,23 @@ class ReplyRun:
         input = await hooks.before_prompt(services.hooks, self._journal, services.prompter.render)
         if lacking := media_in(input) - capabilities.media:
             raise UnsupportedOption(f"this model's backend takes no {min(lacking)}", field="input")
-        attempt = AttemptStarted(
-            request_id=request.id,
-            fingerprint=capabilities.fingerprint,
-            seed=parameters.seed,
-            dropped_options=(*dropped, *dropped_tools),
-        )
         while (final := await self._after_pass(toolset, parameters.max_new_tokens)) is None:
-            await self._make_pass(self._next_prompt(input, toolset), parameters, toolset, attempt)
+            attempt = AttemptStarted(
+                request_id=request.id,
+                fingerprint=capabilities.fingerprint,
+                seed=parameters.seed,
+                dropped_options=(*dropped, *dropped_tools),
+            )
+            try:
+                await self._make_pass(self._next_prompt(input, toolset), parameters, toolset, attempt)
+            except UnsupportedOption as error:
+                # Some servers show only by refusing a request that they lack one of these.
+                if error.field not in self._capabilities.options & {*TEMPLATE_OPTIONS, "tools"}:
+                    raise
+                self._capabilities = replace(
+                    self._capabilities, options=self._capabilities.options - {error.field}
+                )
+                parameters, dropped = self._options()
         return final
 
     def _options(self) -> tuple[GenerateStreamParameters, list[str]]:
@@ -218,7 +226,7 @@ class ReplyRun:
         toolset: Toolset,
         attempt: AttemptStarted,
     ) -> None:
-        """Run one pass. If the backend refuses its prompt, its tools or its grammar, ask again for less."""
+        """Run one pass. If the backend refuses its prompt or its grammar, ask again for less."""
         capabilities, whole = self._capabilities, wanted
         while True:
             prompt = None
@@ -243,14 +251,8 @@ class ReplyRun:
                 if (shorter := wanted.halved()) is None:
                     raise
                 wanted = shorter
-            except ToolsUnsupported:
-                if "tools" not in capabilities.options:
-                    raise
-                capabilities = self._capabilities = replace(
-                    capabilities, options=capabilities.options - {"tools"}
-                )
-            except InvalidRequest:
-                if prompt is None or prompt.grammar is None:
+            except InvalidRequest as error:
+                if prompt is None or prompt.grammar is None or error.field in TEMPLATE_OPTIONS:
                     raise
                 # Not every schema can be made a grammar. The call is still checked afterwards.
                 capabilities = replace(capabilities, options=capabilities.options - {"grammar"})
