@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from tests.plugins.helpers import api, json_body
+from tests.plugins.openapi.fuzzing import try_seed
 from worker import ToolError
 from worker.plugins.openapi.documents import parse
 from worker.plugins.openapi.operations import MAX_SCHEMA_CHARS, OperationReader, Rules
@@ -66,6 +67,16 @@ def laughs(opening, closing):
 def test_a_bomb_or_junk_is_refused(text):
     with pytest.raises(ToolError):
         parse(text)
+
+
+@pytest.mark.parametrize("before", ["", "\ufeff", "%YAML 1.1\n", "# a\r", "#\x85", "#\u2028", "a: 1\n...\n"])
+def test_tag_directives_are_refused_because_many_would_stall_the_process(before):
+    with pytest.raises(ToolError, match="%TAG"):
+        parse(f"{before}%TAG\t!a! b\n---\na: 1")
+
+
+def test_text_that_only_resembles_a_tag_directive_is_read():
+    assert parse("a: |\n  %TAG is replaced") == {"a": "%TAG is replaced"}
 
 
 def test_openapi_3_0_becomes_json_schema():
@@ -163,6 +174,11 @@ def test_the_server_is_the_nearest_first_one(servers, url, level):
     assert str(build_request(operation, {}, {}).url) == url
 
 
+def test_a_server_with_a_broken_international_name_is_refused():
+    with pytest.raises(ToolError, match="not valid"):
+        read(api(servers=[{"url": "http://xn--"}]))
+
+
 @pytest.mark.parametrize(
     ("declared", "value", "query"),
     [
@@ -225,7 +241,7 @@ def places(value):
         yield from places(value[key])
 
 
-@settings(max_examples=400)
+@settings(max_examples=400, derandomize=True)
 @given(st.data())
 def test_a_document_of_any_shape_fails_only_in_known_ways(data):
     document = deepcopy(WHOLE)
@@ -236,3 +252,7 @@ def test_a_document_of_any_shape_fails_only_in_known_ways(data):
     with suppress(ToolError, MissingDocument):
         for operation in read(document)[0]:
             build_request(operation, dict.fromkeys(operation.parameters, "a"), {})
+
+
+def test_a_damaged_document_is_refused_or_gives_sound_tools():
+    assert {try_seed(seed) for seed in range(150)} == {"read", "refused", "no tools"}

@@ -17,6 +17,7 @@ MAX_VALUES = 1_000_000
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,30}|[0-9]{1,30}(\.[0-9]{0,30})?)([eE][-+]?[0-9]{1,3})?")
+_TAG_DIRECTIVE = re.compile(r"(?:^|[\n\r\x85\u2028\u2029])\ufeff?%TAG[ \t]")
 
 
 def parse(text: str) -> dict[str, Any]:
@@ -58,6 +59,9 @@ class _OpenCollection:
 
 def _from_yaml(text: str) -> Any:
     """Build a value from YAML events. `safe_load` has no bounds, and reads YAML 1.1, where NO is false."""
+    # The parser's time grows with the square of their number, and no other thread can run meanwhile.
+    if _TAG_DIRECTIVE.search(text):
+        raise ToolError("Its description has a YAML %TAG directive. Remove that.")
     stack = [_OpenCollection(None, False, 0)]
     anchors: dict[str | None, tuple[Any, int]] = {}
     values = 0

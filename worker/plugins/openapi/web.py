@@ -189,9 +189,11 @@ class _Resolver(AbstractResolver):
 def join(base: URL, reference: str) -> URL:
     """Resolve a reference against a base URL. Raises `ToolError`."""
     try:
-        return base.join(URL(reference.strip()))
+        url = base.join(URL(reference.strip()))
+        _ = url.host  # A bad international name fails only when it is decoded.
     except ValueError:
         raise ToolError("It names a URL that is not valid.") from None
+    return url
 
 
 def _site_at(url: URL, sites: tuple[Site, ...]) -> Site | None:
