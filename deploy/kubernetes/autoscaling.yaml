@@ -9,8 +9,13 @@ spec:
   minReplicaCount: 0
   maxReplicaCount: 8
   pollingInterval: 5
-  # A cold start is slow, so an idle worker is kept for ten minutes.
+  # A cold start is slow, so an idle worker is kept for ten minutes. KEDA times the step to no worker, and
+  # the HorizontalPodAutoscaler every other step down.
   cooldownPeriod: 600
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleDown: { stabilizationWindowSeconds: 600 }
   triggers:
     - type: redis
       metadata:

@@ -57,7 +57,8 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
-            requests: { cpu: "2", memory: 8Gi }
+            # The volumes below are ephemeral storage, so this has to hold the model's files.
+            requests: { cpu: "2", memory: 8Gi, ephemeral-storage: 32Gi }
             limits: { memory: 16Gi, nvidia.com/gpu: 1 }
           securityContext:
             allowPrivilegeEscalation: false

@@ -182,6 +182,27 @@ def test_keda_scales_the_workers_from_zero_on_their_own_queue():
     assert (login["parameter"], SECRET[login["key"]]) == ("password", worker.coordinator_key)
 
 
+def test_every_idle_worker_is_kept_as_long_as_the_last_one():
+    scaled = manifest("ScaledObject", "worker")["spec"]
+    behavior = scaled["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]
+    assert behavior["scaleDown"]["stabilizationWindowSeconds"] == scaled["cooldownPeriod"]
+    # KEDA hands this part to an autoscaler as it is, so that schema checks it.
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "worker"}
+    autoscaler = {
+        "apiVersion": "autoscaling/v2",
+        "kind": "HorizontalPodAutoscaler",
+        "metadata": {"name": "a"},
+    }
+    autoscaler["spec"] = {"scaleTargetRef": target, "maxReplicas": 8, "behavior": behavior}
+    kubernetes_validate.validate(autoscaler, "1.30", strict=True)
+
+
+def test_a_worker_requests_the_disk_for_its_model():
+    [container] = pod_of("worker")["spec"]["containers"]
+    requested = container["resources"]["requests"]["ephemeral-storage"]
+    assert f"requests {requested.removesuffix('Gi')} GiB of ephemeral storage" in MANUAL.read_text()
+
+
 def test_the_manual_and_the_comments_name_only_real_settings():
     paths = [MANUAL, ROOT / "Dockerfile", *DEPLOY.rglob("*.yaml")]
     text = "".join(path.read_text() for path in paths)
