@@ -21,16 +21,20 @@ class ChatWorkerError(Exception):
     code = "internal_error"
     retryable = False
     default_message = "The worker failed on this job."
+    field: str | None = None
+    """The first field at fault, as a dotted path such as `input.0.role`."""
+    _problems: Sequence[Problem] = ()
 
     def __init__(self, message: str | None = None, *, field: str | None = None) -> None:
-        self.problems: list[Problem] = [(field, message or self.default_message)]
-        """The message in pieces, for an API that has its own names for the fields."""
-        super().__init__(describe_problems(self.problems))
+        message = message or self.default_message
+        super().__init__(f"{field}: {message}" if field else message)
+        if field:
+            self.field, self._problems = field, [(field, message)]
 
     @property
-    def field(self) -> str | None:
-        """The first field at fault, as a dotted path such as `input.0.role`."""
-        return self.problems[0][0]
+    def problems(self) -> Sequence[Problem]:
+        """The message in pieces, for an API that has its own names for the fields."""
+        return self._problems or [(None, str(self))]
 
 
 class ConfigError(ChatWorkerError):
@@ -64,7 +68,7 @@ class InvalidRequest(ChatWorkerError):
     @classmethod
     def from_problems(cls, problems: list[Problem]) -> Self:
         error = cls(describe_problems(problems))
-        error.problems = problems
+        error.field, error._problems = problems[0][0], problems
         return error
 
 
