@@ -99,6 +99,9 @@ class GenerateStreamRequest:
     that is `None` is turned off."""
     seed_is_ours: bool = False
     """The worker chose the seed, so that a takeover can repeat the reply. Leave it out if it is refused."""
+    markers: tuple[str, ...] = ()
+    """The markup that the worker reads in the reply. A server that would strip such special tokens must be
+    asked to keep them."""
     conversation: str = ""
     """Equal between the turns of one chat, so that they can meet the same prefix cache."""
     tools: tuple[ToolDefinition, ...] = ()

@@ -13,8 +13,8 @@ from tests.support import tokenizers
 from tests.support.replies import request
 from worker.errors import ConfigError, ContextOverflow, InvalidRequest
 from worker.interface import Capabilities
-from worker.prompting.builder import PromptRequest
 from worker.prompting.escaping import MarkerEscaper
+from worker.prompting.prompt import PromptRequest
 from worker.prompting.prompter import Prompter
 from worker.prompting.template import ChatTemplate
 from worker.protocol import ToolDefinition
@@ -97,13 +97,12 @@ async def test_a_template_that_leaves_out_system_messages_gets_it_in_the_first_m
 async def test_a_refusal_of_something_else_is_not_taken_for_the_lack_of_a_system_role(tmp_path):
     source = "{{ raise_exception('Rude') if messages[0].content == 'Be rude.' }}{{ messages }}"
     (tmp_path / "t.jinja").write_text(source)
-    with pytest.raises(InvalidRequest, match="Rude"):
+    with pytest.raises(InvalidRequest, match=r"input: .*Rude \(line 1\)"):
         await build(None, chat("Hi", system="Be rude."), choice=str(tmp_path / "t.jinja"))
 
 
-async def test_a_templates_refusal_is_the_jobs_error():
-    with pytest.raises(InvalidRequest, match=r"input: .*Roles must alternate"):
-        await build(tokenizers.adding_bos(), chat("a") + chat("b"))
+async def test_turns_that_do_not_alternate_are_joined_for_a_template_that_demands_it():
+    assert (await build(tokenizers.adding_bos(), chat("a") + chat("b"))).inputs == "<s>[INST] a\n\nb [/INST]"
 
 
 @pytest.mark.parametrize("choice", [None, "chatml"])
@@ -223,10 +222,10 @@ async def test_a_long_input_keeps_no_short_one_waiting():
     release = threading.Event()
 
     class SlowOnLongText(ChatTemplate):
-        def text(self, chat, tools=()):
+        def text(self, chat, *arguments):
             if len(chat[0].content) > 1000:
                 release.wait()
-            return super().text(chat, tools)
+            return super().text(chat, *arguments)
 
     prompter = Prompter(SlowOnLongText(None))
     long = asyncio.create_task(prompter.render(request("x" * 100_000).input))
@@ -257,7 +256,7 @@ async def test_the_words_of_a_template_are_not_taken_for_markers(smol):
 @pytest.mark.parametrize("bulk", ["tool", "empty messages"])
 async def test_bulk_outside_the_text_is_refused_without_being_tokenized(smol, bulk):
     class NeverTokenizes(ChatTemplate):
-        def ids(self, chat, tools=()):
+        def encode(self, text, **options):
             raise AssertionError
 
     job = request(chat("Hi") + [{"role": "assistant", "content": ""}] * 3000 * (bulk != "tool"))

@@ -27,6 +27,7 @@ from worker.reply.watchdog import Timeouts
 EOS = Token(text="</s>", special=True)
 QUICK = Timeouts(retry=0.3 * SECOND, first_retry=0.001)
 HANG = object()
+CHATML = ChatTemplate(None, "chatml")
 
 
 def request(input="Hi", *, raw=False, tenant="default", **options):
@@ -206,7 +207,7 @@ class Weather:
 
 
 async def services(backend, *, template=None, **parts):
-    prompter = Prompter(template or ChatTemplate(None, "chatml"))
+    prompter = Prompter(template or CHATML)
     monitor = BackendMonitor(backend, await backend.ready())
     return ReplyServices(monitor=monitor, prompter=prompter, **{"timeouts": QUICK, **parts})
 

@@ -15,7 +15,7 @@ from worker.launch.coordinator import reach_redis, with_model_config
 from worker.launch.model import load_template, open_backend, runs_locally
 from worker.launch.plugins import open_plugins
 from worker.launch.process import run_async
-from worker.prompting.builder import PromptRequest
+from worker.prompting.prompt import PromptRequest
 from worker.prompting.prompter import Prompter
 from worker.protocol import Message, WorkParameters
 from worker.settings import Settings, WorkerSettings, groups
@@ -146,4 +146,4 @@ class _Checks:
             return "It answers a chat, and its server applies the template."
         if template.is_fallback:
             self.warnings.append("It has no chat template. If oasst is not its format, give --chat-template.")
-        return f"It answers a chat, with {template.name} template."
+        return f"It answers a chat, with {template.name} template. {template.description}"

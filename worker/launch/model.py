@@ -75,11 +75,18 @@ async def open_backend(settings: Settings) -> AsyncIterator[tuple[Backend, Capab
 
 async def load_template(settings: Settings, capabilities: Capabilities) -> ChatTemplate:
     def load() -> ChatTemplate:
-        return ChatTemplate(_load_tokenizer(settings, capabilities), settings.chat_template)
+        tokenizer = _load_tokenizer(settings, capabilities)
+        return ChatTemplate(tokenizer, settings.chat_template, settings.response_template)
 
     template = await asyncio.to_thread(load)
     if capabilities.input != "messages" and template.is_fallback:
         logger.warning("There is no chat template, so chats use the oasst format. See --chat-template.")
+    if capabilities.input != "messages":
+        logger.info("{}", template.description)
+    elif settings.response_template:
+        logger.warning(
+            "--response-template has no effect, as the server applies the template and reads replies."
+        )
     return template
 
 

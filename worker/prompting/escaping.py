@@ -13,27 +13,31 @@ MARKER_SHAPES = (
 )
 """What the markers of the well-known chat formats look like."""
 _ZERO_WIDTH_SPACE = "\u200b"
-# transformers drops these two from a chat, which would join the text on either side of them.
+TOKEN_BREAK = "\U000f0000"
+"""transformers ends a token at this character when it encodes a chat, and leaves the character out."""
+_SHOWN_OF_A_CALL = ("id", "name", "arguments", "raw_arguments")
 _RESERVED = regex.compile("[\U000f0000\U000f0001]")
 
 
 class MarkerEscaper:
     """Breaks each marker in a text with an invisible character, since removing one could form another.
 
-    With `by_shape`, the markers of the well-known chat formats are broken too.
+    With `by_shape`, the markers of the well-known chat formats are broken too. `tokens` are broken with
+    `TOKEN_BREAK`, so that a model that is given ids reads their text unchanged.
     """
 
-    def __init__(self, markers: Iterable[str] = (), *, by_shape: bool = False) -> None:
-        markers = sorted(marker for marker in markers if len(marker) > 1)
-        choices = [*map(regex.escape, markers), *([MARKER_SHAPES] if by_shape else [])] or ["(?!)"]
-        starts = "".join({regex.escape(marker[0]) for marker in [*markers, "<", "["]})
-        # Only a marker's first character is consumed, so markers that overlap are found too.
-        self._marker_start = regex.compile(f"[{starts}](?<=(?={'|'.join(choices)}).)", regex.DOTALL)
+    def __init__(
+        self, markers: Iterable[str] = (), *, by_shape: bool = False, tokens: Iterable[str] = ()
+    ) -> None:
+        self._marker_start = _start_of(markers, by_shape)
+        self._token_start = _start_of(tokens, False)
 
     def text(self, text: str) -> str:
         # `concurrent` lets go of the interpreter's lock, which other replies are waiting for.
         text = _RESERVED.sub("\ufffd", text, concurrent=True)
-        return self._marker_start.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", text, concurrent=True)
+        for start, filler in ((self._marker_start, _ZERO_WIDTH_SPACE), (self._token_start, TOKEN_BREAK)):
+            text = start.sub(rf"\g<0>{filler}", text, concurrent=True) if start else text
+        return text
 
     def data(self, value: Any) -> Any:
         """A JSON value with every string escaped, keys included."""
@@ -51,15 +55,22 @@ class MarkerEscaper:
             **{name: self.data(getattr(tool, name)) for name in ToolDefinition.model_fields}
         )
 
-    def message(self, message: Message, prose: "MarkerEscaper | None" = None) -> Message:
-        """The message with its markers broken. `prose` is another escaper for its text and reasoning.
+    def message(self, message: Message) -> Message:
+        """The message with its markers broken.
 
         Server data is left alone: it may be signed, and goes to the server that made it, not to a template.
         """
         calls = [
-            call.model_copy(update=self.data({"id": call.id, "name": call.name, "arguments": call.arguments}))
+            call.model_copy(update={name: self.data(getattr(call, name)) for name in _SHOWN_OF_A_CALL})
             for call in message.tool_calls
         ]
-        escape = (prose or self).text
-        changes = {"reasoning": escape(message.reasoning), "tool_call_id": self.data(message.tool_call_id)}
-        return message.map_text(escape).model_copy(update={**changes, "tool_calls": calls})
+        changes = {"reasoning": self.text(message.reasoning), "tool_call_id": self.data(message.tool_call_id)}
+        return message.map_text(self.text).model_copy(update={**changes, "tool_calls": calls})
+
+
+def _start_of(markers: Iterable[str], by_shape: bool) -> "regex.Pattern[str] | None":
+    """Matches only a marker's first character, so that markers that overlap are found too."""
+    markers = sorted(marker for marker in markers if len(marker) > 1)
+    choices = [*map(regex.escape, markers), *([MARKER_SHAPES] if by_shape else [])]
+    starts = "".join({regex.escape(marker[0]) for marker in [*markers, "<", "["]})
+    return regex.compile(f"[{starts}](?<=(?={'|'.join(choices)}).)", regex.DOTALL) if choices else None

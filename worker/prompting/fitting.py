@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Protocol, Self
 
 from worker.errors import ContextOverflow
 from worker.interface import ANSWER_SHARE, Capabilities
@@ -12,9 +12,6 @@ from worker.protocol import Message
 
 _CUT_MARK = "\n[The rest was cut.]"
 _MIN_RESULT_CHARS = 100
-
-Encoder = Callable[[Sequence[Message]], list[int] | None]
-"""Gives a chat's token ids, or `None` for a chat that is plainly too long."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +32,21 @@ class TokenLimits:
         )
 
 
+class Measure(Protocol):
+    """Tells how many tokens a chat has as a prompt."""
+
+    def ids(self, chat: Sequence[Message]) -> list[int]:
+        """The chat's tokens. This takes time in proportion to all of its text."""
+
+    def estimate(self, chat: Sequence[Message], limit: float) -> float:
+        """About how many there are, or any number above `limit` if there are more than that."""
+
+    def may_fit(self, chat: Sequence[Message], limit: float) -> bool:
+        """False only if the chat surely has more tokens than `limit`."""
+
+
 def fit(
-    chat: Sequence[Message], encode: Encoder, limits: TokenLimits, *, answer: int, cut: bool
+    chat: Sequence[Message], measure: Measure, limits: TokenLimits, *, answer: int, cut: bool
 ) -> tuple[list[Message], list[int]]:
     """The chat without as many of its oldest turns as have to go, and its token ids.
 
@@ -50,7 +60,7 @@ def fit(
         longest = max(len(message.content) for message in last)
         attempts += [(partial(keep_ends, last), longest, limit) for limit in (wanted, limits.prompt)]
     for shorten, most, limit in attempts:
-        if found := _longest_that_fits(shorten, most, encode, limit):
+        if found := _longest_that_fits(shorten, most, measure, limit):
             return found
     raise limits.overflow("the last message, with the system prompt and any tools,")
 
@@ -94,19 +104,29 @@ def _turn_starts(chat: Sequence[Message]) -> list[int]:
 
 
 def _longest_that_fits(
-    shorten: Callable[[int], list[Message]], most: int, encode: Encoder, limit: float
+    shorten: Callable[[int], list[Message]], most: int, measure: Measure, limit: float
 ) -> tuple[list[Message], list[int]] | None:
-    """Searches the sizes from 1 to `most`.
-
-    Most chats fit whole, so that is tried first. Then sizes double, which keeps the work in proportion to
-    what fits, however long the chat is.
-    """
-    found, fits, too_long, size = None, 0, most + 1, most
-    while fits < size < too_long:
+    """Searches the sizes from 1 to `most` by estimates, and counts exactly only what it would return."""
+    size, target = most, limit
+    if not measure.may_fit(shorten(most), limit):
+        size = _largest(most - 1, lambda size: measure.estimate(shorten(size), limit) <= limit)
+    while size:
         chat = shorten(size)
-        if (ids := encode(chat)) is not None and len(ids) <= limit:
-            found, fits = (chat, ids), size
-        else:
-            too_long = size
-        size = min(max(2 * fits, 1), (fits + too_long) // 2)
-    return found
+        if len(ids := measure.ids(chat)) <= limit:
+            return chat, ids
+        # Allow for how far the estimate was off.
+        target = min(target, limit * measure.estimate(chat, len(ids)) / len(ids))
+        size = _largest(size - 1, lambda size: measure.estimate(shorten(size), target) <= target)  # noqa: B023
+    return None
+
+
+def _largest(most: int, fits: Callable[[int], bool]) -> int:
+    """The largest size that fits, to within a hundredth, or 0.
+
+    Sizes double at first, which keeps the work in proportion to what fits, however long the chat is.
+    """
+    fitting, too_large = 0, most + 1
+    while too_large - fitting > max(fitting // 100, 1):
+        size = min(max(2 * fitting, 1), (fitting + too_large) // 2)
+        fitting, too_large = (size, too_large) if fits(size) else (fitting, size)
+    return fitting

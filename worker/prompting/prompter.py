@@ -1,11 +1,14 @@
 """Turns a job's input into what its backend takes, off the event loop."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from worker.interface import Capabilities
-from worker.prompting.builder import Prompt, PromptBuilder, PromptRequest
+from worker.prompting.builder import PromptBuilder
+from worker.prompting.cancellation import run_until
 from worker.prompting.fitting import TokenLimits
+from worker.prompting.prompt import Prompt, PromptRequest
 from worker.prompting.template import ChatTemplate
 from worker.protocol import Message, WorkParameters
 
@@ -35,12 +38,17 @@ class Prompter:
             thread.shutdown(wait=False, cancel_futures=True)
 
     async def build(self, request: PromptRequest, capabilities: Capabilities) -> Prompt:
-        """Raises `InvalidRequest`, or its subclass `ContextOverflow`."""
-        limits = TokenLimits.of(capabilities, *self._limits)
-        return await asyncio.get_running_loop().run_in_executor(
-            self._threads[request.size > _MAX_SHORT_INPUT_CHARS],
-            lambda: PromptBuilder(self.template, request, capabilities, limits).build(),
-        )
+        """Raises `InvalidRequest`, or its subclass `ContextOverflow`. A cancel stops the thread too."""
+        limits, cancelled = TokenLimits.of(capabilities, *self._limits), threading.Event()
+
+        def build() -> Prompt:
+            return PromptBuilder(self.template, request, capabilities, limits).build()
+
+        thread = self._threads[request.size > _MAX_SHORT_INPUT_CHARS]
+        try:
+            return await asyncio.get_running_loop().run_in_executor(thread, run_until, cancelled, build)
+        finally:
+            cancelled.set()
 
     async def render(self, input: str | list[Message]) -> str:
         """The input as the text that the model would read."""

@@ -1,72 +1,138 @@
-"""A chat as the text or the token ids that a model reads."""
+"""A chat as the text or the token ids that a model reads, and what its template tells of the model."""
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
-
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import TYPE_CHECKING, Any
 
 from worker.errors import ConfigError, InvalidRequest
-from worker.prompting.escaping import MARKER_SHAPES, MarkerEscaper
+from worker.prompting.escaping import MARKER_SHAPES, TOKEN_BREAK, MarkerEscaper
+from worker.prompting.formats import notation, probes
+from worker.prompting.formats import tools as tool_format
 from worker.prompting.formats.chat import FALLBACK_EOS, FORMATS
-from worker.protocol import Message, ToolDefinition
+from worker.prompting.formats.choice import choose_format, describe
+from worker.prompting.formats.detection import detect_calls, detect_input, detect_thought
+from worker.prompting.formats.probes import Prober
+from worker.prompting.formats.responses import ResponseFormat
+from worker.prompting.renderer import Renderer
+from worker.prompting.roles import RoleRepairer
+from worker.prompting.sandbox import Program, RenderError, TooCostly
+from worker.prompting.thinking import TemplateArguments
+from worker.protocol import JsonObject, Message, ToolDefinition
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_PROBE = "\ue000"
 _MAX_HEADING_CHARS = 32
-_PROBE_CHAT = (
-    Message(role="system", content=_PROBE),
-    Message(role="user", content=_PROBE),
-    Message(role="assistant", content=_PROBE),
-    Message(role="user", content=_PROBE),
-)
+_PROBE_CHAT = (Message(role="system", content="Zqsystem"), probes.ASKING, probes.ANSWERING, probes.ASKING)
 
 
 class ChatTemplate:
     """A model's chat template, with its tokenizer if the worker has one. Raises `ConfigError`.
 
     `choice` is the name of one of our formats or a Jinja file; without it, the model's own template is used.
-    Chats must be escaped before they are rendered. Every method blocks, and is safe in threads.
+    `response_choice` is `--response-template`. Chats must be escaped before they are rendered. Every method
+    blocks, and is safe in threads.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase | None", choice: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase | None",
+        choice: str | None = None,
+        response_choice: str | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
-        self._eos = str(getattr(tokenizer, "eos_token", None) or FALLBACK_EOS)
-        self.is_fallback = choice is None and not getattr(tokenizer, "chat_template", None)
+        eos = str(getattr(tokenizer, "eos_token", None) or FALLBACK_EOS)
+        own_source = getattr(tokenizer, "chat_template", None)
+        self.is_fallback = choice is None and not own_source
         if self.is_fallback:
             choice = "oasst"
         self.name = f"the {choice}" if choice else "its own"
-        self._source = _read_source(choice, self._eos) if choice else None
-        self.turn_markers = FORMATS[choice].markers(self._eos) if choice in FORMATS else [self._eos]
-
-        self._has_system_role = self._shows_system_message()
-        try:
-            probe = self.text(_PROBE_CHAT)
-        except InvalidRequest as error:
-            raise ConfigError(f"{error} Give another --chat-template.") from None
-        source = self._source or str(getattr(tokenizer, "chat_template", ""))
-        control_tokens = self._control_tokens(source)
-        markers = control_tokens | _markers_in(source, probe, control_tokens)
-        self.escaper = MarkerEscaper(markers, by_shape=tokenizer is None)
-        self.escaper_for_ids = MarkerEscaper(markers - control_tokens)
-        """An escaper that leaves control tokens alone, since `ids` encodes those as plain text."""
-
+        self.turn_markers = FORMATS[choice].markers(eos) if choice in FORMATS else [eos]
         self._bos = self._added_bos()
-        self.response_template = None if choice in FORMATS else getattr(tokenizer, "response_template", None)
-        fields = self.response_template["fields"] if self.response_template else ()
-        self.knows_tools = "tool_calls" in fields and "tools" in source
+        sources = _read_source(choice, eos) if choice else own_source
+        # A checkpoint's response template goes with its own chat format, not with one of ours.
+        own_responses = None if choice in FORMATS else getattr(tokenizer, "response_template", None)
+        try:
+            self._learn(_renderer(sources, tokenizer, eos), own_responses, response_choice)
+        except (RenderError, InvalidRequest) as error:
+            reason = str(error).removeprefix("input: ").rstrip(".")
+            raise ConfigError(
+                f"Cannot use the chat template: {reason}. Give another --chat-template."
+            ) from None
 
-    def text(self, chat: Sequence[Message], tools: Sequence[ToolDefinition] = ()) -> str:
-        return str(self._apply(chat, tools, tokenize=False))
+    def _learn(self, renderer: Renderer, own_responses: object, response_choice: str | None) -> None:
+        """Probe the template for its formats, its variables and its markers."""
+        renderer = detect_input(renderer)
+        source = "\n".join([*renderer.program.constants, *renderer.tool_program.constants])
+        added = [*self.tokenizer.added_tokens_decoder.values()] if self.tokenizer else []
+        vocabulary = {token.content for token in added}
+        thought = detect_thought(Prober(renderer), source, vocabulary)
+        calls, self._renderer = detect_calls(renderer, thought, vocabulary)
+        detected = ResponseFormat(thought=thought, calls=calls)
+        self.format, origin = choose_format(detected, own_responses, response_choice)
+        self.description = describe(self.format, origin)
 
-    def ids(self, chat: Sequence[Message], tools: Sequence[ToolDefinition] = ()) -> list[int]:
-        ids: list[int] = self._apply(chat, tools, tokenize=True)
-        return ids if not self._bos or ids[:1] == self._bos else self._bos + ids
+        prober = Prober(self._renderer)
+        self.arguments = TemplateArguments(prober, thinks=self.format.thought is not None)
+        self._roles = RoleRepairer(prober, self.format.calls)
+        self._thoughts_go_in_text = self._takes_thought_in_text(prober)
+
+        tool_round = prober.after_question(probes.CALLING, probes.RESULT)
+        markers = {*self.format.markers, *detected.markers, *re.findall(notation.TAG, tool_round)}
+        if self.format.calls:  # A result may have to be written as text.
+            markers |= {tool_format.RESULT_START, tool_format.RESULT_END}
+        control_tokens = {
+            token.content
+            for token in added
+            if token.special
+            or token.content in markers
+            or (token.content.strip() and token.content in source)
+        }
+        probe = self.text(_PROBE_CHAT)
+        markers |= control_tokens | _markers_in(source, probe, control_tokens)
+        self.boundaries = sorted(
+            marker for marker in markers if marker in probe.partition(probes.QUESTION)[2]
+        )
+        """The markers between turns."""
+        self.escaper = MarkerEscaper(markers, by_shape=self.tokenizer is None)
+        self.escaper_for_ids = MarkerEscaper(markers - control_tokens, tokens=control_tokens)
+        """An escaper after which `encode_chat` makes plain text of a control token."""
+
+    def text(
+        self,
+        chat: Sequence[Message],
+        tools: Sequence[ToolDefinition] = (),
+        arguments: JsonObject | None = None,
+    ) -> str:
+        """The chat, whatever its order of roles, with nothing left out. Raises `InvalidRequest`."""
+        try:
+            chat = self._roles.repaired(chat, has_tools=bool(tools))
+            return self._renderer.render(chat, tools, arguments)
+        except RenderError as error:
+            field = "chat_template_kwargs" if arguments and self._renders(chat, tools) else "input"
+            verb = "cannot render this chat, as" if isinstance(error, TooCostly) else "refuses this chat:"
+            raise InvalidRequest(f"the chat template {verb} {error}.", field=field) from None
+
+    def shows(self, tools: Sequence[ToolDefinition]) -> bool:
+        """Whether the template presents these tools. Some have no place for any, or fail on some schemas."""
+        try:
+            text = self._renderer.render([probes.ASKING], tools)
+        except RenderError:
+            return False
+        return text != self._renderer.render([probes.ASKING])
+
+    def with_thoughts(self, chat: Sequence[Message]) -> list[Message]:
+        """The chat with the latest calls' reasoning in their text, if the template takes it only so."""
+        if not (self._thoughts_go_in_text and (thought := self.format.thought)):
+            return list(chat)
+        start = max((index for index, message in enumerate(chat) if message.role == "user"), default=0)
+        return [
+            message.model_copy(update={"content": thought.written(message.reasoning) + message.content})
+            if index > start and message.reasoning and message.tool_calls
+            else message
+            for index, message in enumerate(chat)
+        ]
 
     def with_one_bos(self, text: str, *, server_adds_it: bool) -> str:
         """The text to send so that the model reads exactly one BOS, if it has that."""
@@ -79,52 +145,40 @@ class ChatTemplate:
         """Text as it is, special tokens included. A prompt begins with one BOS, if the model has that."""
         assert self.tokenizer is not None
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False)
-        return self._bos + ids if as_prompt and self._bos and ids[:1] != self._bos else ids
+        return self._with_bos(ids) if as_prompt else ids
+
+    def encode_chat(self, text: str) -> list[int]:
+        """A rendered chat, in which no token spans a `TOKEN_BREAK`."""
+        if TOKEN_BREAK not in text:
+            return self.encode(text)
+        from transformers.utils.chat_template_utils import encode_marked_chat
+
+        return self._with_bos(encode_marked_chat(self.tokenizer, text))
 
     def decode(self, ids: Sequence[int]) -> str:
         assert self.tokenizer is not None
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def _shows_system_message(self) -> bool:
-        """Whether the template has a system role. Some refuse one, and some leave it out."""
-        chat = [Message(role="system", content="Zq1"), Message(role="user", content="Hi")]
+    def _renders(self, chat: Sequence[Message], tools: Sequence[ToolDefinition]) -> bool:
         try:
-            return "Zq1" in self._render(chat, (), False)
-        except Exception:
+            self._renderer.render(chat, tools)
+        except RenderError:
             return False
+        return True
 
-    def _apply(self, chat: Sequence[Message], tools: Sequence[ToolDefinition], *, tokenize: bool) -> Any:
-        if not self._has_system_role and [message.role for message in chat[:2]] == ["system", "user"]:
-            chat = [chat[0].joined(chat[1], "\n\n").model_copy(update={"role": "user"}), *chat[2:]]
-        try:
-            return self._render(chat, tools, tokenize)
-        except Exception as error:  # A template is a program, and can raise anything.
-            reason = " ".join(str(error).split())[:300].rstrip(".")
-            raise InvalidRequest(f"the chat template refuses this chat: {reason}.", field="input") from None
+    def _takes_thought_in_text(self, prober: Prober) -> bool:
+        if (thought := self.format.thought) is None:
+            return False
+        as_field, in_text = [
+            prober.after_question(probes.CALLING.model_copy(update=update), probes.RESULT, with_tool=True)
+            for update in ({"reasoning": probes.THOUGHT}, {"content": thought.written(probes.THOUGHT)})
+        ]
+        # Some templates write an empty thought of their own before the text.
+        is_the_only_one = len(notation.pattern(thought.opens).findall(in_text)) == 1
+        return probes.THOUGHT not in as_field and probes.THOUGHT in in_text and is_the_only_one
 
-    def _render(self, chat: Sequence[Message], tools: Sequence[ToolDefinition], tokenize: bool) -> Any:
-        messages = [_as_dict(message) for message in chat]
-        if self.tokenizer is None:
-            return _compile(self._source or "").render(
-                messages=messages, add_generation_prompt=True, bos_token="", eos_token=self._eos
-            )
-        return self.tokenizer.apply_chat_template(
-            messages,
-            tools=[*as_functions(tools)] or None,
-            chat_template=self._source,
-            add_generation_prompt=True,
-            tokenize=tokenize,
-            return_dict=False,
-            sanitize_control_tokens=tokenize,
-        )
-
-    def _control_tokens(self, source: str) -> set[str]:
-        added = self.tokenizer.added_tokens_decoder.values() if self.tokenizer else ()
-        return {
-            token.content
-            for token in added
-            if token.special or (token.content in source and not token.content.isspace())
-        }
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return ids if not self._bos or ids[:1] == self._bos else self._bos + ids
 
     def _added_bos(self) -> list[int]:
         """The BOS that the tokenizer adds to a text. Some name one that they never add."""
@@ -134,28 +188,22 @@ class ChatTemplate:
         return bos if self.tokenizer.encode("a")[:1] == bos else []
 
 
-def as_functions(tools: Sequence[ToolDefinition]) -> list[dict[str, Any]]:
-    fields = set(ToolDefinition.model_fields)
-    return [{"type": "function", "function": tool.model_dump(include=fields)} for tool in tools]
-
-
-def _as_dict(message: Message) -> dict[str, Any]:
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ]
-    if message.tool_call_id:
-        fields["tool_call_id"] = message.tool_call_id
-    return fields
+def _renderer(sources: Any, tokenizer: "PreTrainedTokenizerBase | None", eos: str) -> Renderer:
+    """`sources` is a template, or a checkpoint's templates by name."""
+    named = sources if isinstance(sources, dict) else {"default": sources}
+    program = Program(named.get("default") or next(iter(named.values())))
+    return Renderer(
+        program=program,
+        tool_program=Program(named["tool_use"]) if "tool_use" in named else program,
+        special_tokens=tokenizer.special_tokens_map if tokenizer else {"bos_token": "", "eos_token": eos},
+    )
 
 
 def _markers_in(source: str, probe: str, control_tokens: set[str]) -> set[str]:
-    """The markers of a known shape, and the headings between the probe's turns, such as `### User:`."""
-    markers = set(re.findall(MARKER_SHAPES, source + probe))
+    """The markers of a known shape, and the tags and headings between the probe's turns, as `### User:`."""
+    markers = {*re.findall(MARKER_SHAPES, source + probe), *re.findall(notation.TAG, probe)}
     known = "".join(f"{re.escape(marker)}|" for marker in markers | control_tokens)
-    for piece in map(str.strip, re.split(f"{known}{_PROBE}|\n", probe)):
+    for piece in map(str.strip, re.split(f"{known}Zq[a-z]+|\n", probe)):
         # A bare word, such as the role after `<|im_start|>`, is too common to be escaped.
         if len(piece) <= _MAX_HEADING_CHARS and re.search(r"\w.*[:>\]]$|^#+ ?\w", piece):
             markers.add(piece)
@@ -170,16 +218,3 @@ def _read_source(choice: str, eos: str) -> str:
     except (OSError, ValueError):
         names = ", ".join(FORMATS)
         raise ConfigError(f"--chat-template {choice!r} is not {names} or a readable Jinja file.") from None
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-@cache
-def _compile(source: str) -> Template:
-    """Compiles a template as transformers does, without the second that importing it takes."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    return environment.from_string(source, globals={"raise_exception": _raise_exception})

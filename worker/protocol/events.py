@@ -69,6 +69,10 @@ class AttemptStarted(_Event):
     estimated_prompt_tokens: int | None = None
     """A guess, where the worker has no exact count."""
     prompt_digest: str = ""
+    markup: str = ""
+    """Names how the worker reads this pass's tokens, where the first release would read them otherwise."""
+    constrained: bool = False
+    """The pass's tokens so far are its thought. Those that follow are under a grammar, or a forced call."""
     dropped_messages: int = 0
     dropped_options: tuple[str, ...] = ()
 

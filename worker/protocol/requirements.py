@@ -6,7 +6,7 @@ A worker claims a job only if it meets all of them. A job that uses nothing new 
 
 from collections.abc import Iterable, Iterator
 
-from worker.protocol.events import Event, RewrittenPromptResponse, TokenResponse
+from worker.protocol.events import AttemptStarted, Event, RewrittenPromptResponse, TokenResponse
 from worker.protocol.messages import Message, ToolCall, ToolDefinition, media_in
 from worker.protocol.options import Grammar, SamplingParameters, WorkParameters
 from worker.protocol.requests import WorkRequest
@@ -15,6 +15,7 @@ from worker.protocol.values import StoredModel, Trait, fields_with
 _MODELS = (WorkRequest, WorkParameters, SamplingParameters, Grammar, ToolDefinition, Message, ToolCall)
 _ADDED: dict[type, frozenset[str]] = {model: fields_with(Trait.ADDED, model) for model in _MODELS}
 _CALL_IDS = "field:calls.id"
+_MARKUP = "field:markup"
 _ONLY_SYSTEM = "chat:only_system"
 
 
@@ -22,7 +23,10 @@ def met_by_worker(tools: Iterable[str], media: Iterable[str] = ()) -> set[str]:
     """The requirements that a worker of this release meets, with these tools and a backend for this media."""
     fields = (name for names in _ADDED.values() for name in names)
     return (
-        {_CALL_IDS, _ONLY_SYSTEM} | _named("field", fields) | _named("tool", tools) | _named("media", media)
+        {_CALL_IDS, _MARKUP, _ONLY_SYSTEM}
+        | _named("field", fields)
+        | _named("tool", tools)
+        | _named("media", media)
     )
 
 
@@ -39,6 +43,8 @@ def of_event(event: Event) -> set[str]:
     """What a job requires once its log holds this event, which a worker without that would misread."""
     if isinstance(event, RewrittenPromptResponse):
         return _named("media", media_in(event.input)) | _of_fields(event.input)
+    if isinstance(event, AttemptStarted):
+        return {_MARKUP} if event.markup or event.constrained else set()
     required = set()
     if isinstance(event, TokenResponse) and event.finish_reason:
         if event.server_data or any(call.server_data for call in event.calls):

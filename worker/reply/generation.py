@@ -31,7 +31,7 @@ class Generation:
         self._timeouts = timeouts
 
     async def run(self, plan: PassPlan) -> None:
-        """Returns once the journal has the pass's ending. Raises what it cannot retry away."""
+        """Returns once the pass has ended, or needs another prompt. Raises what it cannot retry away."""
         await self._journal.resend_settled_text()
         self._may_run_together = True
         open_pass, may_continue = self._journal.open_pass, True

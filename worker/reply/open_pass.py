@@ -9,9 +9,17 @@ class OpenPass:
 
     def __init__(self) -> None:
         self._fingerprint: str | None = None
+        self.markup = ""
+        """How the last attempt read its tokens."""
         self._begin()
 
     def _begin(self) -> None:
+        self.thought: str | None = None
+        """What the model wrote before its constraint came into force. `tokens` are those after that."""
+        self.thought_tokens = 0
+        self._forget_tokens()
+
+    def _forget_tokens(self) -> None:
         self.reasoning_events = 0
         # The garbage collector stops tracking such tuples. An object for each token would slow it down.
         self._tokens: list[tuple[str, int, bool, bool]] = []
@@ -19,6 +27,11 @@ class OpenPass:
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    @property
+    def text(self) -> str:
+        """The pass's tokens as they were written, markup included."""
+        return "".join(text for text, _, _, is_apart in self._tokens if not is_apart)
 
     def apply(self, event: Event) -> None:
         if isinstance(event, TokenResponse):
@@ -32,6 +45,10 @@ class OpenPass:
         elif isinstance(event, ResetResponse):
             self._begin()
         elif isinstance(event, AttemptStarted):
+            self.markup = event.markup
+            if event.constrained and self.thought is None:
+                self.thought, self.thought_tokens = self.text, len(self)
+                self._forget_tokens()
             self._ids_are_foreign |= bool(self._tokens) and event.fingerprint != self._fingerprint
             self._fingerprint = event.fingerprint
 

@@ -20,11 +20,18 @@ class OutputParser:
     """Splits a pass's tokens into answer, reasoning and calls, and ends the answer at a stop sequence.
 
     With `by_sentence` it lets text go in whole sentences, for hooks that need to see some context.
+    With `muted` it shows no answer, because a constrained one is to follow.
     """
 
     def __init__(
-        self, stops: Sequence[str], new_reader: Callable[[], ResponseReader] | None, *, by_sentence: bool
+        self,
+        stops: Sequence[str],
+        new_reader: Callable[[], ResponseReader] | None,
+        *,
+        by_sentence: bool,
+        muted: bool = False,
     ) -> None:
+        self._muted = muted
         self.stopped = False
         """A stop sequence has ended the pass."""
         self.is_thinking = False
@@ -41,26 +48,32 @@ class OutputParser:
 
     def feed(self, token: Token) -> tuple[str, str]:
         """The answer and the reasoning that can be shown now."""
+        is_answer = True
         if token.reasoning:
             answer, reasoning = "", token.text
         elif self._reader is None:
             answer, reasoning = "" if token.special else token.text, ""
         else:
-            answer, reasoning = self._reader.feed(token.text, special=token.special)
-            self.ended, self.is_thinking = self._reader.done, bool(reasoning)
+            reader, was_thinking = self._reader, self._reader.is_thinking
+            answer, reasoning = reader.feed(token.text, special=token.special)
+            self.ended, self.is_thinking = reader.done, was_thinking or reader.is_thinking or bool(reasoning)
+            is_answer = not (self.is_thinking or reader.is_calling or self._muted)
+            answer = "" if self._muted else answer
         if self._stops is not None:
             answer = self._stops.feed(answer)
-            if token.special:
+            if token.special and is_answer:
                 self._stops.feed_special(token.text)
             if self._stops.stopped:
                 self.stopped = self.ended = True
         if self._sentences is not None:
-            return self._sentences[0].feed(answer), self._sentences[1].feed(reasoning, last=bool(answer))
+            is_over = bool(answer) or (self._reader is not None and self._reader.is_calling)
+            return self._sentences[0].feed(answer), self._sentences[1].feed(reasoning, last=is_over)
         return answer, reasoning
 
     def finish(self) -> tuple[str, str]:
         """The answer and the reasoning that were held back, once no more tokens will come."""
         answer, reasoning = self._reader.finish() if self._reader else ("", "")
+        answer = "" if self._muted else answer
         if self._stops is not None:
             answer = self._stops.feed(answer) + self._stops.flush()
             self.stopped = self._stops.stopped

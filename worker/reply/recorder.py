@@ -14,6 +14,7 @@ from worker.protocol import (
     UncheckedCall,
     storable,
 )
+from worker.reply.gate import Gate
 from worker.reply.open_pass import OpenPass
 from worker.reply.output import OutputParser
 from worker.reply.replay import Diverged, Replay
@@ -36,6 +37,8 @@ class PassPlan:
     """Picks the calls to log. With `None` the pass counts as having made none."""
     prompt_is_counted: bool
     """The worker knows the prompt's length exactly, so the server's count of it is not needed."""
+    new_gate: Callable[[], Gate] | None = None
+    """Given where this is the free request of a pass that is to be constrained."""
 
 
 class PassRecorder:
@@ -52,7 +55,12 @@ class PassRecorder:
         self._begin()
         logged = open_pass.tokens()
         self._kept = _continuable(plan, logged) if may_continue else []
-        self._replay = Replay(logged[len(self._kept) :]) if len(logged) > len(self._kept) else None
+        again = logged[len(self._kept) :]
+        self._replay = Replay(again, plan.request.markers) if again else None
+        self._thought_tokens = open_pass.thought_tokens
+        self._follows_thought = open_pass.thought is not None
+        if self._gate is not None:
+            self._gate.resume(logged)
         self._tokens, self._chars = len(logged), sum(map(len, logged))
 
         # A worker can die between a token and its reasoning event, which come in either order.
@@ -62,7 +70,8 @@ class PassRecorder:
 
     def _begin(self) -> None:
         self.ended = False
-        """The pass is over, and the stream should be closed."""
+        """The stream should be closed: the pass is over, or it has to go on under another prompt."""
+        self._gate = self._plan.new_gate() if self._plan.new_gate else None
         self._parser = self._plan.new_parser()
         self._tokens = self._chars = self._thoughts_ahead = 0
 
@@ -84,6 +93,8 @@ class PassRecorder:
         events = [event for text in self._thoughts_behind for event in self._reasoning(text)]
         if self._tokens >= self._budget:
             events += self._record(None, "length")
+        elif self._gate is not None and self._gate.is_shut:
+            events += self._leave_free_request()
         return events
 
     def feed(self, response: GenerateStreamResponse) -> list[Recorded]:
@@ -100,9 +111,9 @@ class PassRecorder:
             token = self._compare(self._replay, token, is_end, events)
         if is_end and not self.ended:
             details = response.details or StreamDetails(generated_tokens=0, finish_reason="eos_token")
-            events += self._record(token, details.finish_reason, details)
+            events += self._take(token, details.finish_reason, details)
         elif token is not None and not self.ended:
-            events += self._record(token)
+            events += self._take(token)
         return events
 
     def _compare(
@@ -119,13 +130,36 @@ class PassRecorder:
             events.append(ResetResponse(request_id=self._plan.reply_id))
             self._begin()
             self._replay = None
+            self.ended = self._follows_thought  # The reset takes back the thought that this prompt ends in.
             for earlier in replay.seen if token is None else replay.seen[:-1]:
                 if not self.ended:
-                    events += self._record(earlier)
+                    events += self._take(earlier)
             return token
         if new is not None:
             self._replay = None
         return new
+
+    def _take(
+        self, token: Token | None, reason: FinishReason | None = None, details: StreamDetails | None = None
+    ) -> list[Recorded]:
+        """Record a token, unless it belongs to an answer that has to be made under a constraint."""
+        gate = self._gate
+        if gate is None or gate.is_open:
+            return self._record(token, reason, details)
+        events: list[Recorded] = []
+        is_end_token = token is not None and token.special and reason == "eos_token"
+        for admitted in [] if token is None or is_end_token else gate.admit(token):
+            events += [] if self.ended else self._record(admitted)
+        if self.ended or (reason is None and not gate.is_shut):
+            return events
+        if gate.is_open or self._tokens >= self._budget or (reason == "length" and gate.is_thinking):
+            return events + self._record(None, reason if gate.is_open else "length", details)
+        return events + self._leave_free_request()
+
+    def _leave_free_request(self) -> list[Recorded]:
+        self.ended = True
+        _, reasoning = self._parser.finish()
+        return self._reasoning(reasoning) if reasoning else []
 
     def _record(
         self, token: Token | None, reason: FinishReason | None = None, details: StreamDetails | None = None
@@ -163,6 +197,11 @@ class PassRecorder:
             event.prompt_tokens = None if self._plan.prompt_is_counted else details.prompt_tokens
             event.cached_tokens, event.reasoning_tokens = details.cached_tokens, details.reasoning_tokens
             event.server_data = details.server_data
+            if self._thought_tokens:  # The server took the thought for part of the prompt.
+                event.prompt_tokens = event.prompt_tokens and max(
+                    event.prompt_tokens - self._thought_tokens, 0
+                )
+                event.cached_tokens = None
         cut_short = reason == "length" and not parser.ended
         answer, reasoning = parser.finish()
         event.text += answer

@@ -16,12 +16,15 @@ from worker.errors import (
     UnknownTool,
     UnsupportedOption,
 )
-from worker.interface import GenerateStreamParameters, GenerateStreamRequest
+from worker.interface import Capabilities, GenerateStreamParameters, GenerateStreamRequest
 from worker.plugins.base import Hooks, SelectedTools, Toolbox
-from worker.prompting.builder import Prompt, PromptRequest, can_force_call
+from worker.prompting.builder import can_force_call
+from worker.prompting.prompt import Prompt, PromptRequest
 from worker.prompting.prompter import Prompter
-from worker.protocol import AttemptStarted, Final, GeneratedTextResponse, Message, media_in
+from worker.protocol import AttemptStarted, Final, GeneratedTextResponse, Message, ResetResponse, media_in
+from worker.protocol.state import PASS_SEPARATOR
 from worker.reply import hooks
+from worker.reply.gate import Gate
 from worker.reply.generation import Generation
 from worker.reply.journal import Journal
 from worker.reply.monitor import BackendMonitor
@@ -196,8 +199,6 @@ class ReplyRun:
             toolset = await asyncio.to_thread(Toolset, request, selection.tools, self._job.birth)
         else:
             toolset = Toolset(request, {})
-        if request.parameters.grammar and toolset.offered(0) and "tools" not in self._capabilities.options:
-            raise UnsupportedOption("this model's backend cannot combine one with tools.", field="grammar")
         in_vain = {
             "plugins": selection.incomplete,
             "tools": is_raw and request.parameters.tools,
@@ -217,6 +218,7 @@ class ReplyRun:
             parameters=self._job.request.parameters,
             tools=tools,
             must_call=owes_call or toolset.demands_call(self._rounds),
+            thought=self._journal.open_pass.thought,
         )
 
     async def _make_pass(
@@ -227,50 +229,78 @@ class ReplyRun:
         attempt: AttemptStarted,
     ) -> None:
         """Run one pass. If the backend refuses its prompt or its grammar, ask again for less."""
-        capabilities, whole = self._capabilities, wanted
-        while True:
+        capabilities, whole, passes = self._capabilities, wanted, len(self._state.endings)
+        while len(self._state.endings) == passes:
             prompt = None
             try:
                 prompt = await self._services.prompter.build(wanted, capabilities)
+                await self._discard_if_misread(wanted, prompt)
                 await self._journal.send(_announced(attempt, prompt, wanted, whole))
-                can_remake = "grammar" in capabilities.options and not (
-                    wanted.must_call or prompt.server_tools
-                )
-                stops, by_sentence = wanted.parameters.stop, bool(self._services.hooks.on_text)
-                plan = PassPlan(
-                    reply_id=self._state.id,
-                    request=self._request(wanted, prompt, parameters),
-                    capabilities=capabilities,
-                    new_parser=partial(OutputParser, stops, prompt.new_reader, by_sentence=by_sentence),
-                    accept_calls=partial(toolset.accept, rounds=self._rounds, can_remake=can_remake),
-                    prompt_is_counted=prompt.is_counted,
-                )
                 with span("generate", kind="client"):
-                    return await self._generation.run(plan)
+                    await self._generation.run(self._plan(wanted, prompt, parameters, toolset, capabilities))
+                # If the pass goes on, its free request is over, or a reset has taken its thought back.
+                wanted = replace(wanted, thought=self._journal.open_pass.text if prompt.gate else None)
             except ContextOverflow:
                 if (shorter := wanted.halved()) is None:
                     raise
                 wanted = shorter
             except InvalidRequest as error:
-                if prompt is None or prompt.grammar is None or error.field in TEMPLATE_OPTIONS:
+                is_for_a_call = prompt is not None and prompt.grammar not in (None, wanted.parameters.grammar)
+                if not is_for_a_call or error.field in TEMPLATE_OPTIONS:
                     raise
                 # Not every schema can be made a grammar. The call is still checked afterwards.
                 capabilities = replace(capabilities, options=capabilities.options - {"grammar"})
 
+    async def _discard_if_misread(self, wanted: PromptRequest, prompt: Prompt) -> None:
+        """Retract the open pass if its worker read other markup, and showed what we would not have."""
+        open_pass = self._journal.open_pass
+        if open_pass.markup != prompt.markup and len(open_pass) and open_pass.thought is None:
+            parser = self._new_parser(wanted, prompt)
+            shown = "".join(parser.feed(token)[0] for token in open_pass.tokens())
+            if shown != self._state.open_text.removeprefix(PASS_SEPARATOR):
+                await self._journal.reset(ResetResponse(request_id=self._state.id))
+
+    def _new_parser(self, wanted: PromptRequest, prompt: Prompt) -> OutputParser:
+        stops, by_sentence = wanted.parameters.stop, bool(self._services.hooks.on_text)
+        return OutputParser(stops, prompt.new_reader, by_sentence=by_sentence, muted=prompt.gate is not None)
+
+    def _plan(
+        self,
+        wanted: PromptRequest,
+        prompt: Prompt,
+        parameters: GenerateStreamParameters,
+        toolset: Toolset,
+        capabilities: Capabilities,
+    ) -> PassPlan:
+        # A model that was never trained on tools learns little from an error, so it gets a grammar.
+        can_remake = "grammar" in capabilities.options and prompt.is_prompted and not wanted.must_call
+        new_reader, may_call = prompt.new_reader, prompt.gate == "thought_or_call"
+        return PassPlan(
+            reply_id=self._state.id,
+            request=self._request(wanted, prompt, parameters),
+            capabilities=capabilities,
+            new_parser=partial(self._new_parser, wanted, prompt),
+            accept_calls=partial(toolset.accept, rounds=self._rounds, can_remake=can_remake),
+            prompt_is_counted=prompt.is_counted,
+            new_gate=(lambda: Gate(new_reader(), may_call=may_call)) if prompt.gate and new_reader else None,
+        )
+
     def _request(
         self, wanted: PromptRequest, prompt: Prompt, parameters: GenerateStreamParameters
     ) -> GenerateStreamRequest:
-        budget = min(parameters.max_new_tokens - self._state.settled_tokens, prompt.room)
-        changes: dict[str, object] = {"max_new_tokens": int(budget)}
+        spent = self._state.settled_tokens + self._journal.open_pass.thought_tokens
+        budget = min(parameters.max_new_tokens - spent, prompt.room)
+        changes: dict[str, object] = {"max_new_tokens": int(budget), "grammar": prompt.grammar}
         if wanted.tools or prompt.new_reader is not None:
             changes["stop"] = []  # A server would match them inside a call, or inside reasoning.
-        if prompt.grammar is not None:
-            changes |= {"grammar": prompt.grammar, "ignore_eos": False}
+        if prompt.grammar != wanted.parameters.grammar:
+            changes["ignore_eos"] = False
         return GenerateStreamRequest(
             inputs=prompt.inputs,
             parameters=parameters.model_copy(update=changes),
             unset=unset_options(self._job.request) if self._services.model_defaults else frozenset(),
             seed_is_ours=wanted.parameters.seed in (None, -1),
+            markers=prompt.markers,
             conversation=_opening(self._job.request.input),
             tools=prompt.server_tools,
             tool_choice=wanted.parameters.tool_choice if wanted.must_call else "auto",
@@ -289,6 +319,9 @@ def _announced(
         prompt_tokens=prompt.tokens if prompt.is_counted else None,
         estimated_prompt_tokens=None if prompt.is_counted else estimate,
         prompt_digest=prompt.digest,
+        markup=prompt.markup,
+        constrained=wanted.thought is not None,
+        dropped_options=(*attempt.dropped_options, *prompt.dropped_options),
         dropped_messages=refused + prompt.dropped_messages,
     )
 

@@ -90,6 +90,8 @@ class PromptingSettings(Group, title="Model"):
     """A hub id, a folder or 'none'. Without it: the model's, unless the server applies the chat template."""
     chat_template: str | None = None
     """oasst, chatml or a Jinja file. Without it: the model's own, else oasst."""
+    response_template: str | None = None
+    """How the model writes reasoning and calls, as names or a JSON file. Without it: found from the model."""
     max_context: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens in a prompt and its reply together. Without it: the model's limit."""
     trust_remote_code: bool = False

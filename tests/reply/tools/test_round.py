@@ -263,7 +263,6 @@ async def test_a_server_with_its_own_tool_calls_gets_the_tools_and_their_results
         ({"tools": [LOOKUP, LOOKUP]}, "tools"),
         ({"tools": [{"name": "a", "parameters": {"type": "nonsense"}}]}, "tools"),
         ({"tools": [{"name": "a", "parameters": {"$ref": "file:///no/such/schema.json"}}]}, "tools"),
-        ({"tools": [LOOKUP], "grammar": {"type": "regex", "value": "a"}}, "grammar"),
     ],
 )
 async def test_tools_that_make_no_sense_are_refused_by_name(options, field):

@@ -81,7 +81,7 @@ class Toolset:
         call = ToolCall(id=call_id, name=written.name[:64] or "unknown", server_data=written.server_data)
         names = [tool.name for tool in self.offered(rounds)]
         if not written.name:
-            return call, "That call could not be read. Write a JSON object with a name and arguments."
+            return call, "That call could not be read. Write it again, in the format that you were given."
         if written.name not in names:
             return call, f"There is no such tool. Choose from: {', '.join(names)}"[:_MAX_PROBLEM_CHARS]
         try:
