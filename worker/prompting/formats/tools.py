@@ -70,7 +70,7 @@ def without_tool_roles(chat: Sequence[Message], tools: Sequence[ToolDefinition])
 
 
 def calls_as_text(chat: Sequence[Message], syntax: CallSyntax | None = None) -> list[Message]:
-    """The chat with each turn's calls at the end of its text: in this syntax if we can write it, else ours."""
+    """The chat with each turn's calls at the end of its text: in this syntax if we can, else in ours."""
     syntax = syntax if syntax and isinstance(syntax.body, JsonCalls | PythonCalls) else HERMES
     return [
         message.model_copy(update={"tool_calls": []}).joined(_written(message.tool_calls, syntax), "")
