@@ -6,7 +6,7 @@ Every error has a stable `code`, a message that is safe to show, and says whethe
 import difflib
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from pydantic import ValidationError
