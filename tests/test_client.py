@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from harness.schemas import chain_of_definitions, shared_constant
 from harness.waiting import soon, until
 from worker import Client
 from worker.errors import IdempotencyConflict, InvalidRequest, QueueUnavailable, ReplyNotFound
@@ -35,6 +36,8 @@ async def client(redis):
         ({"metadata": {"a": object()}}, "metadata"),
         ({"metadata": {"a": "\ud83d"}}, "metadata"),
         ({"temperature": -1}, "temperature"),
+        ({"tools": [{"name": "a", "parameters": shared_constant()}]}, "tools"),
+        ({"grammar": {"type": "json", "value": chain_of_definitions()}}, "grammar"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"top_k": 1, "sampling_parameters": {"top_p": 0.5}}, "top_k"),
     ],

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from worker import errors, protocol
 from worker.errors import InvalidRequest, ReplyFailed, ReplyNotFound
 from worker.protocol import Event, Final, Message, SamplingParameters, WorkRequest, requirements
+from worker.protocol.schema_size import check_schemas
 from worker.queue import routing
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Servers
@@ -119,6 +120,7 @@ class Client:
                 "give it inside sampling_parameters, or omit those", field=next(iter(sampling))
             )
 
+        check_schemas(request.parameters)
         store, required = QueueStore(self._servers, queue), requirements.of_request(request)
         submit = partial(store.submit, request, place, routing.encode(required), self._max_waiting)
         outcome, *offers = await submit()

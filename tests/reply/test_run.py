@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from harness.models import SMOLLM
+from harness.schemas import chain_of_definitions, shared_constant
 from harness.waiting import SECOND, soon, until
 from tests.support.replies import HANG, QUICK, MemoryJob, Script, answer, request, start
 from tests.support.tokenizers import plain
@@ -50,6 +51,19 @@ async def test_a_backend_that_ignores_the_budget_is_cut_off():
     endless = Yields(lambda _: iter(lambda: GenerateStreamResponse(token=Token(text="a")), None))
     job = await answer(request(max_new_tokens=3), endless)
     assert (job.final.text, job.final.finish_reason, endless.open_streams) == ("aaa", "length", 0)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "limit"),
+    [
+        ("tools", [{"name": "a", "parameters": shared_constant()}], "1,000,000 JSON values"),
+        ("grammar", {"type": "json", "value": chain_of_definitions()}, "1,024 levels"),
+    ],
+    ids=["tools", "grammar"],
+)
+async def test_a_schema_that_no_client_has_checked_is_refused_with_its_limit(field, value, limit):
+    job = await answer(request(**{field: value}), Script(WORDS, options=["grammar"]))
+    assert (job.final.code, job.final.field, limit in job.final.error) == ("invalid_request", field, True)
 
 
 async def test_a_reply_of_huge_tokens_is_bounded(monkeypatch):

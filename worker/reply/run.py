@@ -22,6 +22,7 @@ from worker.prompting.builder import can_force_call
 from worker.prompting.prompt import Prompt, PromptRequest
 from worker.prompting.prompter import Prompter
 from worker.protocol import AttemptStarted, Final, GeneratedTextResponse, Message, ResetResponse, media_in
+from worker.protocol.schema_size import check_schemas
 from worker.protocol.state import PASS_SEPARATOR
 from worker.reply import hooks
 from worker.reply.gate import Gate
@@ -123,6 +124,9 @@ class ReplyRun:
     async def _answer(self) -> GeneratedTextResponse:
         services, request, capabilities = self._services, self._job.request, self._capabilities
         parameters, dropped = self._options()
+        if request.parameters.tools or request.parameters.grammar:
+            # An older client has not checked them.
+            await asyncio.to_thread(check_schemas, request.parameters)
         toolset, dropped_tools = await self._toolset()
         input = await hooks.before_prompt(services.hooks, self._journal, services.prompter.render)
         if lacking := media_in(input) - capabilities.media:
