@@ -4,6 +4,7 @@ from harness.oasst_server import work_frame
 from worker.coordinators.oasst.work import read_work
 from worker.errors import InvalidRequest
 from worker.protocol import PluginEntry
+from worker.reply.options import negotiate, unset_options
 
 
 def read(*turns, **options):
@@ -39,6 +40,13 @@ def test_a_profile_or_instructions_join_the_system_message(name):
 def test_no_limit_on_new_tokens_means_the_whole_context(given, taken):
     sampling = {"max_new_tokens": given, "top_k": 0, "top_p": 1, "temperature": 0}
     assert read("a", sampling=sampling).parameters.sampling_parameters.max_new_tokens == taken
+
+
+def test_an_option_that_is_left_out_is_off_and_not_the_models_default():
+    request = read("a", sampling={"top_k": 5, "top_p": None})
+    parameters, dropped = negotiate(request, {"top_k", "seed"})
+    assert (unset_options(request), dropped) == (frozenset(), [])
+    assert (parameters.top_k, parameters.top_p, parameters.temperature) == (5, None, None)
 
 
 def test_plugins_are_passed_on_without_unknown_fields():

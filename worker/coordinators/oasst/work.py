@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from worker.errors import InvalidRequest
-from worker.protocol import PluginEntry, Text, WorkRequest
+from worker.protocol import NEUTRAL_SAMPLING, PluginEntry, Text, WorkRequest
 
 # These models ignore unknown fields. Ranges are left to `WorkRequest`, whose fields have the same paths.
 
@@ -76,7 +76,9 @@ def read_work(frame: dict[str, Any], *, max_total_length: int, stop: Sequence[st
         )
         # 0 asks for as many as fit. The reply pipeline lowers any limit to the room that the prompt leaves.
         wanted = work.parameters.sampling_parameters.max_new_tokens or max_total_length
-        parameters["sampling_parameters"]["max_new_tokens"] = min(wanted, max_total_length)
+        # In this protocol an option that is left out is off, whatever the model's own default is.
+        sampling = NEUTRAL_SAMPLING | work.parameters.sampling_parameters.model_dump(exclude_none=True)
+        parameters["sampling_parameters"] = sampling | {"max_new_tokens": min(wanted, max_total_length)}
         parameters |= {"stop": list(stop), "safety_level": work.safety_parameters.level, "on_overflow": "cut"}
         return WorkRequest.model_validate({"id": work.id, "input": _chat(work), "parameters": parameters})
     except ValidationError as error:
