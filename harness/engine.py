@@ -30,10 +30,13 @@ def engine_of(backend):
     return backend._loaded[0].engine
 
 
-def request(prompt, generated=(), **parameters):
+def request(prompt, generated=(), *, unset=(), **parameters):
     parameters = {"do_sample": "seed" in parameters, "max_new_tokens": 12} | parameters
     return GenerateStreamRequest(
-        inputs=prompt, parameters=GenerateStreamParameters(**parameters), generated=tuple(generated)
+        inputs=prompt,
+        parameters=GenerateStreamParameters(**parameters),
+        generated=tuple(generated),
+        unset=frozenset(unset),
     )
 
 

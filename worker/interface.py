@@ -139,7 +139,7 @@ class StreamDetails:
     seed: int | None = None
     finish_reason: Literal["length", "eos_token", "stop_sequence", "tool_calls"]
     prompt_tokens: int | None = None
-    cached_tokens: int | None = None
+    cached_tokens: int | None = field(default=None, compare=False)
     """How many of the prompt's tokens were found in a cache."""
     reasoning_tokens: int | None = None
     """How many of `generated_tokens` were reasoning, where the server counts them."""
@@ -190,6 +190,8 @@ class Capabilities:
     model_id: str | None = None
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
+    max_concurrency: int | None = None
+    """How many streams it can serve at once. A worker claims no more jobs than that."""
     adds_special_tokens: bool = False
     """Whether it tokenizes text with the tokenizer's own additions, such as a BOS."""
 

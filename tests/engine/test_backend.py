@@ -18,6 +18,7 @@ from worker.errors import (
     InvalidRequest,
 )
 from worker.interface import Token
+from worker.protocol import MAX_INT32
 from worker.telemetry.metrics import REGISTRY
 
 PROMPT, OTHER = random_prompts(20, 33)
@@ -97,6 +98,32 @@ async def test_reply_ends_where_the_context_does(folder):
             await ask(backend, OTHER[:24])
 
 
+async def test_budget_of_whatever_fits_reserves_no_pages(folder):
+    batches = []
+    unbounded = {"max_new_tokens": MAX_INT32, "ignore_eos": True}
+    async with serve(folder, kv_memory=8 * PAGE_BYTES) as backend:
+        before_each_step(backend, lambda chunks: batches.append(len(chunks)))
+        replies = await asyncio.gather(*(ask(backend, prompt, **unbounded) for prompt in (PROMPT, OTHER)))
+    assert [len(reply.ids) for reply in replies] == [128 - len(PROMPT), 128 - len(OTHER)]
+    assert max(batches) == 2
+
+
+async def test_short_chat_is_answered_during_a_long_prompt(folder, llama):
+    (long,), lengths = random_prompts(400), []
+    async with serve(folder, settings={"prefill_tokens": "8"}) as backend:
+        before_each_step(backend, lambda chunks: lengths.extend(c.end for c in chunks if c.yields_token))
+        replies = await asyncio.gather(ask(backend, long), ask(backend, PROMPT[:2]))
+    assert [reply.ids for reply in replies] == [generate(llama, long), generate(llama, PROMPT[:2])]
+    assert lengths[0] == 2
+
+
+async def test_continued_reply_counts_no_more_cached_tokens_than_its_prompt_has(folder):
+    async with serve(folder) as backend:
+        whole = await ask(backend, PROMPT, max_new_tokens=40, ignore_eos=True)
+        rest = await ask(backend, PROMPT, whole.tokens[:30], max_new_tokens=40, ignore_eos=True)
+    assert (whole.details.cached_tokens, rest.details.cached_tokens) == (0, len(PROMPT))
+
+
 async def test_bad_ids_are_refused_by_field(folder):
     async with serve(folder) as backend:
         for inputs in ([], "text", [1, VOCABULARY], [-1]):
@@ -126,7 +153,8 @@ async def test_follow_up_turn_reuses_the_cache_and_is_unchanged(folder, llama, s
     async with serve(folder, kv_memory=10 * PAGE_BYTES, settings={"prefix_cache": switch}) as backend:
         before_each_step(backend, lambda _: ratios.append(sample("kv_cache_used_ratio")))
         follow_up = PROMPT + (await ask(backend, PROMPT, max_new_tokens=14)).ids + OTHER
-        assert (await ask(backend, follow_up)).ids == generate(llama, follow_up)
+        reply = await ask(backend, follow_up)
+        assert (reply.ids, reply.details.cached_tokens) == (generate(llama, follow_up), hits)
         assert sample("kv_cache_used_ratio") == 0
         assert sample("prefix_cache_hit_tokens_total") == hits
         assert sample("prefix_cache_query_tokens_total") == len(PROMPT) + len(follow_up)

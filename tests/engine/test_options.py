@@ -19,6 +19,7 @@ async def test_every_option_is_declared(folder):
     async with serve(folder) as backend:
         capabilities = await backend.ready()
     not_the_engines = {"max_new_tokens", "do_sample", "stop", "details", "extra", "plugins"}
+    not_the_engines |= {"reasoning_effort", "chat_template_kwargs"}  # These are for the chat template.
     assert capabilities.options == GenerateStreamParameters.model_fields.keys() - not_the_engines
     assert capabilities.continues_grammar
 

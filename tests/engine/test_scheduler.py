@@ -59,6 +59,39 @@ def test_long_prompt_is_cut_up_while_a_running_chat_gets_a_token_each_step():
     ]
 
 
+def test_short_prompt_goes_before_the_rest_of_a_long_one():
+    machine = Machine()
+    long = machine.add(range(100))
+    machine.step()
+    short = machine.add([7, 7, 7], new_tokens=1)
+    assert machine.step() == [(long, 8, 13), (short, 0, 3)]
+    assert machine.step() == [(long, 13, 21)]
+
+
+def test_endless_short_prompts_leave_the_oldest_half_of_every_step():
+    machine = Machine(sequences=100)
+    long = machine.add(range(99))
+    for number in range(10):
+        machine.add([100 + number] * 6, new_tokens=1)
+        assert machine.step()[0] == (long, 4 * number, 4 * number + 4)
+
+
+def test_prompts_of_one_length_go_one_after_the_other():
+    machine = Machine()
+    first, second = (machine.add([number] * 12, new_tokens=1) for number in range(2))
+    steps = [machine.step() for _ in range(3)]
+    assert steps == [[(first, 0, 8)], [(first, 8, 12), (second, 0, 4)], [(second, 4, 12)]]
+
+
+def test_short_chat_waits_only_for_the_prefix_that_it_shares_with_a_long_one():
+    machine = Machine()
+    machine.add([1] * 100)
+    machine.add([2] * 4 + [3] * 200)
+    short = machine.add([2] * 4 + [4, 4])
+    machine.step()
+    assert (short, 4, 6) in machine.step()
+
+
 def test_sequence_beyond_the_limit_waits_until_one_is_removed():
     machine = Machine(sequences=2)
     first, second, third = (machine.add([number]) for number in range(3))
@@ -156,6 +189,8 @@ def test_any_arrivals_and_cancellations_end_with_every_page_back(pages, sequence
             chunks = machine.step()
             assert len(chunks) <= sequences
             assert sum(end - start for _, start, end in chunks if end - start > 1) <= prefill_tokens
+            if any(each.pending > 1 for each in machine.scheduler.running):
+                assert sum(end - start for _, start, end in chunks) >= prefill_tokens, "the budget is used up"
     machine.finish()
     assert all(len(each.tokens) == each.max_length for each in wanted)
     assert machine.scheduler.pool.free == pages

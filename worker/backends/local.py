@@ -47,11 +47,15 @@ class LocalBackend(Backend):
 
     async def __aexit__(self, *exc_info: object) -> None:
         if self._loaded is not None:
-            (thread, _), self._loaded = self._loaded, None
+            (thread, model), self._loaded = self._loaded, None
+            if model.grammars is not None:
+                model.grammars.close()
             await thread.stop()
 
     async def ready(self) -> Capabilities:
         _, model = self._running()
+        if model.grammars is not None:
+            model.grammars.check()
         return Capabilities(
             input="ids",
             options=frozenset(_OPTIONS - _lacking(model)),
@@ -60,12 +64,12 @@ class LocalBackend(Backend):
             fingerprint=model.vocabulary.fingerprint,
             model_id=self._options.model,
             max_total_tokens=model.max_total_tokens,
+            max_concurrency=model.max_concurrency,
         )
 
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
         thread, model = self._running()
         sequence, detokenizer = _prepare(request, model)
-        seed, prompt_tokens = sequence.parameters.seed, sequence.prompt_length
         grammar = sequence.parameters.grammar
         if model.grammars and grammar and not sequence.finish_reason:
             sequence.constraint = await model.grammars.compile(grammar, sequence.reply)
@@ -89,7 +93,11 @@ class LocalBackend(Backend):
                     for token in tokens:
                         yield GenerateStreamResponse(token=token)
         details = StreamDetails(
-            generated_tokens=generated, seed=seed, finish_reason=finish_reason, prompt_tokens=prompt_tokens
+            generated_tokens=generated,
+            seed=sequence.parameters.seed,
+            finish_reason=finish_reason,
+            prompt_tokens=sequence.prompt_length,
+            cached_tokens=min(sequence.cached_tokens or 0, sequence.prompt_length),
         )
         yield GenerateStreamResponse(token=last, details=details)
 
@@ -111,7 +119,7 @@ def _prepare(request: GenerateStreamRequest, model: ModelInfo) -> tuple[Sequence
     vocabulary = model.vocabulary
     if isinstance(request.inputs, str) or not request.inputs:
         raise InvalidRequest("the local backend needs at least one token id", field="inputs")
-    parameters = _checked_parameters(request.parameters, model)
+    parameters = _checked_parameters(request, model)
     inputs = request.inputs[-parameters.truncate :] if parameters.truncate else request.inputs
     if len(inputs) >= model.max_total_tokens:
         raise ContextOverflow(
@@ -144,8 +152,9 @@ def _prepare(request: GenerateStreamRequest, model: ModelInfo) -> tuple[Sequence
     return sequence, detokenizer
 
 
-def _checked_parameters(parameters: GenerateStreamParameters, model: ModelInfo) -> GenerateStreamParameters:
-    parameters = parameters.normalized()
+def _checked_parameters(request: GenerateStreamRequest, model: ModelInfo) -> GenerateStreamParameters:
+    defaults = {name: value for name, value in model.sampling_defaults.items() if name in request.unset}
+    parameters = request.parameters.model_copy(update=defaults).normalized()
     for option in _lacking(model):
         if getattr(parameters, option):
             raise UnsupportedOption("this model does not support it", field=option)

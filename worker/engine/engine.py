@@ -1,5 +1,6 @@
-"""The engine's step: choose work, run the model, record the results. No threads and no I/O."""
+"""The engine's step: choose work, run the model, record the results."""
 
+from multiprocessing.connection import wait
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,6 +12,9 @@ from worker.engine.sampling.sampler import Draw, sample, score
 from worker.engine.scheduler import Scheduler
 from worker.engine.sequence import Chunk, Sequence
 from worker.errors import BackendError, BackendOverloaded, ChatWorkerError, InvalidRequest
+
+# Seconds that a step waits for a grammar's mask. A sequence whose mask takes longer sits the step out.
+_MASK_PATIENCE = 0.005
 
 
 class Generated(NamedTuple):
@@ -34,12 +38,31 @@ class Engine:
         """Stop working on a sequence. Harmless if it has ended."""
         self.scheduler.remove(sequence)
         self.runner.forget(sequence)
+        if sequence.constraint is not None:
+            sequence.constraint.close()
 
     @torch.inference_mode()
     def step(self) -> list[StepResult]:
         """Advance the running sequences. Raises `FatalError` if a device can no longer be used."""
-        chunks = self.scheduler.schedule()
-        return self._run(chunks) if chunks else []
+        failures = self._receive_masks()
+        if chunks := self.scheduler.schedule():
+            return failures + self._run(chunks)
+        if late := [each.constraint.fileno() for each in self.scheduler.running if each.constraint]:
+            # Only briefly, as a new request or a cancel may be waiting for the next step.
+            wait(late, _MASK_PATIENCE)
+        return failures
+
+    def _receive_masks(self) -> list[StepResult]:
+        """Takes the masks that have come. Returns the failures of the grammars that cannot go on."""
+        failures: list[StepResult] = []
+        for sequence in list(self.scheduler.running):
+            try:
+                if sequence.constraint is not None:
+                    sequence.constraint.receive(_MASK_PATIENCE)
+            except InvalidRequest as error:
+                self.remove(sequence)
+                failures.append((sequence, error))
+        return failures
 
     def _run(self, chunks: list[Chunk]) -> list[StepResult]:
         due = [chunk.sequence for chunk in chunks if chunk.yields_token]
@@ -70,11 +93,7 @@ class Engine:
         if finish_reason := sequence.finish_reason:
             self.remove(sequence)
         elif sequence.constraint is not None:
-            try:
-                sequence.constraint.advance(draw.token_id)
-            except InvalidRequest as error:
-                self.remove(sequence)
-                return sequence, error
+            sequence.constraint.advance(draw.token_id)
         return sequence, Generated(draw, finish_reason)
 
     def _diagnose(self, error: Exception) -> BackendError:

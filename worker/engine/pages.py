@@ -53,6 +53,14 @@ class PagePool:
         self.grow(sequence)
         return True
 
+    def is_about_to_cache(self, computing: Sequence, wanting: Sequence) -> bool:
+        """Whether the next page that `computing` fills is one that `wanting` lacks, and could then share."""
+        index = computing.computed // self._page_size
+        if index >= min(len(computing.tokens), wanting.first_output) // self._page_size:
+            return False
+        digest = self._hash(computing, index)
+        return digest not in self._pages_by_hash and digest == self._hash(wanting, index)
+
     def grow(self, sequence: Sequence) -> None:
         """Cover the sequence's shortfall, which the caller has checked against `free`."""
         for _ in range(self.shortfall(sequence)):

@@ -9,16 +9,17 @@ from worker.engine.sequence import Chunk, RunnerLimits, Sequence
 class Scheduler:
     """Decides which sequences run, and which of their tokens each step computes.
 
-    Sequences are admitted in order of arrival. When pages run out, the newest sequence gives its own up
-    and is recomputed later. Any one sequence fits the cache, so the oldest always advances.
+    Sequences are admitted in order of arrival, except that one waits for a prefix that another is computing.
+    When pages run out, the newest sequence gives its own up and is recomputed later. Any one sequence fits
+    the cache, so the oldest always advances.
     """
 
     def __init__(self, limits: RunnerLimits, *, share_prefixes: bool = True) -> None:
         self._limits = limits
         self._share_prefixes = share_prefixes
         self.pool = PagePool(limits.pages, limits.page_size)
-        # Both are in order of arrival, and everything running arrived before everything waiting.
         self.running: list[Sequence] = []
+        """In order of admission."""
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
         self.prompt_tokens = 0
@@ -45,20 +46,13 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """One token of every sequence that is decoding, and a bounded share of prefill."""
         self._grow_running()
-        chunks = []
-        budget = self._limits.prefill_tokens or self._limits.cache_tokens
-        served = 0
-        # A newcomer is admitted only when it can start, so it finds what those before it have cached.
-        while served < len(self.running) or (budget and self._admit()):
-            sequence = self.running[served]
-            served += 1
-            length = sequence.pending
-            if length > 1:
-                length = min(length, budget)
-                budget -= length
-            if length:
-                chunks.append(Chunk(sequence, sequence.computed, sequence.computed + length))
-        return chunks
+        followers = self._admit()
+        ready = [sequence for sequence in self.running if not sequence.awaits_mask]
+        lengths = dict.fromkeys(ready, 1)
+        lengths |= self._share_prefill([sequence for sequence in ready if sequence.pending > 1], followers)
+        return [
+            Chunk(each, each.computed, each.computed + length) for each, length in lengths.items() if length
+        ]
 
     def complete(self, chunk: Chunk) -> None:
         """Record that the chunk's keys and values are in the cache."""
@@ -80,18 +74,57 @@ class Scheduler:
                 newest = self.running.pop()
                 self.pool.release(newest)
                 self.waiting.appendleft(newest)
-                newest.was_preempted = True
                 self.preemptions += 1
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._limits.sequences:
-            return False
-        # Leave a page for each running sequence, or the newcomer is preempted straight away.
-        if not self.pool.admit(self.waiting[0], spare=len(self.running)):
-            return False
-        sequence = self.waiting.popleft()
-        self.running.append(sequence)
-        if not sequence.was_preempted:
-            self.prompt_tokens += len(sequence.tokens)
-            self.reused_tokens += sequence.computed
-        return True
+    def _admit(self) -> list[tuple[Sequence, Sequence]]:
+        """Starts the sequences that fit. Returns those that wait for a prefix, each with who computes it."""
+        followers = []
+        for sequence in list(self.waiting):
+            if len(self.running) >= self._limits.sequences:
+                break
+            if (leader := self._leader_of(sequence)) is not None:
+                followers.append((sequence, leader))
+                continue
+            # Leave a page for each running sequence, or the newcomer is preempted straight away.
+            if not self.pool.admit(sequence, spare=len(self.running)):
+                break
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+                self.prompt_tokens += len(sequence.tokens)
+                self.reused_tokens += sequence.computed
+        return followers
+
+    def _leader_of(self, sequence: Sequence) -> Sequence | None:
+        """A running sequence whose prefill is about to cache more of this one's prompt."""
+        if not self._share_prefixes:
+            return None
+        prefilling = (other for other in self.running if other.pending > 1)
+        return next((other for other in prefilling if self.pool.is_about_to_cache(other, sequence)), None)
+
+    def _share_prefill(
+        self, prompts: list[Sequence], followers: list[tuple[Sequence, Sequence]]
+    ) -> dict[Sequence, int]:
+        """How many tokens each prompt gets in this step.
+
+        Half of the budget is kept for the oldest, so that none starves. The rest goes to whichever has the
+        fewest tokens left, so that a short chat never waits for all of a long one. Prompts of one length
+        still go one after the other, which gives earlier first tokens than equal shares would.
+        """
+        budget = self._limits.prefill_tokens or self._limits.cache_tokens
+        shares = dict.fromkeys(prompts, 0)
+        if not prompts:
+            return shares
+        shares[prompts[0]] = min(prompts[0].pending, budget // 2)
+        budget -= shares[prompts[0]]
+        left = {sequence: sequence.pending - shares[sequence] for sequence in prompts}
+        # A prompt is as urgent as the shortest one that waits for its prefix.
+        for follower, leader in followers:
+            if leader in left:
+                left[leader] = min(left[leader], len(follower.tokens) - leader.computed)
+        for sequence in sorted(prompts, key=left.__getitem__):
+            more = min(sequence.pending - shares[sequence], budget)
+            shares[sequence] += more
+            budget -= more
+        return shares

@@ -8,13 +8,22 @@ from worker.interface import GenerateStreamParameters
 
 
 class Constraint(Protocol):
-    """A reply's place in its grammar."""
+    """A reply's place in its grammar. Masks are computed elsewhere, so a slow one delays no other reply."""
 
-    allowed: bytes
-    """A bit for each token that may come next, lowest first."""
+    allowed: bytes | None
+    """A bit for each token that may come next, lowest first. `None` from `advance` until it has arrived."""
 
     def advance(self, token_id: int) -> None:
-        """Moves past a token. Raises `InvalidRequest` if the grammar cannot go on."""
+        """Asks for the mask that follows this token. It does not wait."""
+
+    def receive(self, patience: float) -> None:
+        """Takes the mask if it comes within `patience` seconds of `advance`. Raises `InvalidRequest`."""
+
+    def fileno(self) -> int:
+        """A descriptor that is readable when there is something to receive."""
+
+    def close(self) -> None:
+        """Stops the work on it. A second call does nothing."""
 
 
 class TokenCounts:
@@ -59,13 +68,18 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
     """The hashes of its full pages, as far as they have been needed. See pages.py."""
-    was_preempted: bool = False
+    cached_tokens: int | None = None
+    """How many of its tokens were found in the cache, once it has been admitted."""
     _text_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
     _reply_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.constraint is not None and self.constraint.allowed is None
 
     @property
     def reply(self) -> list[int]:

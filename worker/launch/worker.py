@@ -41,6 +41,8 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
         if (served_name := settings.served_name or settings.model or capabilities.model_id) is None:
             raise ConfigError("The server does not say which model it runs. Name it with --model.")
 
+        slots = min(settings.concurrency, capabilities.max_concurrency or settings.concurrency)
+        settings = settings.model_copy(update={"concurrency": slots})
         template = await load_template(settings, capabilities)
         max_input = config.max_input_length if config else None
         prompter = Prompter(template, max_input=max_input, max_total=settings.max_context)

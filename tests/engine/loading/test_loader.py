@@ -64,6 +64,12 @@ async def test_missing_or_damaged_model_is_refused(llama, tmp_path):
     assert "Cannot load" in await refusal(folder)
 
 
+async def test_loading_turns_cudnn_attention_off(folder):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    async with serve(folder):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 async def test_sharded_checkpoint_loads(llama, tmp_path):
     async with serve(save_model(llama, tmp_path, max_shard_size="100KB")) as backend:
         assert (await ask(backend, PROMPTS[0])).ids == generate(llama, PROMPTS[0])

@@ -3,29 +3,21 @@
 import asyncio
 import json
 import re
-import threading
+import signal
 
 import jsonschema
+import psutil
 import pytest
-from llguidance import LLParserLimits
 
 from harness.engine import ask, generate, random_prompts, serve
+from harness.schemas import chain_of_definitions, optional_properties, record
 from harness.tiny_models import byte_fallback_tokenizer, byte_level_tokenizer, save_model
-from harness.waiting import DEADLINE, soon
+from harness.waiting import soon, until
 from worker.engine.sampling import grammar
-from worker.errors import InvalidRequest
+from worker.errors import FatalError, InvalidRequest
 from worker.interface import Token
 
 (PROMPT,) = random_prompts(10)
-
-
-def record(**properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [*properties],
-        "additionalProperties": False,
-    }
 
 
 CALLS = {
@@ -35,6 +27,19 @@ CALLS = {
     ]
 }
 JSON = {"grammar": {"type": "json", "value": CALLS}, "max_new_tokens": 150}
+YES_OR_NO = {"grammar": {"type": "regex", "value": "yes|no"}}
+UNHURRIED = {"settings": {"grammar_seconds": "600"}}
+
+
+def constrained(schema):
+    return {"grammar": {"type": "json", "value": schema}}
+
+
+def server():
+    (found,) = (
+        child for child in psutil.Process().children() if "grammar_server" in " ".join(child.cmdline())
+    )
+    return found
 
 
 @pytest.mark.parametrize("tokenizer", [byte_level_tokenizer, byte_fallback_tokenizer])
@@ -95,9 +100,7 @@ async def test_bad_grammars_fail_alone(folder, llama):
 
 
 async def test_grammar_that_grows_too_complex_mid_reply_fails_alone(folder, llama, monkeypatch):
-    monkeypatch.setattr(
-        grammar, "LLParserLimits", lambda **given: LLParserLimits(max_lexer_states=30, **given)
-    )
+    monkeypatch.setitem(grammar.PARSER_LIMITS, "max_lexer_states", 30)
     long, started = {"type": "regex", "value": "[ab]{200}"}, asyncio.Event()
     async with serve(folder) as backend:
         asks = ask(backend, PROMPT), ask(backend, PROMPT, grammar=long, max_new_tokens=200, started=started)
@@ -106,13 +109,73 @@ async def test_grammar_that_grows_too_complex_mid_reply_fails_alone(folder, llam
     assert (type(error), started.is_set()) == (InvalidRequest, True)
 
 
-async def test_other_streams_flow_while_a_grammar_compiles(folder, monkeypatch):
-    release, definition = threading.Event(), grammar._definition
-    monkeypatch.setattr(grammar, "_definition", lambda given: release.wait(DEADLINE) and definition(given))
+@pytest.mark.parametrize(
+    "schema", [chain_of_definitions(2000), optional_properties()], ids=["stack overflow", "quadratic"]
+)
+async def test_grammar_that_kills_its_compiler_is_refused_with_the_limits(folder, schema):
     async with serve(folder) as backend:
-        constrained = asyncio.create_task(ask(backend, PROMPT, **JSON))
-        await asyncio.sleep(0)
-        await soon(ask(backend, PROMPT))
-        assert not constrained.done()
-        release.set()
-        jsonschema.validate(json.loads((await constrained).text), CALLS)
+        with pytest.raises(InvalidRequest, match=r"^grammar: it is too complex. .* 1 s of CPU .* 256 MiB"):
+            await soon(ask(backend, PROMPT, **constrained(schema)))
+        assert (await ask(backend, PROMPT, **YES_OR_NO)).text in ("yes", "no")
+
+
+async def test_grammar_that_needs_too_much_memory_is_refused(folder, monkeypatch):
+    large = constrained({"enum": [f"{n:0200}" for n in range(10_000)]})
+    async with serve(folder, **UNHURRIED) as backend:
+        assert (await ask(backend, PROMPT, **large)).text.startswith('"0')
+    monkeypatch.setattr(grammar, "MAX_GRAMMAR_BYTES", 8 * 2**20)
+    async with serve(folder, **UNHURRIED) as backend:
+        with pytest.raises(InvalidRequest, match=" 8 MiB"):
+            await soon(ask(backend, PROMPT, **large))
+        assert (await ask(backend, PROMPT, **YES_OR_NO)).text in ("yes", "no")
+
+
+async def test_heavy_grammars_hold_nobody_up_and_stop_at_a_cancel(folder, llama):
+    async with serve(folder, **UNHURRIED) as backend:
+        schema = constrained(optional_properties())
+        heavy = [asyncio.create_task(ask(backend, PROMPT, **schema)) for _ in range(2)]
+        await until(lambda: len(server().children()) == 2)
+        assert (await soon(ask(backend, PROMPT, **YES_OR_NO))).text in ("yes", "no")
+        assert (await soon(ask(backend, PROMPT))).ids == generate(llama, PROMPT)
+        await until(lambda: [child.nice() for child in server().children()] == [10, 10])
+        assert all(task.cancel() for task in heavy)
+        await asyncio.wait(heavy)
+        await until(lambda: not server().children())
+
+
+@pytest.mark.parametrize("ending", ["resumed", "cancelled", "killed"])
+async def test_reply_whose_mask_is_late_sits_steps_out(folder, llama, ending):
+    long = {"grammar": {"type": "regex", "value": "[ab]{120}"}, "max_new_tokens": 121}
+    async with serve(folder) as backend:
+        started = asyncio.Event()
+        late = asyncio.create_task(ask(backend, PROMPT, started=started, **long))
+        await soon(started.wait())
+        (matcher,) = server().children()
+        matcher.suspend()
+        try:
+            assert (await soon(ask(backend, PROMPT))).ids == generate(llama, PROMPT)
+            assert (await soon(ask(backend, PROMPT, **YES_OR_NO))).text in ("yes", "no")
+            assert not late.done()
+            if ending == "cancelled":
+                late.cancel()
+        finally:
+            matcher.send_signal(signal.SIGKILL if ending == "killed" else signal.SIGCONT)
+        await soon(asyncio.wait([late]))
+        await until(lambda: not server().children())
+        if ending == "resumed":
+            assert late.result().ids == (await ask(backend, PROMPT, **long)).ids
+        elif ending == "killed":
+            assert isinstance(late.exception(), InvalidRequest)
+
+
+async def test_server_outlives_a_signal_to_drain_and_its_death_is_fatal(folder):
+    async with serve(folder) as backend:
+        process = server()
+        process.terminate()
+        assert (await ask(backend, PROMPT, **YES_OR_NO)).text in ("yes", "no")
+        process.kill()
+        await until(lambda: process.status() == psutil.STATUS_ZOMBIE)
+        with pytest.raises(FatalError, match="grammar server"):
+            await ask(backend, PROMPT, **YES_OR_NO)
+        with pytest.raises(FatalError):
+            await backend.ready()

@@ -12,7 +12,7 @@ from worker._util import host
 from worker.engine import architectures, cache, devices
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
-from worker.engine.loading import checkpoint
+from worker.engine.loading import checkpoint, generation_config
 from worker.engine.options import EngineOptions
 from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.native.library import Kernel, Unavailable
@@ -40,7 +40,9 @@ class ModelInfo:
     embedded_ids: int
     predicted_ids: int
     max_total_tokens: int
+    max_concurrency: int
     is_encoder_decoder: bool
+    sampling_defaults: dict[str, Any]
 
 
 def load(options: BackendOptions) -> tuple[Engine, ModelInfo]:
@@ -52,6 +54,8 @@ def load(options: BackendOptions) -> tuple[Engine, ModelInfo]:
         raise ConfigError("The local backend needs --model.")
     targets = devices.choose_devices(options.device)
     torch.set_num_threads(options.threads or host.usable_cores())
+    # cuDNN's attention stalls every chat to plan for each new shape, and our shapes keep changing.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
@@ -83,10 +87,11 @@ def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tu
     runner = _make_runner(model, kernel, budget, options)
     predicted_ids = _warm_up(runner)
 
-    end_ids = model.generation_config.eos_token_id
-    vocabulary = Vocabulary(tokenizer, [end_ids] if isinstance(end_ids, int) else end_ids or ())
+    vocabulary = Vocabulary(tokenizer, generation_config.end_ids(model, predicted_ids))
     try:
-        grammars = GrammarCompiler(tokenizer, predicted_ids, vocabulary.end_ids)
+        grammars = GrammarCompiler(
+            tokenizer, predicted_ids, vocabulary.end_ids, max_seconds=settings.grammar_seconds
+        )
     except ValueError as error:
         logger.warning("Grammars do not work with this tokenizer: {}", devices.first_line(error))
         grammars = None
@@ -96,7 +101,9 @@ def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tu
         predicted_ids=predicted_ids,
         embedded_ids=model.get_input_embeddings().weight.shape[0],
         max_total_tokens=min(context, runner.limits.cache_tokens),
+        max_concurrency=runner.limits.sequences,
         is_encoder_decoder=bool(model.config.is_encoder_decoder),
+        sampling_defaults=generation_config.sampling_defaults(model),
     )
 
 

@@ -66,7 +66,9 @@ class PlainRunner(ModelRunner):
             return _State(sequence, input_ids, model_kwargs)
 
         device, tokens = self._model.device, sequence.tokens[:length]
-        extra = {}
+        extra: dict[str, Any] = {}
+        if "static" in (self._model.generation_config.cache_implementation or ""):
+            extra["cache_implementation"] = "dynamic"  # A static cache would reserve the whole budget.
         if self._model.config.is_encoder_decoder:
             tokens, reply = tokens[: sequence.prompt_length], tokens[sequence.prompt_length :]
             defaults = self._model.generation_config

@@ -1,79 +1,169 @@
-"""Holds a reply to a JSON schema or a regular expression, through llguidance."""
+"""Holds a reply to a JSON schema or a regular expression. llguidance does the work, in grammar_server.py."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+import pickle
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import wait
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from pydantic_core import to_json
 from transformers import PreTrainedTokenizerBase
 
-from worker.errors import InvalidRequest
+from worker.engine.sampling import grammar_server
+from worker.engine.sampling.grammar_server import HEADER, TOKEN, Answer, Setup, Task
+from worker.errors import BackendOverloaded, FatalError, InvalidRequest
 from worker.protocol import Grammar
 
-if TYPE_CHECKING:
-    from llguidance._lib import JsonCompileOptions
-
-# At most one space, and only after a separator: given the chance, a model may write whitespace for ever.
-_JSON_LAYOUT: "JsonCompileOptions" = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
-# Not the loop's own executor, which slow grammars could fill. llguidance works without the GIL.
-_COMPILERS = ThreadPoolExecutor(2, thread_name_prefix="grammar")
+MAX_GRAMMAR_BYTES = 256 * 2**20
+PARSER_LIMITS = {"verbose_errors": False}
+_READ_BYTES = 2**16
 
 
 class Matcher:
-    """One reply's place in its grammar. Each method raises `InvalidRequest` if the grammar cannot go on."""
+    """One reply's place in its grammar, which a process of its own keeps. Closing the matcher ends that.
 
-    def __init__(self, tokenizer: LLTokenizer, grammar: Grammar, reply: list[int]) -> None:
-        limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(tokenizer, _definition(grammar), log_level=0, limits=limits)
-        self._check()
-        if not self._matcher.consume_tokens(reply):
-            raise InvalidRequest("the reply so far does not match the grammar", field="generated")
-        self.allowed = self._next_mask()
+    A matcher starts on the event loop, and then belongs to the engine's thread.
+    """
+
+    def __init__(self, connection: socket.socket, limits: str) -> None:
+        self.allowed: bytes | None = None
+        self._connection = connection
+        self._limits = limits
+        self._received = b""
+        self._asked_at = 0.0
+
+    async def start(self, task: Task) -> None:
+        """Compiles the grammar, and reads the reply so far."""
+        loop = asyncio.get_running_loop()
+        with suppress(ConnectionError):  # Reading will show why.
+            await loop.sock_sendall(self._connection, pickle.dumps(task))
+        while self.allowed is None:
+            data = b""
+            with suppress(ConnectionError):
+                data = await loop.sock_recv(self._connection, _READ_BYTES)
+            self._feed(data)
 
     def advance(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
-        self.allowed = self._next_mask()
+        self.allowed, self._asked_at = None, time.monotonic()
+        with suppress(ConnectionError):  # Reading will show why.
+            self._connection.send(TOKEN.pack(token_id))
 
-    def _next_mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        self._check()
-        return mask
+    def receive(self, patience: float) -> None:
+        while self.allowed is None and wait([self._connection], self._asked_at + patience - time.monotonic()):
+            data = b""
+            with suppress(ConnectionError):
+                data = self._connection.recv(_READ_BYTES)
+            self._feed(data)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise InvalidRequest(" ".join(self._matcher.get_error().split())[:300], field="grammar")
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        # Closing alone would not be noticed if a tool has forked, and so holds a copy of the socket.
+        with self._connection, suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _feed(self, data: bytes) -> None:
+        if not data:
+            raise InvalidRequest(f"it is too complex. {self._limits}", field="grammar")
+        self._received += data
+        if len(self._received) < HEADER.size:
+            return
+        (answer, length), payload = HEADER.unpack_from(self._received), self._received[HEADER.size :]
+        if len(payload) < length:
+            return
+        if answer == Answer.REFUSED:
+            raise InvalidRequest(" ".join(payload.decode().split())[:300], field="grammar")
+        if answer == Answer.MISMATCH:
+            raise InvalidRequest("the reply so far does not match the grammar", field="generated")
+        if answer == Answer.BUSY:
+            raise BackendOverloaded("The worker cannot start a process for the grammar.")
+        self.allowed, self._received = payload, b""
 
 
 class GrammarCompiler:
-    """Compiles grammars for one model's vocabulary."""
+    """Compiles grammars for one model's vocabulary, in a server process that lasts until `close`."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, end_ids: frozenset[int]) -> None:
-        """Indexes the vocabulary, which blocks. `size` is the width of the logits.
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, size: int, end_ids: frozenset[int], *, max_seconds: float
+    ) -> None:
+        """Blocks until the server has read the vocabulary. `size` is the width of the logits.
 
         Raises `ValueError` for a tokenizer that llguidance cannot read.
         """
         if not tokenizer.is_fast or not end_ids:
             raise ValueError("it takes a tokenizer.json and an end token")
-        self._tokenizer = LLTokenizer(
-            tokenizer.backend_tokenizer.to_str(), n_vocab=max(size, len(tokenizer)), eos_token=sorted(end_ids)
+        self._limits = (
+            f"A grammar may take {max_seconds:g} s of CPU time to compile, as long for each token, "
+            f"and {MAX_GRAMMAR_BYTES // 2**20} MiB of memory."
         )
+        setup = Setup(
+            tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+            vocabulary_size=max(size, len(tokenizer)),
+            end_ids=sorted(end_ids),
+            parser_limits=PARSER_LIMITS,
+            max_seconds=max_seconds,
+            max_bytes=MAX_GRAMMAR_BYTES,
+        )
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            # What llguidance prints as it crashes may quote a caller's grammar.
+            command = [sys.executable, "-P", grammar_server.__file__]
+            self._server = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL)
+        self._control.sendall(pickle.dumps(setup))
+        with self._control.makefile("rb") as incoming:
+            if incoming.read(HEADER.size) != HEADER.pack(Answer.READY, 0):
+                reason = incoming.read().decode() or "llguidance crashed"
+                self.close()
+                raise ValueError(reason)
+        self._control.setblocking(False)
 
     async def compile(self, grammar: Grammar, reply: list[int]) -> Matcher:
-        """A matcher that has read `reply`. Raises `InvalidRequest`."""
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_COMPILERS, Matcher, self._tokenizer, grammar, reply)
+        """A matcher that has read `reply`. The caller has to close it. Cancelling stops the work at once.
+
+        Raises `InvalidRequest`, `BackendOverloaded` or `FatalError`.
+        """
+        matcher = Matcher(self._connect(), self._limits)
+        try:
+            await matcher.start(_task(grammar, reply))
+        except BaseException as error:
+            matcher.close()
+            if isinstance(error, InvalidRequest):
+                self.check()  # A server that died before it forked looks like a matcher at its limit.
+            raise
+        return matcher
+
+    def check(self) -> None:
+        """Raises `FatalError` if the server is gone. It reads no grammar, so no caller can cause that."""
+        if self._server.poll() is not None:
+            raise FatalError("The grammar server has died.")
+
+    def close(self) -> None:
+        """Ends the server. Matchers that are still open are not affected."""
+        self._control.close()
+        self._server.kill()
+        self._server.wait()
+
+    def _connect(self) -> socket.socket:
+        """A socket with a new matcher process at its other end."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                socket.send_fds(self._control, [b"!"], [theirs.fileno()])
+            except OSError as error:
+                ours.close()
+                self.check()
+                raise BackendOverloaded("The grammar server is not answering.") from error
+        ours.setblocking(False)
+        return ours
 
 
-def _definition(grammar: Grammar) -> str:
+def _task(grammar: Grammar, reply: list[int]) -> Task:
     if isinstance(grammar.value, str):
-        return LLMatcher.grammar_from_regex(grammar.value)
+        return Task(is_regex=True, text=grammar.value, reply=reply)
     # That key sets the compiler's options, and could bring the whitespace back.
     schema = {key: value for key, value in grammar.value.items() if key != "x-guidance"}
-    try:
-        return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_LAYOUT)
-    except ValueError as error:
-        raise InvalidRequest(str(error), field="grammar") from error
+    return Task(is_regex=False, text=to_json(schema).decode(), reply=reply)

@@ -95,7 +95,8 @@ def _presence_penalty(scores: Tensor, sequences: list[Sequence]) -> Tensor:
 
 
 def _grammar(scores: Tensor, sequences: list[Sequence]) -> Tensor:
-    masks = [np.frombuffer(each.constraint.allowed, np.uint8) for each in sequences if each.constraint]
+    constraints = [sequence.constraint for sequence in sequences]
+    masks = [np.frombuffer(each.allowed, np.uint8) for each in constraints if each and each.allowed]
     banned = np.unpackbits(~np.stack(masks), axis=1, count=scores.shape[-1], bitorder="little")
     return scores.masked_fill(upload(banned.view(np.bool_), scores.device, np.bool_), -math.inf)
 
