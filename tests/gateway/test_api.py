@@ -21,7 +21,7 @@ class Changes:
 
 
 async def create(context):
-    return await context.answer(ChatBody.read(await context.body()).submission(), lambda *_: Changes())
+    return await context.answer(lambda given: (ChatBody.read(given).submission(), lambda *_: Changes()))
 
 
 API = Api(

@@ -4,17 +4,10 @@ from itertools import count
 
 from harness.fleet import MODEL, Fleet
 from harness.gateway import HI, gateway_process
+from harness.model_server import END_OF_THOUGHT
 from harness.openai_server import OpenAiServer
 from harness.waiting import soon
 from tests.gateway.peers import openai_client
-
-
-class ThinkingServer(OpenAiServer):
-    """Sends each token that starts with `~` as reasoning."""
-
-    def _events(self, *arguments):
-        for event in super()._events(*arguments):
-            yield event.replace(b'"content": "~', b'"reasoning_content": "')
 
 
 async def test_a_kill_during_reasoning_ends_the_sdks_stream_with_the_right_answer(redis):
@@ -22,10 +15,10 @@ async def test_a_kill_during_reasoning_ends_the_sdks_stream_with_the_right_answe
     tries = count(1)
 
     def think_anew(inputs, parameters):
-        return [f"~Try {next(tries)}:", "~ six", "~ sevens.", "It is", " 42."]
+        return [f"Try {next(tries)}:", " six", " sevens.", END_OF_THOUGHT, "It is", " 42."]
 
     async with (
-        ThinkingServer(flavor="sglang", generate=think_anew) as server,
+        OpenAiServer(flavor="sglang", thinks=True, generate=think_anew) as server,
         Fleet(redis.url, backend="openai", backend_url=server.url, tokenizer="none") as fleet,
         gateway_process(redis) as gateway,
         openai_client(gateway.url, "async") as client,

@@ -1,7 +1,7 @@
 """What an HTTP API gives the gateway: its routes, how its callers send a key, and how it renders.
 
-An API is a package under `apis`. Its `routes` module has an `Api` named `API`, whose handlers parse a body
-into a `Submission` and hand that to the `RequestContext` with a `Renderer`.
+An API is a package under `apis`. Its `routes` module has an `Api` named `API`, whose handlers give the
+`RequestContext` a function that parses a body into a `Submission`, and says how to make its `Renderer`.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -33,7 +33,10 @@ class Api:
 
 
 class Renderer(Protocol):
-    """Puts the replies to one request into an API's shapes. It does no I/O."""
+    """Puts the replies to one request into an API's shapes.
+
+    A renderer does no I/O, and keeps no large part of the body, since it lives as long as the reply.
+    """
 
     def frames(self, index: int, update: Update) -> Iterable[bytes]:
         """What a stream sends for the next update of the reply with this index. See `sse.frame`."""

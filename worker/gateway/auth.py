@@ -35,7 +35,10 @@ class Caller(BaseModel):
         return self.tools is None or tool in self.tools
 
     def check_rights(self, submission: Submission) -> None:
-        """Raises `Forbidden`, or `InvalidRequest` for more replies than this caller could ever have open."""
+        """Check that this caller may ask for all that the submission does.
+
+        Raises `Forbidden`, or `InvalidRequest` for more replies than it could ever have open.
+        """
         options = submission.options
         if options.get("priority", -MAX_PRIORITY) > self.max_priority:
             raise Forbidden(f"this key may ask for at most {self.max_priority}", field="priority")
@@ -94,7 +97,7 @@ class Keyring:
         self._by_id = {key.key_id: key for key in keys}
 
     def holder_of(self, secret: str) -> Caller:
-        """Raises `Unauthorized`."""
+        """The caller whose key this is. Raises `Unauthorized`."""
         if not self._by_digest:
             return ANYONE
         if (key := self._by_digest.get(_digest(secret))) is None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from worker.errors import InvalidRequest, did_you_mean
@@ -19,6 +19,7 @@ MAX_JSON_FIELDS = 8192
 """The limit for one object. Validation reports every bad field, which takes long for many."""
 
 Json = dict[str, Any]
+UserName = Annotated[Name | None, BeforeValidator(lambda name: None if name == "" else name)]
 Copies = Annotated[int, Field(ge=1, le=MAX_COPIES)]
 
 # Routes ask for the prompt's tokens in their own way, and only for a prompt that the caller wrote.
@@ -76,6 +77,8 @@ class Submission(NamedTuple):
     stream: bool = False
     with_tokens: bool = False
     """A response that is not streamed needs each reply's tokens."""
+    echoes: bool = False
+    """The response repeats the inputs, so its renderer keeps them."""
 
     def options_for(self, copy: int) -> Json:
         """The options of one copy. Each gets its own seed, or all would be the same."""
@@ -119,7 +122,7 @@ class Options(RequestModel):
     stop: Any = []
     priority: int | None = None
     deadline: float | None = None
-    user: Name | None = None
+    user: UserName = None
     metadata: Json = {}
 
     def options(self, input_field: str, **translated: tuple[str, Any]) -> tuple[Json, dict[str, str]]:
@@ -174,7 +177,7 @@ class GrammarFormat(RequestModel):
             return {"type": "regex", "value": self.value}
         if self.type not in ("json", "json_object", "json_schema"):
             raise InvalidRequest("use text, json_object, json_schema, json or regex", field=f"{field}.type")
-        schema = self.value
+        schema, as_written = self.value, {}
         if isinstance(schema, str):
             try:
                 schema = parse_json(schema.encode())
@@ -184,4 +187,5 @@ class GrammarFormat(RequestModel):
             wrapper = self.json_schema or schema
             if not isinstance(wrapper, dict) or (schema := wrapper.get("schema")) is None:
                 raise InvalidRequest("it needs a schema", field=f"{field}.json_schema")
-        return {"type": "json", "value": {"type": "object"} if schema is None else schema}
+            as_written = {"name": wrapper.get("name") or None, "strict": wrapper.get("strict")}
+        return {"type": "json", "value": {"type": "object"} if schema is None else schema, **as_written}

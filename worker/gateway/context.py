@@ -1,4 +1,4 @@
-"""One request, with all that its handler can do: check the key, read the body, respond or stream."""
+"""One request, with all that its handler can do: check the key, submit, respond or stream."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
@@ -7,38 +7,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
-from worker.client import Client, ReplyInfo
-from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable
+from worker.client import ReplyInfo
+from worker.errors import ChatWorkerError, QueueUnavailable
 from worker.gateway import errors, metrics, sse
 from worker.gateway.api import Api, Renderer
-from worker.gateway.auth import Caller, Keyring
-from worker.gateway.bodies import Json, Submission, parse_json
-from worker.gateway.catalog import Catalog
-from worker.gateway.options import GatewayOptions
-from worker.gateway.origins import Origins
-from worker.gateway.service import ReplyService
+from worker.gateway.auth import Caller
+from worker.gateway.bodies import Json, Submission
+from worker.gateway.intake import Intake
+from worker.gateway.shared import Gateway
 from worker.gateway.view import Update, WholeReply
 
 Frames = Callable[[int, Update], Iterable[bytes]]
 NewRenderer = Callable[[str, list[str]], Renderer]
 """Makes a request's renderer, given the model's name and the ids of the replies."""
-
-_MAX_TRACE_HEADER_CHARS = 512
-
-
-class Gateway:
-    """What all requests share."""
-
-    def __init__(self, client: Client, options: GatewayOptions) -> None:
-        self.options = options
-        self.origins = Origins(options)
-        self.keyring = Keyring(options.keys)
-        self.service = ReplyService(client, outage_timeout=options.outage_timeout)
-        self.catalog = Catalog(self.service, options)
-        self.resumable: set[sse.EventStream] = set()
-        """The streams whose readers can go on at another gateway."""
+Parse = Callable[[Json], tuple[Submission, NewRenderer]]
 
 
 @dataclass
@@ -59,47 +42,38 @@ class RequestContext:
         """Who sent the request. Raises `Unauthorized`."""
         return self.gateway.keyring.holder_of(self.api.read_key(self.request.headers))
 
-    async def body(self) -> Json:
-        """The request's JSON. It is read only for a caller with a key, so that strangers cost nothing."""
-        self.caller()
-        options = self.gateway.options
-        too_large = errors.BodyTooLarge(f"The body is larger than {options.max_body} bytes.")
-        if (self.request.content_length or 0) > options.max_body:
-            raise too_large
-        data = bytearray()
-        try:
-            async with asyncio.timeout(options.body_timeout):
-                # Not `request.read()`, which keeps the bytes for as long as a stream is open.
-                async for chunk in self.request.content.iter_any():
-                    data += chunk
-                    if len(data) > options.max_body:
-                        raise too_large
-        except TimeoutError:
-            raise errors.BodyTooSlow from None
-        except (web.RequestPayloadError, HttpProcessingError):
-            raise InvalidRequest("The body does not match its Content-Encoding or its length.") from None
-        return parse_json(bytes(data))
+    async def submit(self, parse: Callable[[Json], Submission], *, may_repeat: bool) -> str:
+        """Queue the one reply that the body asks for, which outlives this request. Returns its id.
 
-    async def admit(self, submission: Submission) -> Submission:
-        """The submission as the service takes it: within the caller's rights, with its model and tenant."""
-        self._spellings, caller = submission.spellings, self.caller()
-        model = await self.gateway.catalog.resolve(submission.model)
-        caller.check_rights(submission)
-        ours = {"tenant": caller.tenant, "max_open": caller.max_open, "trace": self._trace()}
-        options = {"priority": min(0, caller.max_priority), **submission.options, **ours}
-        return submission._replace(model=model, options=options)
+        Give `may_repeat` if the request has an idempotency key.
+        """
+        with Intake(self.gateway, self.request, self.caller(), may_repeat=may_repeat) as intake:
+            submission = await intake.read(parse)
+            self._spellings = submission.spellings
+            return await self.gateway.service.submit(await intake.admit(submission))
 
-    async def answer(self, submission: Submission, new_renderer: NewRenderer) -> web.StreamResponse:
-        """Respond, whole or as a stream, with replies that end with this request."""
-        submission = await self.admit(submission)
-        async with self.gateway.service.bound_replies(submission) as ids:
-            self.headers["X-Reply-Id"] = ids[0]
-            renderer = new_renderer(str(submission.model), ids)
-            if submission.stream:
-                return await self.stream(ids, renderer.frames)
-            replies = [WholeReply(with_tokens=submission.with_tokens) for _ in ids]
-            await self._follow(ids, lambda index, update: replies[index].add(update))
-        return self.respond(renderer.whole(replies))
+    async def answer(self, parse: Parse) -> web.StreamResponse:
+        """Respond, whole or as a stream, with the replies that the body asks for. They end with this request.
+
+        The body is read only for a caller with a key, so that strangers cost nothing.
+        """
+        with Intake(self.gateway, self.request, self.caller()) as intake:
+            submission, new_renderer = await intake.read(parse)
+            self._spellings = submission.spellings
+            submission = await intake.admit(submission)
+            async with self.gateway.service.bound_replies(submission) as ids:
+                self.headers["X-Reply-Id"] = ids[0]
+                renderer = new_renderer(str(submission.model), ids)
+                # A reply can take minutes, for which thousands of requests must not each keep their body.
+                submission = submission._replace(inputs=(), options={})
+                del new_renderer
+                if not submission.echoes:
+                    intake.release()
+                if submission.stream:
+                    return await self.stream(ids, renderer.frames)
+                replies = [WholeReply(with_tokens=submission.with_tokens) for _ in ids]
+                await self._follow(ids, lambda index, update: replies[index].add(update))
+            return self.respond(renderer.whole(replies))
 
     async def stream(
         self, ids: list[str], frames: Frames, *, after: str | None = None, resumable: ReplyInfo | None = None
@@ -145,14 +119,6 @@ class RequestContext:
         if self.reads_only_events:
             return web.Response(body=event, status=status, headers=sse.HEADERS | self.headers)
         return self.respond(body, status)
-
-    def _trace(self) -> dict[str, str]:
-        trace = {}
-        for name in ("traceparent", "tracestate"):
-            value = self.request.headers.get(name, "")
-            if 0 < len(value) <= _MAX_TRACE_HEADER_CHARS and value.isascii():
-                trace[name] = value
-        return trace if "traceparent" in trace else {}
 
     async def _follow(
         self, ids: list[str], take: Callable[[int, Update], bytes | None], after: str | None = None

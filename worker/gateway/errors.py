@@ -51,6 +51,14 @@ class BodyTooSlow(ChatWorkerError):
     default_message = "The request's body did not arrive in time."
 
 
+class GatewayBusy(ChatWorkerError):
+    """A large request waited too long for room in the gateway's memory."""
+
+    code = "gateway_busy"
+    retryable = True
+    default_message = "The gateway is reading as many large requests as it may, in all or for this tenant."
+
+
 # By code, since the error that ends a reply comes from a worker, and has lost its class.
 _CODES = {
     400: "invalid_request unsupported_option context_overflow unknown_tool refused",
@@ -61,7 +69,7 @@ _CODES = {
     408: "body_timeout",
     409: "idempotency_conflict",
     413: "body_too_large",
-    429: "queue_full too_many_open_replies backend_overloaded",
+    429: "queue_full too_many_open_replies backend_overloaded gateway_busy",
     502: "backend_error stream_broken reply_diverged reply_lost no_answer",
     503: "queue_unavailable backend_unavailable",
     504: "backend_timeout deadline_exceeded",
@@ -81,7 +89,10 @@ class Failure(NamedTuple):
 
 
 def describe(error: ChatWorkerError, spellings: Mapping[str, str] | None = None) -> Failure:
-    """With `spellings`, the error's fields are those of a `WorkRequest`, and get the caller's names."""
+    """What to tell a caller about an error.
+
+    With `spellings`, the error's fields are those of a `WorkRequest`, and get the caller's names.
+    """
     status, problems = _STATUSES.get(error.code, 500), error.problems
     if isinstance(error, QueueUnavailable):
         problems = [(None, "The queue cannot be reached.")]  # Its own message holds Redis's address.

@@ -17,6 +17,8 @@ class GatewayOptions(HttpSettings, GatewaySettings):
     model: str | None = None
     max_context: int | None = None
     body_timeout: float = 60.0
+    room_timeout: float = 30.0
+    """How long a large request waits for room in the `BodyBudget`."""
     header_delay: float = 2.0
     """How long a stream's status line waits for the first event, so that a refusal gets its own status."""
     heartbeat: float = 15.0

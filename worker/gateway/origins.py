@@ -30,7 +30,10 @@ class Origins:
         return "*" in self._origins or origin in self._origins
 
     def check(self, host: str, origin: str | None) -> None:
-        """Raises `Forbidden`. Without keys, only this check keeps web pages off a visitor's gateway."""
+        """Check a request's `Host` and `Origin`, and raise `Forbidden` for a stranger's.
+
+        Without keys, only this keeps web pages off a visitor's gateway.
+        """
         if self._has_keys:
             return
         name = _host_name(host)

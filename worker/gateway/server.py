@@ -15,9 +15,10 @@ from worker.gateway import admin, metrics
 from worker.gateway.api import Api
 from worker.gateway.apis import APIS
 from worker.gateway.catalog import Catalog
-from worker.gateway.context import Gateway, RequestContext
+from worker.gateway.context import RequestContext
 from worker.gateway.errors import NoSuchRoute, WrongMethod
 from worker.gateway.options import GatewayOptions
+from worker.gateway.shared import Gateway
 from worker.net.server import serve_http
 from worker.telemetry.logs import log_exception
 

@@ -11,10 +11,10 @@ from loguru import logger
 
 from worker._util.background import Background
 from worker.client import Client, ReplyInfo
-from worker.errors import ChatWorkerError, QueueUnavailable
+from worker.errors import ChatWorkerError, QueueUnavailable, ReplyNotFound
 from worker.gateway.bodies import Submission
 from worker.gateway.view import ReplyReader, Update
-from worker.protocol import Event
+from worker.protocol import Event, GeneratedTextResponse
 from worker.queue.status import QueueStatus
 from worker.telemetry.traces import span, trace_headers
 
@@ -51,6 +51,17 @@ class ReplyService:
     async def info(self, reply_id: str) -> ReplyInfo:
         return await self._limited(self._client.follow(reply_id).info())
 
+    async def success(self, reply_id: str, tenant: str) -> GeneratedTextResponse | None:
+        """The final event of a reply, if it is this tenant's, has succeeded, and is still kept."""
+        try:
+            info = await self.info(reply_id)
+            if info.tenant != tenant or info.state != "ended":
+                return None
+            final = (await self.snapshot(reply_id))[-1]
+        except ReplyNotFound:
+            return None
+        return final if isinstance(final, GeneratedTextResponse) else None
+
     async def snapshot(self, reply_id: str) -> list[Event]:
         return await self._limited(self._client.follow(reply_id).snapshot())
 
@@ -80,6 +91,7 @@ class ReplyService:
                 submits.append(self._background.start(self.submit(submission, number)))
                 # A submit that is cancelled in flight may still queue its job, and we would not know its id.
                 await asyncio.shield(submits[-1])
+            del submission
             yield [submit.result() for submit in submits]
             submits.clear()
         finally:

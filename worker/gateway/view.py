@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from worker.errors import ReplyDiverged, ReplyFailed, UnsupportedOption
 from worker.protocol import (
+    OPTION_NAMES,
     ErrorResponse,
     Event,
     GeneratedTextResponse,
@@ -14,7 +15,16 @@ from worker.protocol import (
     ScoredToken,
     TokenResponse,
 )
-from worker.protocol.items import Change, Delta, ReasoningItem, Retracted, TextItem
+from worker.protocol.items import (
+    Change,
+    Delta,
+    Ended,
+    ItemDone,
+    ItemStarted,
+    ReasoningItem,
+    Retracted,
+    TextItem,
+)
 from worker.protocol.state import ReplyState
 
 MIN_LOGPROB = -9999.0
@@ -95,15 +105,21 @@ class AppendOnly:
         _raise_failure(update)
         thought = ""
         for change in update.changes:
-            if isinstance(change, Delta) and isinstance(change.item, ReasoningItem):
-                thought, self._before_thought = self._before_thought + change.text, ""
-            elif isinstance(change, Retracted):
-                retracted = "".join(item.text for item in change.items if isinstance(item, TextItem))
-                self._ahead = retracted + self._ahead
-                if any(isinstance(item, ReasoningItem) for item in change.items):
-                    self._before_thought = "\n\n"
-        if self._ahead and isinstance(update.event, GeneratedTextResponse):
-            raise ReplyDiverged
+            match change:
+                case Delta(item=ReasoningItem()):
+                    thought, self._before_thought = self._before_thought + change.text, ""
+                case Retracted():
+                    retracted = "".join(item.text for item in change.items if isinstance(item, TextItem))
+                    self._ahead = retracted + self._ahead
+                    if any(isinstance(item, ReasoningItem) for item in change.items):
+                        self._before_thought = "\n\n"
+                case Ended():
+                    if self._ahead:
+                        raise ReplyDiverged
+                case Delta() | ItemStarted() | ItemDone():
+                    pass  # The answer's text is in the update's tokens.
+                case _:
+                    assert_never(change)
         return thought, list(self._unsent(update.tokens)) if self._ahead else update.tokens
 
     def _unsent(self, tokens: list[ShownToken]) -> Iterable[ShownToken]:
@@ -125,12 +141,13 @@ class WholeReply:
 
     def __init__(self, *, with_tokens: bool) -> None:
         self.tokens: list[ShownToken] = []
-        """One for each token that was generated. Text that was held back joins the token before it."""
+        """One for each token that was generated. Any other text joins the last ordinary token before it."""
+        self._last_with_text: ShownToken | None = None
         self._with_tokens = with_tokens
         self._open_pass: list[ShownToken] = []
 
     def add(self, update: Update) -> None:
-        """Raises the error that ended the reply."""
+        """Take the next update into account. Raises the error that ended the reply."""
         _raise_failure(update)
         event = update.event
         if self._with_tokens:
@@ -138,7 +155,7 @@ class WholeReply:
         if isinstance(event, ResetResponse):
             self._open_pass.clear()
             if event.from_start:
-                self.tokens.clear()
+                self.tokens, self._last_with_text = [], None
         elif isinstance(event, GeneratedTextResponse):
             self.final, self.state = event, update.state
         if isinstance(event, TokenResponse | GeneratedTextResponse) and event.finish_reason:
@@ -146,10 +163,12 @@ class WholeReply:
 
     def _settle(self) -> None:
         for token in self._open_pass:
-            if not token.generated and self.tokens and self.tokens[-1].spelling is None:
-                self.tokens[-1].text += token.text
-            else:
-                self.tokens.append(token)
+            if not token.generated and self._last_with_text is not None:
+                self._last_with_text.text += token.text
+                continue
+            self.tokens.append(token)
+            if token.spelling is None:
+                self._last_with_text = token
         self._open_pass.clear()
 
 
@@ -172,6 +191,7 @@ def notices(*finals: GeneratedTextResponse, dropped: Iterable[str] = ()) -> dict
     """The fields by which every API says that a reply is not quite what was asked for. Usually none."""
     fields = {
         "dropped_options": sorted({*dropped, *(name for final in finals for name in final.dropped_options)}),
+        "dropped_messages": max(final.dropped_messages for final in finals),
         "prompt_changed": any(final.prompt_changed for final in finals),
     }
     return {name: value for name, value in fields.items() if value}
@@ -179,6 +199,14 @@ def notices(*finals: GeneratedTextResponse, dropped: Iterable[str] = ()) -> dict
 
 def _raise_failure(update: Update) -> None:
     if isinstance(event := update.event, ErrorResponse):
-        raise ReplyFailed(event.error, code=event.code, retryable=event.retryable, field=event.field)
+        field = event.field or _leading_field(event.error)
+        raise ReplyFailed(event.error, code=event.code, retryable=event.retryable, field=field)
     if update.state.prompt_scores and update.state.rewrite:
         raise UnsupportedOption("a hook rewrote the prompt, so it is not shown", field="prompt_logprobs")
+
+
+def _leading_field(message: str) -> str | None:
+    """The request's field that a message begins with. Older workers and backends name it only there."""
+    path, colon, _ = message.partition(": ")
+    is_known = path.partition(".")[0] in {"input", "parameters", *OPTION_NAMES}
+    return path if colon and is_known and " " not in path else None

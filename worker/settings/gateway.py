@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from worker.settings.base import Bytes, Count, Group, Items
+from worker.settings.base import Bytes, Count, Group, Items, Seconds
 
 
 def _host_name(host: str) -> str:
@@ -39,6 +39,10 @@ class GatewaySettings(Group, title="Gateway"):
     """A model whose jobs wait while no worker serves it, as those of --model do. Repeatable."""
     max_waiting: Count = 10_000
     """How many jobs may wait in one queue before callers get 429."""
+    default_max_tokens: Count | None = None
+    """The most tokens in the reply to a chat that sets no limit. By default, what the context allows."""
+    default_deadline: Seconds | None = None
+    """Seconds after which a reply fails, unless its request has a deadline."""
     max_body: Bytes = 4 * 2**20
     """The largest request body, such as 16MiB."""
     shutdown_timeout: Annotated[float, Field(gt=0, le=86400)] = 25.0

@@ -13,6 +13,7 @@ from harness.gateway import HI
 from harness.waiting import soon
 from tests.gateway.rig import CHAT, MODEL
 from worker.errors import InvalidRequest
+from worker.gateway.apis.openai.messages import MAX_CALLS
 from worker.gateway.apis.openai.request import MAX_MESSAGES, ChatBody, CompletionBody
 from worker.gateway.bodies import (
     MAX_COPIES,
@@ -23,6 +24,7 @@ from worker.gateway.bodies import (
     count_values,
     parse_json,
 )
+from worker.protocol import NEUTRAL_SAMPLING
 
 CHATS, COMPLETIONS, REPLIES = "/v1/chat/completions", "/v1/completions", "/v1/replies"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -46,6 +48,7 @@ def flat(request):
 async def test_every_option_of_a_chat_reaches_the_worker(rig):
     ours = {"ignore_eos": True, "plugins": ["clock"], "plugin_max_depth": 2, "tool_prompt": "Use them."}
     function = {"name": "f", "description": "Does.", "parameters": SCHEMA}
+    wrapper = {"name": "a", "schema": SCHEMA, "strict": False}
     body = CHAT | SAMPLING | ours | {
         "max_completion_tokens": 9,
         "max_tokens": 8,
@@ -54,7 +57,7 @@ async def test_every_option_of_a_chat_reaches_the_worker(rig):
         "logit_bias": {"3": -100},
         "logprobs": True,
         "top_logprobs": 4,
-        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
+        "response_format": {"type": "json_schema", "json_schema": wrapper},
         "tools": [{"type": "function", "function": function | {"strict": True}}],
         "tool_choice": {"type": "function", "function": {"name": "f"}},
         "parallel_tool_calls": False,
@@ -62,6 +65,7 @@ async def test_every_option_of_a_chat_reaches_the_worker(rig):
         "metadata": {"chat": "7"},
         "store": False,
         "reasoning_effort": "low",
+        "verbosity": "low",
         "audio": None,
     }  # fmt: skip
     answer, request = await rig.answered(CHATS, body, "ok")
@@ -73,13 +77,14 @@ async def test_every_option_of_a_chat_reaches_the_worker(rig):
         "logit_bias": {3: -100},
         "logprobs": True,
         "top_n_tokens": 4,
-        "grammar": {"type": "json", "value": SCHEMA},
-        "tools": [function],
+        "grammar": {"type": "json", "value": SCHEMA, "name": "a", "strict": False},
+        "tools": [function | {"strict": True}],
+        "reasoning_effort": "low",
         "tool_choice": {"name": "f"},
         "parallel_tool_calls": False,
     }
     assert (request.user, request.metadata) == ("ada", {"chat": "7"})
-    assert answer.json["dropped_options"] == ["reasoning_effort"]
+    assert answer.json["dropped_options"] == ["verbosity"]
     assert answer.headers["X-Reply-Id"] == request.id
 
 
@@ -125,7 +130,9 @@ async def test_messages_of_every_role_reach_the_worker(rig):
 )
 async def test_tgi_parameters_reach_the_worker(rig, parameters, expected):
     _, request = await rig.answered("/generate", {"inputs": "Once", "parameters": parameters})
-    assert (request.input, flat(request)) == ("Once", {"max_new_tokens": 100, "top_n_tokens": 0} | expected)
+    unasked = {"max_new_tokens": 100, "top_n_tokens": 0} | NEUTRAL_SAMPLING
+    assert (request.input, flat(request)) == ("Once", unasked | expected)
+    assert None not in dict(request.parameters.sampling_parameters).values()
 
 
 async def test_a_completion_is_short_unless_asked_otherwise(rig):
@@ -144,6 +151,7 @@ def called(*functions):
 
 HALF_OF_THE_VALUES = {"name": "f", "arguments": json.dumps({"a": [0] * (MAX_JSON_VALUES // 2)})}
 BAD_CHATS = [
+    (called(*[{"name": "f"}] * (MAX_CALLS + 1)), "messages.1.tool_calls"),
     (called({"name": ""}), "messages.1.tool_calls.0.function.name"),
     (called(HALF_OF_THE_VALUES, HALF_OF_THE_VALUES), "messages.1.tool_calls.1.function.arguments"),
     ({"tools": [{"function": {"name": "f"}}] * 256 + [{}] * 1000}, "tools"),
@@ -151,7 +159,6 @@ BAD_CHATS = [
     ({"messages": None}, "messages"),
     ({"messages": []}, "messages"),
     ({"messages": HI * (MAX_MESSAGES + 1)}, "messages"),
-    ({"messages": [{"role": "system", "content": "Alone"}]}, "messages"),
     ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages.0.role"),
     (user(None), "messages.0.content"),
     (user(5), "messages.0.content"),

@@ -182,6 +182,21 @@ async def test_each_client_raises_its_own_kind_of_error(rig, error, name, said):
         await fails(openai.APIError, client.chat.completions.create, **CHAT, stream=True)
 
 
+@pytest.mark.parametrize(
+    ("said", "message", "param"),
+    [
+        ("input: too long.", "messages: too long.", "messages"),
+        ("grammar: not here.", "response_format: not here.", "response_format"),
+        ("Note: too long.", "Note: too long.", None),
+    ],
+)
+async def test_an_error_that_names_its_field_only_in_its_message_still_has_it(rig, said, message, param):
+    asking, script = await rig.begin(CHATS, CHAT)
+    await script.fail(ContextOverflow(said))
+    error = (await asking).json["error"]
+    assert (error["message"], error["param"]) == (message, param)
+
+
 async def test_tool_calls_take_the_shape_that_each_client_reads(rig):
     async def with_two_calls(asking):
         asking = rig.start(asking)

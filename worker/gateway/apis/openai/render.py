@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from worker.gateway.apis.openai.request import ChatBody, CompletionBody, OpenAiBody
 from worker.gateway.bodies import Json
+from worker.gateway.history import public_id
 from worker.gateway.sse import frame, to_json
 from worker.gateway.view import AppendOnly, ShownToken, Update, WholeReply, as_number, best_first, notices
 from worker.protocol import GeneratedTextResponse, ScoredToken, ToolCall
@@ -30,7 +31,7 @@ class _Renderer(ABC):
     def __init__(self, body: OpenAiBody, client: ClientQuirks, head: Json, ids: Sequence[str]) -> None:
         self._head = head | {"created": int(time.time()), "system_fingerprint": FINGERPRINT}
         self._client = client
-        self._include_usage, self._copies = body.stream_options.include_usage, body.n
+        self._include_usage, self._n = body.stream_options.include_usage, body.n
         self._sent = [AppendOnly() for _ in ids]
         self._finals: dict[int, GeneratedTextResponse] = {}
 
@@ -42,7 +43,7 @@ class _Renderer(ABC):
         if len(self._finals) == len(self._sent):
             if self._include_usage:
                 finals = [self._finals[index] for index in sorted(self._finals)]
-                yield frame({**self._head, "choices": [], "usage": _usage(finals, self._copies)})
+                yield frame({**self._head, "choices": [], "usage": _usage(finals, self._n)})
             if self._client is ClientQuirks.OPENAI:
                 yield b"data: [DONE]\n\n"
 
@@ -66,7 +67,7 @@ class ChatRenderer(_Renderer):
             message: Json = {"role": "assistant", "content": final.text, **_reasoning(final.reasoning)}
             if final.tool_calls:
                 message["content"] = final.text or None
-                message["tool_calls"] = list(map(tool_call, final.tool_calls))
+                message["tool_calls"] = _calls(final)
             choice = {"index": index, "message": message, "logprobs": self._logprobs(reply.tokens)}
             choices.append(choice | _ending(final, reply.state))
         totals = {"usage": _usage(finals, len(finals)), **notices(*finals, dropped=self._dropped)}
@@ -79,8 +80,8 @@ class ChatRenderer(_Renderer):
             if token.spelling is None and (token.text or self._scored):
                 yield self._chunk(index, {"content": token.text}, logprobs=self._logprobs([token]))
         if isinstance(final := update.event, GeneratedTextResponse):
-            for number, call in enumerate(final.tool_calls):
-                delta = {"index": number, **tool_call(call)}
+            for number, call in enumerate(_calls(final)):
+                delta = {"index": number, **call}
                 is_old = self._client is ClientQuirks.TEXT_GENERATION_0_7
                 yield self._chunk(index, {"tool_calls": delta if is_old else [delta]})
             last = self._chunk(index, {}, **_ending(final, update.state))
@@ -107,21 +108,22 @@ class CompletionRenderer(_Renderer):
     def __init__(self, body: CompletionBody, client: ClientQuirks, model: str, ids: Sequence[str]) -> None:
         head = {"id": f"cmpl-{ids[0]}", "object": "text_completion", "model": model}
         super().__init__(body, client, head, ids)
-        self._body = body
+        self._scored, self._only_scores = body.logprobs is not None, body.only_scores
+        self._echoes = [prompt if body.echo else None for prompt in body.prompt]
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, the length of its scored tokens so far."""
 
     def whole(self, replies: Sequence[WholeReply]) -> Json:
-        body, choices = self._body, list[Json]()
-        copies = len(replies) // len(body.prompt)
-        if body.only_scores:  # A worker makes at least one token, which this request did not ask for.
+        choices: list[Json] = []
+        copies = len(replies) // len(self._echoes)
+        if self._only_scores:  # A worker makes at least one token, which this request did not ask for.
             for reply in replies:
-                usage = replace(reply.final.usage, completion_tokens=0)
+                usage = replace(reply.final.usage, completion_tokens=0, reasoning_tokens=0)
                 reply.final = replace(reply.final, text="", finish_reason="length", usage=usage)
                 reply.tokens.clear()
         for start in range(0, len(replies), copies):
             candidates = replies[start : start + copies]
-            for reply in best_first(candidates)[: body.n] if copies > body.n else candidates:
+            for reply in best_first(candidates)[: self._n] if copies > self._n else candidates:
                 choice = self._choice(len(choices), reply.state, reply.final.text, reply.tokens)
                 choices.append(choice | _ending(reply.final, reply.state))
         finals = [reply.final for reply in replies]
@@ -129,7 +131,7 @@ class CompletionRenderer(_Renderer):
 
     def _chunks(self, index: int, update: Update, thought: str, tokens: list[ShownToken]) -> Iterator[Json]:
         for token in tokens:
-            if token.spelling is None and (token.text or self._body.logprobs is not None):
+            if token.spelling is None and (token.text or self._scored):
                 yield self._chunk(self._choice(index, update.state, token.text, [token]))
         if isinstance(final := update.event, GeneratedTextResponse):
             choice = self._choice(index, update.state, "", []) | _ending(final, update.state)
@@ -144,10 +146,11 @@ class CompletionRenderer(_Renderer):
     def _choice(self, index: int, state: ReplyState, text: str, tokens: Iterable[ShownToken]) -> Json:
         """A choice, or the next part of one. With `echo`, its first part begins with the prompt."""
         prompt: Sequence[ScoredToken] = ()
-        if self._body.echo and index not in self._offsets:
-            text, prompt = self._body.prompt[index // self._body.n] + text, state.prompt_scores
+        echo = self._echoes[index // self._n]
+        if echo is not None and index not in self._offsets:
+            text, prompt = echo + text, state.prompt_scores
         self._offsets.setdefault(index, 0)
-        logprobs = None if self._body.logprobs is None else self._logprobs(index, prompt, tokens)
+        logprobs = self._logprobs(index, prompt, tokens) if self._scored else None
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
 
     def _logprobs(self, index: int, prompt: Iterable[ScoredToken], tokens: Iterable[ShownToken]) -> Json:
@@ -174,6 +177,10 @@ def tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
+def _calls(final: GeneratedTextResponse) -> list[Json]:
+    return [tool_call(call) | {"id": public_id(final, call)} for call in final.tool_calls]
+
+
 def _ending(final: GeneratedTextResponse, state: ReplyState) -> Json:
     """How a choice ends. The model's other calls are named beside the caller's, if they were refused."""
     reason = final.finish_reason if final.finish_reason in ("length", "tool_calls") else "stop"
@@ -187,9 +194,21 @@ def _ending(final: GeneratedTextResponse, state: ReplyState) -> Json:
 
 def _usage(finals: Sequence[GeneratedTextResponse], copies: int) -> Json:
     """The usage of a request, in which a prompt counts once however many replies it got."""
-    prompt = sum(final.usage.prompt_tokens or 0 for final in finals[::copies])
-    completion = sum(final.usage.completion_tokens for final in finals)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    usages = [final.usage for final in finals]
+    prompt = sum(usage.prompt_tokens or 0 for usage in usages[::copies])
+    completion = sum(usage.completion_tokens for usage in usages)
+    fields: Json = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    if cached := [usage.cached_tokens for usage in usages[::copies] if usage.cached_tokens is not None]:
+        fields["prompt_tokens_details"] = {"cached_tokens": sum(cached)}
+    if reasoning := sum(usage.reasoning_tokens for usage in usages):
+        fields["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+    if any(usage.estimated for usage in usages[::copies]):
+        fields["estimated"] = True
+    return fields
 
 
 def _reasoning(text: str) -> Json:

@@ -3,82 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from worker.errors import InvalidRequest
 from worker.gateway import bodies
+from worker.gateway.apis.openai.messages import ChatMessage, our_chat
 from worker.gateway.bodies import MAX_COPIES, Copies, GrammarFormat, Json, Options, RequestModel, Submission
 from worker.protocol import Name
 
 MAX_MESSAGES = 4096
 COMPLETION_TOKENS = 16
+_MAX_DROPPED_NAMES = 16
 _CACHE_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
-
-
-class _Call(RequestModel):
-    """The function of an earlier call."""
-
-    name: Name
-    arguments: Json = Field({})
-
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _parsed(cls, arguments: Any, info: ValidationInfo) -> Any:
-        if not isinstance(arguments, str):
-            return arguments
-        data, totals = arguments.encode() or b"{}", info.context
-        if totals is not None:  # The body's own limit does not see into strings.
-            totals["values"] += bodies.count_values(data)
-            if totals["values"] > bodies.MAX_JSON_VALUES:
-                raise ValueError(f"those of all calls may have {bodies.MAX_JSON_VALUES} values together")
-        try:
-            return bodies.parse_json(data)
-        except InvalidRequest:
-            raise ValueError("it must be a JSON object") from None
-
-
-class _ToolCall(RequestModel):
-    """A call that the assistant made earlier in the chat."""
-
-    id: Name = Field(coerce_numbers_to_str=True)
-    type: Literal["function"] = "function"
-    function: _Call
-
-
-class _Message(RequestModel):
-    """A message of the chat. Unknown fields are passed over, since callers send back all that they got."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
-    tool_calls: list[_ToolCall] = Field([], fail_fast=True)
-    tool_call_id: str | None = Field(None, coerce_numbers_to_str=True)
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _joined(cls, content: Any) -> Any:
-        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
-
-    def ours(self, index: int) -> Json:
-        if self.content is None and self.role != "assistant":
-            raise InvalidRequest("Field required", field=f"messages.{index}.content")
-        if self.tool_calls and self.role != "assistant":
-            raise InvalidRequest("only the assistant calls tools", field=f"messages.{index}.tool_calls")
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": self.content or "",
-            "tool_calls": [{"id": call.id, **dict(call.function)} for call in self.tool_calls],
-            "tool_call_id": self.tool_call_id,
-        }
-
-
-def _text_of(part: Any) -> str:
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
-        raise ValueError("each part must be an object with a type")
-    if kind not in ("text", "refusal"):
-        raise ValueError(f"parts of type {kind[:32]} are not supported: only text is")
-    if not isinstance(text := part.get(kind), str):
-        raise ValueError(f"a {kind} part needs a string as its {kind}")
-    return text
 
 
 class _Function(RequestModel):
@@ -89,10 +25,11 @@ class _Function(RequestModel):
     parameters: Json = Field({"type": "object", "properties": {}})
     arguments: Json | None = None
     """TGI's name for `parameters`."""
+    strict: bool | None = None
 
     def ours(self) -> Json:
-        parameters = self.arguments or self.parameters
-        return {"name": self.name, "description": self.description, "parameters": parameters}
+        fields = {"name": self.name, "description": self.description, "strict": self.strict}
+        return fields | {"parameters": self.arguments or self.parameters}
 
 
 class _Tool(RequestModel):
@@ -100,6 +37,21 @@ class _Tool(RequestModel):
 
     type: Literal["function"] = "function"
     function: _Function
+
+
+class _Reasoning(RequestModel):
+    """`reasoning` as OpenRouter and Ollama take it, and `thinking` as Anthropic, DeepSeek and Z.ai do."""
+
+    model_config = ConfigDict(extra="allow")
+
+    effort: str = ""
+    enabled: bool | None = None
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_switch(cls, given: Any) -> Any:
+        return {"enabled": given} if isinstance(given, bool) else given
 
 
 class _StreamOptions(RequestModel):
@@ -129,7 +81,7 @@ class ChatBody(OpenAiBody):
         "web_search_options": "name the workers' tools in plugins",
     }
 
-    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -137,14 +89,19 @@ class ChatBody(OpenAiBody):
     tools: list[_Tool] = Field([], max_length=bodies.max_items("tools"), fail_fast=True)
     tool_choice: Any = "auto"
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
-    safety_identifier: Name | None = None
-    reasoning_effort: str | None = None
+    safety_identifier: bodies.UserName = None
+    reasoning_effort: str = ""
+    reasoning: _Reasoning = _Reasoning()
+    thinking: _Reasoning = _Reasoning()
     verbosity: str | None = None
 
     @property
     def dropped_options(self) -> list[str]:
         """Hints that no backend is given."""
-        return sorted({"reasoning_effort", "verbosity"} & self.model_fields_set)
+        names = [] if self.verbosity is None else ["verbosity"]
+        for field, given in (("reasoning", self.reasoning), ("thinking", self.thinking)):
+            names += [f"{field}.{name[:64]}" for name in given.model_extra or {}]
+        return names[:_MAX_DROPPED_NAMES]
 
     @property
     def wants_logprobs(self) -> bool:
@@ -160,10 +117,25 @@ class ChatBody(OpenAiBody):
             grammar=("response_format", self.response_format.grammar("response_format")),
             tools=("tools", [tool.function.ours() for tool in self.tools]),
             tool_choice=("tool_choice", self._tool_choice()),
+            reasoning_effort=self._effort(),
         )
         options.setdefault("user", self.safety_identifier)
-        chat = [message.ours(index) for index, message in enumerate(self.messages)]
+        chat = our_chat(self.messages)
         return Submission(self.model, [chat], options, spellings, self.n, self.stream, self.wants_logprobs)
+
+    def _effort(self) -> tuple[str, str | None]:
+        """The field that says how much the model is to think, and what it says. Turning thinking off wins."""
+        switches = {"reasoning": self.reasoning, "thinking": self.thinking}
+        for field, given in switches.items():
+            if given.enabled is False or given.type == "disabled":
+                return field, "none"
+        efforts = {f"{field}.effort": given.effort for field, given in switches.items()}
+        efforts["reasoning_effort"] = self.reasoning_effort
+        named = [(field, effort.lower()) for field, effort in efforts.items() if effort]
+        if len({effort for _, effort in named}) > 1:
+            raise InvalidRequest("the request also gives it under another name", field=named[-1][0])
+        turned_on = [(field, "medium") for field, given in switches.items() if given.enabled or given.type]
+        return [*named, *turned_on, ("reasoning_effort", None)][0]
 
     def _tool_choice(self) -> Json | str:
         match self.tool_choice:
@@ -217,5 +189,5 @@ class CompletionBody(OpenAiBody):
             grammar=("response_format", self.response_format.grammar("response_format")),
         )
         options.setdefault("max_new_tokens", COMPLETION_TOKENS)
-        with_tokens = options["logprobs"]
-        return Submission(self.model, self.prompt, options, spellings, copies, self.stream, with_tokens)
+        submission = Submission(self.model, self.prompt, options, spellings, copies, self.stream)
+        return submission._replace(with_tokens=options["logprobs"], echoes=self.echo)

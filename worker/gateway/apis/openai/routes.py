@@ -10,22 +10,28 @@ from worker.gateway.apis.openai.render import FINGERPRINT, ChatRenderer, ClientQ
 from worker.gateway.apis.openai.request import ChatBody, CompletionBody
 from worker.gateway.apis.tgi.routes import API as TGI
 from worker.gateway.auth import Caller
-from worker.gateway.bodies import Json
+from worker.gateway.bodies import Json, Submission
 from worker.gateway.catalog import PLACEHOLDERS
-from worker.gateway.context import RequestContext
+from worker.gateway.context import NewRenderer, RequestContext
 from worker.queue.status import QueueStatus
 
 
 async def chat_completions(context: RequestContext) -> web.StreamResponse:
-    given, client = await _read(context)
-    body = ChatBody.read(given)
-    return await context.answer(body.submission(), partial(ChatRenderer, body, client))
+    def parse(given: Json) -> tuple[Submission, NewRenderer]:
+        client = _recognize(context, given)
+        body = ChatBody.read(given)
+        return body.submission(), partial(ChatRenderer, body, client)
+
+    return await context.answer(parse)
 
 
 async def completions(context: RequestContext) -> web.StreamResponse:
-    given, client = await _read(context)
-    body = CompletionBody.read(given)
-    return await context.answer(body.submission(), partial(CompletionRenderer, body, client))
+    def parse(given: Json) -> tuple[Submission, NewRenderer]:
+        client = _recognize(context, given)
+        body = CompletionBody.read(given)
+        return body.submission(), partial(CompletionRenderer, body, client)
+
+    return await context.answer(parse)
 
 
 async def list_models(context: RequestContext) -> web.Response:
@@ -47,22 +53,21 @@ def _model(queue: QueueStatus, caller: Caller) -> Json:
     return {"id": queue.model, "object": "model", "created": 0, "owned_by": FINGERPRINT, "tools": tools}
 
 
-async def _read(context: RequestContext) -> tuple[Json, ClientQuirks]:
-    """The body, and the client that sent it. From here on, TGI's clients get their errors in TGI's shape.
+def _recognize(context: RequestContext, body: Json) -> ClientQuirks:
+    """The client that sent this body. From here on, TGI's clients get their errors in TGI's shape.
 
     TGI's manual has people send `model: "tgi"` from OpenAI's clients too, but those name themselves.
     """
-    body = await context.body()
     model, agent = body.get("model"), context.request.headers.get("User-Agent", "")
     if not isinstance(model, str) or model not in PLACEHOLDERS or "openai" in agent.lower():
-        return body, ClientQuirks.OPENAI
+        return ClientQuirks.OPENAI
     if "hf_hub" in agent or model == "tgi":
         context.api = replace(context.api, render_error=TGI.render_error)
     if "hf_hub" in agent or model != "tgi":
-        return body, ClientQuirks.OPENAI
+        return ClientQuirks.OPENAI
     context.reads_only_events = body.get("stream") is True
     # It sends every option that it knows, if only as null.
-    return body, ClientQuirks.TEXT_GENERATION if "tool_prompt" in body else ClientQuirks.TEXT_GENERATION_0_7
+    return ClientQuirks.TEXT_GENERATION if "tool_prompt" in body else ClientQuirks.TEXT_GENERATION_0_7
 
 
 API = Api(

@@ -12,6 +12,7 @@ from worker.gateway.apis.openai.render import tool_call
 from worker.gateway.bodies import Json
 from worker.gateway.sse import frame
 from worker.gateway.view import ShownToken, Update, as_number, notices
+from worker.protocol import ToolCall
 from worker.protocol import events as ev
 from worker.protocol.state import ReplyState
 
@@ -65,7 +66,7 @@ def _fields(update: Update) -> Json | None:
 
 
 def _ending(final: ev.Final) -> Json:
-    fields: Json = {"text": final.text, "usage": asdict(final.usage), "seed": final.seed}
+    fields: Json = {"text": final.text, "usage": _usage(final.usage), "seed": final.seed}
     if isinstance(final, ev.ErrorResponse):
         return fields | {"error": {"message": final.error, "code": final.code, "retryable": final.retryable}}
     return fields | {
@@ -82,6 +83,17 @@ def _messages(final: ev.GeneratedTextResponse) -> list[Json]:
     """What the reply adds to the chat, in the form that the next request takes."""
     calls = [*(step.tool_calls for step in final.steps), final.tool_calls]
     return [
-        message | {"tool_calls": list(map(tool_call, made))} if made else message
+        message | {"tool_calls": list(map(_kept_call, made))} if made else message
         for message, made in zip(final.messages, calls, strict=True)
     ]
+
+
+def _kept_call(call: ToolCall) -> Json:
+    return tool_call(call) | call.model_dump(include={"server_data"})
+
+
+def _usage(usage: ev.Usage) -> Json:
+    """The two counts, and those details that say something."""
+    fields, blank = asdict(usage), asdict(ev.Usage())
+    details = {name: value for name, value in fields.items() if value != blank[name]}
+    return {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens} | details

@@ -8,20 +8,24 @@ from worker.gateway.api import Api
 from worker.gateway.apis.openai.request import ChatBody
 from worker.gateway.apis.replies import render
 from worker.gateway.auth import ANYONE, ApiKey, Caller
-from worker.gateway.bodies import Json
+from worker.gateway.bodies import Json, Submission
 from worker.gateway.context import RequestContext
 from worker.queue.log import Cursor
 
 
 async def create(context: RequestContext) -> web.Response:
-    body = ChatBody.read(await context.body())
-    if body.n > 1:
-        raise InvalidRequest("create each reply by itself", field="n")
-    submission = body.submission()
-    submission.options["idempotency_key"] = context.request.headers.get("Idempotency-Key")
-    submission.spellings["idempotency_key"] = "Idempotency-Key"
-    service = context.gateway.service
-    info = await service.info(await service.submit(await context.admit(submission)))
+    key = context.request.headers.get("Idempotency-Key")
+
+    def parse(given: Json) -> Submission:
+        body = ChatBody.read(given)
+        if body.n > 1:
+            raise InvalidRequest("create each reply by itself", field="n")
+        submission = body.submission()
+        submission.options["idempotency_key"] = key
+        submission.spellings["idempotency_key"] = "Idempotency-Key"
+        return submission
+
+    info = await context.gateway.service.info(await context.submit(parse, may_repeat=key is not None))
     context.headers |= {"X-Reply-Id": info.id, "Location": f"/v1/replies/{info.id}"}
     return context.respond(_summary(context.caller(), info), 201)
 

@@ -20,7 +20,8 @@ class GenerateRenderer:
     """
 
     def __init__(self, body: GenerateBody, headers: dict[str, str], *, in_list: bool = False) -> None:
-        self._body, self._parameters = body, body.parameters
+        self._with_details, self._with_top = body.wants_details, bool(body.parameters.top_n_tokens)
+        self._budget = body.parameters.max_new_tokens
         self._echo = body.inputs if body.parameters.return_full_text else ""
         self._headers, self._in_list = headers, in_list
         self._sent = AppendOnly()
@@ -30,7 +31,7 @@ class GenerateRenderer:
         best, *others = best_first(replies)
         self._headers["X-Reply-Id"] = best.final.request_id
         answer: Json = {"generated_text": self._echo + best.final.text, **notices(best.final)}
-        if self._body.wants_details:
+        if self._with_details:
             answer["details"] = self._details(best)
             if others:
                 answer["details"]["best_of_sequences"] = [
@@ -45,11 +46,11 @@ class GenerateRenderer:
         events = self._held + [self._event(token, count) for token in tokens]
         if isinstance(event, GeneratedTextResponse):
             events = events or [self._event(ShownToken(text="", spelling=""), count)]
-            details = _ending(event) if self._parameters.details else None
+            details = _ending(event) if self._with_details else None
             events[-1] |= {"generated_text": self._echo + event.text, "details": details, **notices(event)}
         elif isinstance(event, TokenResponse):
             ends_reply = event.finish_reason not in (None, "tool_calls")
-            is_last = ends_reply or count >= self._parameters.max_new_tokens
+            is_last = ends_reply or count >= self._budget
             self._held = [events.pop()] if events and is_last else []
         else:
             return
@@ -57,12 +58,12 @@ class GenerateRenderer:
 
     def _event(self, token: ShownToken, count: int) -> Json:
         event = {"index": count, "token": _token(token), "generated_text": None, "details": None}
-        return event | {"top_tokens": _scored(token.top)} if self._parameters.top_n_tokens else event
+        return event | {"top_tokens": _scored(token.top)} if self._with_top else event
 
     def _details(self, reply: WholeReply) -> Json:
         details = _ending(reply.final)
         details |= {"prefill": _scored(reply.state.prompt_scores), "tokens": list(map(_token, reply.tokens))}
-        if self._parameters.top_n_tokens:
+        if self._with_top:
             details["top_tokens"] = [_scored(token.top) for token in reply.tokens]
         return details
 
@@ -78,12 +79,13 @@ def render_error(failure: Failure) -> tuple[int, Json]:
 
 def _ending(final: GeneratedTextResponse) -> Json:
     is_known = final.finish_reason in ("length", "eos_token")
-    return {
+    ending = {
         "finish_reason": final.finish_reason if is_known else "stop_sequence",
         "generated_tokens": final.usage.completion_tokens,
         "input_length": final.usage.prompt_tokens or 0,
         "seed": final.seed,
     }
+    return ending | {"estimated": True} if final.usage.estimated else ending
 
 
 def _token(token: ShownToken) -> Json:

@@ -7,7 +7,7 @@ from pydantic import ConfigDict
 
 from worker.errors import InvalidRequest
 from worker.gateway.bodies import Copies, GrammarFormat, Options, RequestModel, Submission
-from worker.protocol import OPTIONS, Name, SamplingParameters, Trait, fields_with
+from worker.protocol import NEUTRAL_SAMPLING, OPTIONS, Name, SamplingParameters, Trait, fields_with
 
 _WARPERS = fields_with(Trait.SAMPLING, SamplingParameters)
 """The options that only matter to sampling. In TGI, any but a neutral value turns sampling on."""
@@ -61,5 +61,10 @@ class GenerateBody(RequestModel):
             prompt_logprobs=("decoder_input_details", given.decoder_input_details),
             grammar=("grammar", given.grammar.grammar("grammar")),
         )
-        with_tokens = self.wants_details or copies > 1
-        return Submission(self.model, [self.inputs], options, spellings, copies, stream, with_tokens)
+        # In TGI an option that is left out is off, whatever the model's own default.
+        submission = Submission(
+            self.model, [self.inputs], NEUTRAL_SAMPLING | options, spellings, copies, stream
+        )
+        return submission._replace(
+            with_tokens=self.wants_details or copies > 1, echoes=given.return_full_text
+        )

@@ -8,17 +8,20 @@ from aiohttp import web
 from worker.gateway.api import Api
 from worker.gateway.apis.tgi.render import GenerateRenderer, render_error
 from worker.gateway.apis.tgi.request import GenerateBody
-from worker.gateway.bodies import MAX_COPIES, max_items
-from worker.gateway.context import RequestContext
+from worker.gateway.bodies import MAX_COPIES, Json, Submission, max_items
+from worker.gateway.context import NewRenderer, RequestContext
 from worker.protocol import MAX_INT32
 
 
 async def generate(context: RequestContext, *, stream: bool | None = None) -> web.StreamResponse:
     """Answer a prompt. Where the route does not say whether to `stream`, the body does."""
-    body = GenerateBody.read(await context.body())
-    renderer = GenerateRenderer(body, context.headers, in_list=stream is None)
-    submission = body.submission(stream=body.stream if stream is None else stream)
-    return await context.answer(submission, lambda model, ids: renderer)
+
+    def parse(given: Json) -> tuple[Submission, NewRenderer]:
+        body = GenerateBody.read(given)
+        renderer = GenerateRenderer(body, context.headers, in_list=stream is None)
+        return body.submission(stream=body.stream if stream is None else stream), lambda model, ids: renderer
+
+    return await context.answer(parse)
 
 
 async def info(context: RequestContext) -> web.Response:

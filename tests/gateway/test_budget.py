@@ -1,0 +1,59 @@
+import asyncio
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from worker.gateway.budget import (
+    MAX_BODIES,
+    MAX_BODIES_PER_TENANT,
+    SMALL_REQUEST_BYTES,
+    BodyBudget,
+    Reservation,
+)
+
+BODY = 2**20
+
+
+async def ask(budget, tenant, size=BODY):
+    reservation = Reservation(tenant)
+    task = asyncio.create_task(budget.reserve(reservation, size))
+    await asyncio.sleep(0)
+    return reservation, task
+
+
+async def test_a_tenant_at_its_share_holds_up_only_its_own_large_requests():
+    budget = BodyBudget(BODY)
+    held = [await ask(budget, "a") for _ in range(MAX_BODIES_PER_TENANT)]
+    _, waiting = await ask(budget, "a")
+    _, small = await ask(budget, "a", SMALL_REQUEST_BYTES)
+    _, other = await ask(budget, "b")
+    assert (waiting.done(), small.done(), other.done()) == (False, True, True)
+    budget.release(held[0][0])
+    assert await waiting is True
+
+
+@given(st.lists(st.tuples(st.sampled_from("abcde"), st.integers(1, 4), st.integers(0, 200)), max_size=120))
+def test_the_bounds_hold_and_no_room_is_lost_whoever_leaves_when(steps):
+    async def run():
+        budget, requests = BodyBudget(BODY), []
+
+        def leave(index):
+            reservation, task = requests.pop(index)
+            task.cancel()
+            budget.release(reservation)
+            budget.release(reservation)
+
+        for tenant, quarters, leaver in steps:
+            requests.append(await ask(budget, tenant, quarters * BODY // 4))
+            if leaver < len(requests):
+                leave(leaver)
+            granted = [reservation for reservation, _ in requests if reservation.granted.is_set()]
+            assert sum(it.size for it in granted) <= MAX_BODIES * BODY
+            assert sum(it.size for it in granted if it.tenant == tenant) <= MAX_BODIES_PER_TENANT * BODY
+        while requests:
+            assert requests[0][0].granted.is_set()
+            leave(0)
+        again = [await ask(budget, tenant) for tenant in "abcde" * MAX_BODIES_PER_TENANT]
+        assert sum(task.done() for _, task in again) == MAX_BODIES
+
+    asyncio.run(run())

@@ -1,0 +1,132 @@
+"""The messages of OpenAI's chat body, as ours. No I/O.
+
+A history holds whatever models and other services once wrote, and is sent again with every turn. So a
+message is refused only if its meaning is unclear. Otherwise one bad turn would end its chat for good.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+from pydantic_core import to_json
+
+from worker.errors import InvalidRequest
+from worker.gateway.bodies import MAX_JSON_VALUES, Json, RequestModel, count_values, parse_json
+from worker.protocol import Name
+
+MAX_CALLS = 8192
+"""The limit for a whole chat. Each call has a message with its result, so no real chat comes near it."""
+_MAX_ID_CHARS = 256
+
+
+class _Call(RequestModel):
+    """The function of an earlier call."""
+
+    name: Name
+    arguments: Json | str = Field({})
+    """A string only if the model wrote something other than a JSON object."""
+
+    @field_validator("arguments", mode="plain")
+    @classmethod
+    def _parsed(cls, arguments: Any, info: ValidationInfo) -> Any:
+        if not isinstance(arguments, str):
+            return arguments if isinstance(arguments, dict) else to_json(arguments).decode()
+        data, totals = arguments.encode() or b"{}", info.context
+        if totals is not None:  # The body's own limit does not see into strings.
+            totals["values"] += count_values(data)
+            if totals["values"] > MAX_JSON_VALUES:
+                raise ValueError(f"those of all calls may have {MAX_JSON_VALUES} values together")
+        try:
+            return parse_json(data)
+        except InvalidRequest:
+            return arguments
+
+
+class _ToolCall(RequestModel):
+    """A call that the assistant made earlier in the chat."""
+
+    id: str = Field("", coerce_numbers_to_str=True)
+    type: Literal["function"] = "function"
+    function: _Call
+    server_data: Json = Field({})
+
+    def ours(self, call_id: str) -> Json:
+        name, arguments = self.function.name, self.function.arguments
+        kind = "raw_arguments" if isinstance(arguments, str) else "arguments"
+        return {"id": call_id, "name": name, kind: arguments, "server_data": self.server_data}
+
+
+class ChatMessage(RequestModel):
+    """A message of the chat. Unknown fields are passed over, since callers send back all that they got."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | None = None
+    tool_calls: list[_ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str = Field("", coerce_numbers_to_str=True)
+    reasoning: Any = None
+    reasoning_content: Any = None
+    server_data: Json = Field({})
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _joined(cls, content: Any) -> Any:
+        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+
+    @field_validator("tool_calls", mode="before")
+    @classmethod
+    def _counted(cls, calls: Any, info: ValidationInfo) -> Any:
+        if isinstance(calls, list) and info.context is not None:
+            info.context["calls"] += len(calls)
+            if info.context["calls"] > MAX_CALLS:
+                raise ValueError(f"a chat may have at most {MAX_CALLS} calls")
+        return calls
+
+    @property
+    def thought(self) -> str:
+        """The reasoning of a turn with calls. Models need that back, and drop an answered turn's."""
+        given = (self.reasoning_content, self.reasoning) if self.tool_calls else ()
+        return next((text for text in given if text and isinstance(text, str)), "")
+
+
+def our_chat(messages: Sequence[ChatMessage]) -> list[Json]:
+    """The messages in our form. A call without an id gets one, as does the result that answers it."""
+    chat: list[Json] = []
+    unnamed: deque[str] = deque()
+    for index, message in enumerate(messages):
+        if message.content is None and message.role != "assistant":
+            raise InvalidRequest("Field required", field=f"messages.{index}.content")
+        if message.tool_calls and message.role != "assistant":
+            raise InvalidRequest("only the assistant calls tools", field=f"messages.{index}.tool_calls")
+        role = "system" if message.role == "developer" else message.role
+        ours: Json = {"role": role, "content": message.content or ""}
+        if role == "assistant":
+            calls, unnamed = [], deque()
+            for number, call in enumerate(message.tool_calls):
+                if not call.id:
+                    unnamed.append(f"call_{index}_{number}")
+                calls.append(call.ours(_shortened(call.id) or unnamed[-1]))
+            ours |= {"tool_calls": calls, "reasoning": message.thought, "server_data": message.server_data}
+        if message.tool_call_id:
+            ours["tool_call_id"] = _shortened(message.tool_call_id)
+        elif role == "tool" and unnamed:
+            ours["tool_call_id"] = unnamed.popleft()
+        chat.append(ours)
+    return chat
+
+
+def _shortened(call_id: str) -> str:
+    if len(call_id) <= _MAX_ID_CHARS:
+        return call_id
+    return "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]
+
+
+def _text_of(part: Any) -> str:
+    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+        raise ValueError("each part must be an object with a type")
+    if kind not in ("text", "refusal"):
+        raise ValueError(f"parts of type {kind[:32]} are not supported: only text is")
+    if not isinstance(text := part.get(kind), str):
+        raise ValueError(f"a {kind} part needs a string as its {kind}")
+    return text

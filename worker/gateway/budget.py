@@ -1,0 +1,81 @@
+"""Bounds the bytes of requests that a gateway holds at once. No I/O."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+
+SMALL_REQUEST_BYTES = 2**16
+"""A request up to this size never waits. Its connection's buffers take as much anyway."""
+MAX_BODIES = 12
+MAX_BODIES_PER_TENANT = 4
+
+
+@dataclass(eq=False)
+class Reservation:
+    """One request's part of a `BodyBudget`."""
+
+    tenant: str
+    size: int = 0
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class BodyBudget:
+    """Room for so many bodies of the largest size, of which one tenant gets only a part.
+
+    A request that does not fit waits unread, so TCP holds its sender back. Requests get their turn in order,
+    except that those of a tenant whose share is full let other tenants pass.
+    """
+
+    def __init__(self, max_body: int) -> None:
+        self._max_total = MAX_BODIES * max_body
+        self._max_share = MAX_BODIES_PER_TENANT * max_body
+        self._total = 0
+        self._shares: Counter[str] = Counter()
+        self._waiting: dict[Reservation, None] = {}  # a set in order of arrival
+
+    async def reserve(self, reservation: Reservation, size: int) -> bool:
+        """Make the reservation cover `size` bytes, and return whether that took a wait.
+
+        Call `release` afterwards, even if this is cancelled. A reservation that has been granted grows at
+        once, since two that waited for each other would never end.
+        """
+        if size <= max(reservation.size, SMALL_REQUEST_BYTES):
+            return False
+        if reservation.granted.is_set():
+            self._count(reservation.tenant, size - reservation.size)
+            reservation.size = size
+            return False
+        reservation.size = min(size, self._max_share)
+        self._waiting[reservation] = None
+        self._grant()
+        must_wait = not reservation.granted.is_set()
+        await reservation.granted.wait()
+        return must_wait
+
+    def release(self, reservation: Reservation) -> None:
+        """Give its room to the requests that wait. A second call does nothing."""
+        if not reservation.size:
+            return
+        self._waiting.pop(reservation, None)
+        if reservation.granted.is_set():
+            self._count(reservation.tenant, -reservation.size)
+        reservation.size = 0
+        reservation.granted.clear()
+        self._grant()
+
+    def _grant(self) -> None:
+        full: set[str] = set()
+        for reservation in list(self._waiting):
+            tenant, size = reservation.tenant, reservation.size
+            if tenant in full or self._shares[tenant] + size > self._max_share:
+                full.add(tenant)
+            elif self._total + size > self._max_total:
+                return
+            else:
+                del self._waiting[reservation]
+                self._count(tenant, size)
+                reservation.granted.set()
+
+    def _count(self, tenant: str, size: int) -> None:
+        self._total += size
+        self._shares[tenant] += size

@@ -1,0 +1,131 @@
+"""Takes one request in, from its body's bytes to a submission that the service can queue."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Self, TypeVar
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from pydantic_core import to_json
+
+from worker.errors import InvalidRequest
+from worker.gateway import history
+from worker.gateway.auth import Caller
+from worker.gateway.bodies import Json, Submission, parse_json
+from worker.gateway.budget import SMALL_REQUEST_BYTES, Reservation
+from worker.gateway.errors import BodyTooLarge, BodyTooSlow, GatewayBusy
+from worker.gateway.shared import Gateway
+from worker.protocol import MAX_INT32
+
+T = TypeVar("T")
+
+MAX_LOOKUPS_AT_ONCE = 8
+_MAX_TRACE_HEADER_CHARS = 512
+
+
+class Intake:
+    """Reads and admits one caller's request. Inside `with`, its bytes count against the gateway's budget.
+
+    With `may_repeat`, the request may ask for a reply that exists already, so the tenant's cap is no reason
+    to refuse it unread.
+    """
+
+    def __init__(
+        self, gateway: Gateway, request: web.Request, caller: Caller, *, may_repeat: bool = False
+    ) -> None:
+        self._gateway, self._request, self._caller = gateway, request, caller
+        self._may_repeat = may_repeat
+        self._reservation = Reservation(caller.tenant)
+        self._size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Say that nothing refers to the request's content any more."""
+        self._gateway.budget.release(self._reservation)
+
+    async def read(self, parse: Callable[[Json], T]) -> T:
+        """What `parse` makes of the body's JSON. For a large body it runs in a thread."""
+        data = await self._bytes()
+        self._size = len(data)
+        if self._size <= SMALL_REQUEST_BYTES:
+            return parse(parse_json(data))
+        async with self._gateway.parsing:
+            return await asyncio.to_thread(lambda: parse(parse_json(data)))
+
+    async def admit(self, submission: Submission) -> Submission:
+        """The submission as the service takes it: within the caller's rights, and with all defaults."""
+        caller, settings = self._caller, self._gateway.options
+        model = await self._gateway.catalog.resolve(submission.model)
+        caller.check_rights(submission)
+        defaults = {
+            "priority": min(0, caller.max_priority),
+            "deadline": settings.default_deadline,
+            "max_new_tokens": settings.default_max_tokens or MAX_INT32,
+        }
+        ours = {"tenant": caller.tenant, "max_open": caller.max_open, "trace": _trace(self._request.headers)}
+        inputs = [it if isinstance(it, str) else await self._restored(it) for it in submission.inputs]
+        return submission._replace(model=model, inputs=inputs, options=defaults | submission.options | ours)
+
+    async def _bytes(self) -> bytes:
+        """Not `request.read()`, which keeps the bytes for as long as a stream is open."""
+        request, options = self._request, self._gateway.options
+        declared = request.content_length or 0
+        # A compressed or chunked body can turn out to have any size.
+        most = options.max_body if "Content-Encoding" in request.headers else declared or options.max_body
+        await self._make_room(declared, most)
+        data = bytearray()
+        try:
+            async with asyncio.timeout(options.body_timeout):
+                async for chunk in request.content.iter_any():
+                    data += chunk
+                    await self._make_room(len(data), most)
+        except TimeoutError:
+            raise BodyTooSlow from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise InvalidRequest("The body does not match its Content-Encoding or its length.") from None
+        return bytes(data)
+
+    async def _make_room(self, size: int, most: int) -> None:
+        """Once a body is known to be large, refuse it if it has no chance, or else wait for its room."""
+        if size > self._gateway.options.max_body:
+            raise BodyTooLarge(f"The body is larger than {self._gateway.options.max_body} bytes.")
+        if size > SMALL_REQUEST_BYTES and not self._reservation.size:
+            await self._reserve(most)
+
+    async def _reserve(self, size: int) -> bool:
+        """Returns whether it had to wait."""
+        try:
+            async with asyncio.timeout(self._gateway.options.room_timeout):
+                return await self._gateway.budget.reserve(self._reservation, size)
+        except TimeoutError:
+            raise GatewayBusy from None
+
+    async def _restored(self, chat: list[Json]) -> list[Json]:
+        """The chat with what its latest replies stored, up to the size of another body."""
+        ids, finals, room = history.named_replies(chat), {}, self._gateway.options.max_body
+        while ids and room > 0:
+            batch, ids = ids[:MAX_LOOKUPS_AT_ONCE], ids[MAX_LOOKUPS_AT_ONCE:]
+            lookups = [self._gateway.service.success(reply_id, self._caller.tenant) for reply_id in batch]
+            for final in filter(None, await asyncio.gather(*lookups)):
+                size = len(to_json(final.messages))
+                room -= size
+                if room >= 0:
+                    finals[final.request_id] = final
+                    self._size += size
+            await self._reserve(self._size)
+        return history.restored(chat, finals) if finals else chat
+
+
+def _trace(headers: Mapping[str, str]) -> dict[str, str]:
+    """The caller's W3C trace context, if it sent a usable one."""
+    trace = {}
+    for name in ("traceparent", "tracestate"):
+        value = headers.get(name, "")
+        if 0 < len(value) <= _MAX_TRACE_HEADER_CHARS and value.isascii():
+            trace[name] = value
+    return trace if "traceparent" in trace else {}

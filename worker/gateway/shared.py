@@ -1,0 +1,28 @@
+"""What all of a gateway's requests share."""
+
+import asyncio
+
+from worker.client import Client
+from worker.gateway.auth import Keyring
+from worker.gateway.budget import BodyBudget
+from worker.gateway.catalog import Catalog
+from worker.gateway.options import GatewayOptions
+from worker.gateway.origins import Origins
+from worker.gateway.service import ReplyService
+from worker.gateway.sse import EventStream
+
+
+class Gateway:
+    """The parts of one gateway. Raises `ConfigError`."""
+
+    def __init__(self, client: Client, options: GatewayOptions) -> None:
+        self.options = options
+        self.origins = Origins(options)
+        self.keyring = Keyring(options.keys)
+        self.service = ReplyService(client, outage_timeout=options.outage_timeout)
+        self.catalog = Catalog(self.service, options)
+        self.budget = BodyBudget(options.max_body)
+        self.parsing = asyncio.Lock()
+        """Held while a thread parses a large body. More such threads would only starve the event loop."""
+        self.resumable: set[EventStream] = set()
+        """The streams whose readers can go on at another gateway."""
