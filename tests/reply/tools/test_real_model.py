@@ -72,9 +72,10 @@ async def test_50_of_50_required_calls_are_valid_and_their_results_reach_the_nex
         for seed in range(50)
     ]
     async with Recording(BackendOptions(model=SMOLLM, concurrency=50, threads=1)) as backend:
-        shared = services(backend, template=template, toolbox=Toolbox(), timeouts=Timeouts(first_token=300))
-        capabilities = await backend.ready()
-        await asyncio.gather(*(ReplyRun(shared, capabilities, job).run() for job in jobs))
+        shared = await services(
+            backend, template=template, toolbox=Toolbox(), timeouts=Timeouts(first_token=300)
+        )
+        await asyncio.gather(*(ReplyRun(shared, job).run() for job in jobs))
 
     for job in jobs:
         [called], [result] = job.of(ToolCallResponse), job.of(ToolResultResponse)
