@@ -38,7 +38,7 @@ class Vocabulary:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def describe(self, token_id: int, logprob: float) -> ScoredToken:
-        """A token by itself, spelled as it is in the middle of a text."""
+        """Describes a token by itself, spelled as it is in the middle of a text."""
         if (text := self._spellings.get(token_id)) is None:
             ids = [*self.some_word, token_id] if token_id in self.known_ids else []
             text = self._spellings[token_id] = self.decode(ids)[len(self.decode(self.some_word)) :]
@@ -50,7 +50,7 @@ class Detokenizer:
     """Decodes one reply incrementally, to the same text as decoding all its ids at once."""
 
     def __init__(self, vocabulary: Vocabulary, *, mid_text: bool = False) -> None:
-        """`mid_text`: the reply goes on from other text, so its first word keeps a leading space."""
+        """Starts a reply. With `mid_text` it follows other text, so its first word keeps a leading space."""
         self._vocabulary = vocabulary
         # Ids are decoded behind a few settled ones, as decoders treat the start of a text specially.
         self._context = vocabulary.some_word if mid_text else []

@@ -24,7 +24,10 @@ class KeyTrial(OasstCoordinator):
         super().__init__(url, key=key, model_config=MODEL_CONFIGS["_lorem"], concurrency=1)
 
     async def check(self) -> None:
-        """Raises `ConfigError` on a refusal. Nothing confirms a good key, so a short silence passes."""
+        """Tries the address and the key, and raises `ConfigError` if either is refused.
+
+        Nothing confirms a good key, so a short silence counts as success.
+        """
         try:
             socket = await self._connect()
         except Disconnected as problem:

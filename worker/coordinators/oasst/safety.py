@@ -15,8 +15,11 @@ _TRIGGERS = {"intervention": 1, "caution": 2}
 
 
 class SafetyHook:
-    """Asks a classifier about a chat. A flagged one is still answered, with advice put before its last
-    user message. Jobs at safety level 0 are left alone."""
+    """A prompt hook that asks a safety classifier about each chat.
+
+    A flagged chat is still answered, with advice put before its last user message. Jobs at safety level 0 are
+    left alone.
+    """
 
     name = SafetyVerdict.HOOK
 
@@ -31,7 +34,7 @@ class SafetyHook:
         await self._http.close()
 
     async def check(self) -> None:
-        """Raises `HookFailed` unless the server classifies a greeting."""
+        """Tries the server on a greeting, and raises `HookFailed` unless it is classified."""
         _read_verdict(await self._classify("Hi", 1))
 
     async def before_prompt(self, context: PromptContext) -> Rewrite | None:

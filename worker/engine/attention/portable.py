@@ -80,7 +80,7 @@ class Batch:
     """One step's chunks, packed so that those which share an attention call lie side by side."""
 
     def __init__(self, chunks: list[Chunk], cache: list[Tensor], page_size: int) -> None:
-        """`cache` has a tensor of shape [slot, key or value, head, dim] for each layer."""
+        """Groups the chunks. `cache` has a tensor of [slot, key or value, head, dim] for each layer."""
         self._cache = cache
         self._page_size = page_size
         self._groups = group_chunks(chunks)
@@ -165,13 +165,13 @@ def _fits(chunk: Chunk, group: list[Chunk]) -> bool:
 
 
 def _decode(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """One token of each sequence. The query heads that share a key head act as its queries."""
+    """Attention for one token of each sequence. The query heads that share a key head act as its queries."""
     shared = queries.unflatten(1, (keys.shape[1], -1))
     return _weigh(layer, shared, keys, values, mask).flatten(1, 2)
 
 
 def _prefill(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """Many tokens of one sequence. The key heads act as the batch."""
+    """Attention for many tokens of one sequence. The key heads act as the batch."""
     shared = queries.unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
     keys, values = (states.transpose(0, 1).expand(-1, shared.shape[1], -1, -1) for states in (keys, values))
     return _weigh(layer, shared, keys, values, mask).permute(2, 0, 1, 3).flatten(1, 2)
