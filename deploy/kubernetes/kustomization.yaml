@@ -23,4 +23,6 @@ configMapGenerator:
       - CHAT_WORKER_CONCURRENCY=16
       - CHAT_WORKER_DRAIN_TIMEOUT=120
       - CHAT_WORKER_SHUTDOWN_TIMEOUT=25
+      # A job that no worker can take would otherwise keep one running for ever. It covers a cold start too.
+      - CHAT_WORKER_DEFAULT_DEADLINE=1800
       - CHAT_WORKER_LOG_FORMAT=json

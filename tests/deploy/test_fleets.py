@@ -123,6 +123,26 @@ async def test_a_job_waits_without_workers_and_the_autoscaler_counts_it_until_it
                     assert await process.wait() == 0
 
 
+async def test_a_job_that_no_worker_can_take_leaves_the_autoscalers_count(tmp_path):
+    watched = manifest("ScaledObject", "worker")["spec"]["triggers"][0]["metadata"]["listName"]
+    gateway_container, worker_container = (container_of("kubernetes", name) for name in ("gateway", "worker"))
+    assert settings_of(gateway_container).default_deadline == 1800
+    body = {"messages": [{"role": "user", "content": "Hi"}], "plugins": ["absent"]}
+    with redis_of("kubernetes") as redis:
+        async with (
+            running(gateway_container, redis, tmp_path, default_deadline=2) as gateway,
+            aiohttp.ClientSession(gateway.url, headers={"Authorization": f"Bearer {GATEWAY_KEY}"}) as http,
+        ):
+            # With no worker up, the gateway cannot know that the tool does not exist.
+            async with http.post("/v1/replies", json=body, raise_for_status=True) as response:
+                reply_id = (await response.json())["id"]
+            assert redis.call("HLEN", watched) == 1
+            async with running(worker_container, redis, tmp_path, backend="lorem"):
+                await until(lambda: redis.call("HLEN", watched) == 0)  # though nobody reads the reply
+            async with http.get(f"/v1/replies/{reply_id}") as response:
+                assert (await response.json())["error"]["code"] == "deadline_exceeded"
+
+
 def test_the_probe_of_redis_passes_only_with_its_password():
     [spec] = pod_of("redis")["spec"]["containers"]
     program, *arguments = spec["readinessProbe"]["exec"]["command"]
