@@ -18,6 +18,7 @@ from pydantic_core import from_json
 
 from worker import errors
 from worker.net.endpoint import Endpoint
+from worker.net.proxy import proxy_for
 from worker.telemetry.traces import trace_headers
 
 CLOSE_TIMEOUT = 0.5
@@ -26,6 +27,8 @@ MAX_BODY_BYTES = 64 * 2**10
 # Why a server cannot be reached. The first class that fits applies.
 _REASONS = {
     TimeoutError: "connecting timed out",
+    aiohttp.ClientProxyConnectionError: "its proxy accepts no connection",
+    aiohttp.ClientHttpProxyError: "its proxy refused to connect",
     aiohttp.ClientConnectorCertificateError: "its TLS certificate is not trusted",
     aiohttp.ClientSSLError: "the TLS handshake failed",
     aiohttp.ClientConnectorDNSError: "its host name does not resolve",
@@ -48,6 +51,7 @@ class HttpClient:
         """With `traced`, each request tells the server the current span."""
         self.endpoint = endpoint
         self._connect_timeout = connect_timeout
+        self._proxy = proxy_for(endpoint.url("/"))
         self._trace_headers: Callable[[], dict[str, str]] = trace_headers if traced else dict
         self._session: aiohttp.ClientSession | None = None
 
@@ -65,7 +69,7 @@ class HttpClient:
         Raises `BackendUnavailable` before the response begins, and `StreamBroken` after. Read under a
         timeout: aiohttp turns a corrupt chunk header in the middle of a body into silence.
         """
-        headers = self._trace_headers() | ({} if keep_alive else {"Connection": "close"})
+        headers = self._headers() | ({} if keep_alive else {"Connection": "close"})
         with self._connecting():
             # A redirect would resend a POST as a GET, or chat text to a server that nobody chose.
             response = await self._open().request(
@@ -83,7 +87,7 @@ class HttpClient:
         with self._connecting():
             socket = await self._open().ws_connect(
                 self.endpoint.url(route),
-                headers=self._trace_headers(),
+                headers=self._headers(),
                 max_msg_size=max_message_bytes,
                 timeout=aiohttp.ClientWSTimeout(ws_close=CLOSE_TIMEOUT),
             )
@@ -119,13 +123,17 @@ class HttpClient:
             return errors.BackendUnavailable(f"{server} is unavailable {said}")
         return errors.BackendError(f"{server} gave an unexpected answer {said}")
 
+    def _headers(self) -> dict[str, str]:
+        """Each request carries these itself, since aiohttp would show a session's headers to a proxy."""
+        return self.endpoint.headers | self._trace_headers()
+
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 # The runner limits concurrency. A second limit here would queue streams unseen.
                 connector=aiohttp.TCPConnector(limit=0),
                 timeout=aiohttp.ClientTimeout(total=None, connect=self._connect_timeout),
-                headers=self.endpoint.headers,
+                proxy=self._proxy,
                 # One user's reply must not set cookies for another's.
                 cookie_jar=aiohttp.DummyCookieJar(),
                 middlewares=[self._must_upgrade],
