@@ -22,11 +22,15 @@ class LightLlmServer(ModelServer):
     null_ids: bool = False
     tgi_api: bool = True
     """Without it, only `finished` and `finish_reason` mark the last event."""
+    is_recent: bool = False
+    """Since April 2026 it publishes its context's length, and refuses an oversized request in words."""
     body: dict | None = None
     """The last generation request, whole."""
 
     def _routes(self):
+        models = {"data": [{"id": self.model_id, "max_model_len": self.max_total_tokens}]}
         return [
+            *([document("/v1/models", lambda: models)] if self.is_recent else []),
             document("/health", lambda: {"message": "Ok"}),
             document("/get_model_name", lambda: {"model_name": self.model_id}),
             web.post("/tokens", self._count),
@@ -44,8 +48,10 @@ class LightLlmServer(ModelServer):
         limit = parameters.get("max_new_tokens", 16)
         if problem := next(_problems(parameters), None):
             refusal = HttpError(417, json.dumps({"message": problem}))
-        elif self.count_tokens(body["inputs"]) + limit > self.max_total_tokens:
-            refusal = Cut()
+        elif (length := self.count_tokens(body["inputs"])) + limit > self.max_total_tokens:
+            words = f"the input prompt token len {length} + max_new_tokens  {limit} > {self.max_total_tokens}"
+            error = {"error": {"message": words, "type": "invalid_request_error"}}
+            refusal = HttpError(400, json.dumps(error)) if self.is_recent else Cut()
         received = Received(body["inputs"], parameters, dict(request.headers))
         return await self._answer(request, received, refusal, self._events(received, limit))
 
@@ -59,7 +65,8 @@ class LightLlmServer(ModelServer):
         text = ""
         for index, token, reason in self._tokens(received.inputs, received.parameters, limit):
             reason = "stop" if reason == "eos_token" else reason
-            token |= {"text": ""} if token["special"] else {}
+            is_kept = received.parameters.get("skip_special_tokens") is False and reason != "stop"
+            token |= {"text": ""} if token["special"] and not is_kept else {}
             token |= {"id": None, "logprob": None} if self.null_ids else {}
             text += token["text"]
             prompt_tokens = self.count_tokens(received.inputs)

@@ -108,6 +108,7 @@ class TgiServer(ModelServer):
     def _events(self, received):
         parameters, text = received.parameters, ""
         limit = parameters.get("max_new_tokens") or 100
+        limit = min(limit, max(self.max_total_tokens - self.count_tokens(received.inputs), 1024))
         for index, token, reason in self._tokens(received.inputs, parameters, limit):
             text += "" if token["special"] else token["text"]
             event = {"index": index, "token": token, "generated_text": None, "details": None}
@@ -160,6 +161,7 @@ class TgiServer(ModelServer):
             yield "`inputs` cannot be empty"
         length, new = self.count_tokens(inputs), given.get("max_new_tokens", 100)
         length = min(length, given.get("truncate", length))
+        new = min(new, 1024) if self._since(3, 0) else new  # It queues the request again for the rest.
         if length + new > self.max_total_tokens:
             yield (
                 f"`inputs` tokens + `max_new_tokens` must be <= {self.max_total_tokens}. "

@@ -5,7 +5,15 @@ from worker.backends.registry import load_kind
 from worker.interface import GenerateStreamParameters, GenerateStreamRequest, Token
 from worker.protocol import Message
 
-_OF_THE_REQUEST = ("tools", "tool_choice", "parallel_tool_calls", "conversation")
+_OF_THE_REQUEST = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "conversation",
+    "unset",
+    "seed_is_ours",
+    "markers",
+)
 
 
 def connect(kind, url, **options):

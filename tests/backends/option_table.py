@@ -14,6 +14,7 @@ from worker.backends.remote import lightllm, tgi
 from worker.backends.remote.gradio import backend as gradio
 from worker.backends.remote.openai.dialects import DIALECTS
 from worker.protocol import GenerationControls, SamplingParameters
+from worker.reply.options import TEMPLATE_OPTIONS
 
 PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
 
@@ -36,7 +37,8 @@ async def _own_apis():
     async with await create_backend("local", options) as local:
         declared = {"local": (await local.ready()).options}
     declared |= {"tgi": tgi.OPTIONS, "lightllm": lightllm.OPTIONS, "gradio": gradio.OPTIONS}
-    columns = {kind: dict.fromkeys(names, "yes") for kind, names in declared.items()}
+    # For these, the worker's own template takes the template options.
+    columns = {kind: dict.fromkeys(names | TEMPLATE_OPTIONS, "yes") for kind, names in declared.items()}
     columns["tgi"] |= {name: ".".join(map(str, version)) + "+" for name, version in tgi.SINCE.items()}
     columns["lightllm"] |= {"grammar": "opt-in"}
     return _table("`--backend`", _OPTIONS, columns)

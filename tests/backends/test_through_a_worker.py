@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from harness.hosted_apis import HostedApi
 from harness.lightllm_server import LightLlmServer
 from harness.model_server import Cut, Endless, ErrorEvent, Raw, ponders, says, sse
 from harness.models import SMOLLM
@@ -115,6 +116,32 @@ async def test_a_hosted_api_with_no_tokenizer():
         assert caught.value.retryable
         await until(lambda: server.open_streams == 0)
         assert (await ask()).text == whole
+
+
+async def test_a_hosted_api_gets_its_own_data_back_whoever_runs_the_tool():
+    async with HostedApi() as server, worker_for(server.url, tools=["clock"]) as ask:
+        for server.api in ("deepseek", "gemini", "openrouter", "mistral", "groq"):
+            final = await ask(plugins=["clock"])
+            assert (final.finish_reason, final.usage.cached_tokens) == ("eos_token", 768), server.api
+            assert server.requests[-1].parameters["messages"][-1]["tool_call_id"] == server.call_id
+
+            tools = [{"name": "mine"}]
+            final = await ask(tools=tools)
+            result = {"role": "tool", "content": "Noon", "tool_call_id": final.tool_calls[0].id}
+            assert (await ask([*HI, *final.messages, result], tools=tools)).finish_reason == "eos_token"
+            assert server.requests[-1].parameters["messages"][-1]["tool_call_id"] == server.call_id
+
+
+async def test_what_a_server_turns_out_to_lack_is_done_by_the_worker_or_dropped_by_name():
+    call = '<tool_call>\n{"name": "mine", "arguments": {}}\n</tool_call>'
+    server = OpenAiServer(has_tools=False, refused_fields=("reasoning_effort",), generate=says(call))
+    async with server, worker_for(server.url) as ask:
+        final = await ask(tools=[{"name": "mine"}], reasoning_effort="low", max_new_tokens=2**31 - 1)
+    assert ([call.name for call in final.tool_calls], final.dropped_options) == (
+        ["mine"],
+        ("reasoning_effort",),
+    )
+    assert not server.requests[-1].parameters.keys() & {"tools", "temperature", "top_k", "max_tokens"}
 
 
 async def test_tgi_gets_no_second_bos_and_no_stops_and_is_asked_again_after_an_overload(tmp_path):

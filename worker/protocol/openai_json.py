@@ -8,7 +8,8 @@ from worker.protocol.messages import Message, ToolCall
 
 def call_json(call: ToolCall, *, for_template: bool = False) -> dict[str, Any]:
     """A template takes the arguments as an object. On the wire they are a string."""
-    arguments = call.arguments if for_template else json.dumps(call.arguments, ensure_ascii=False)
+    written = call.raw_arguments or json.dumps(call.arguments, ensure_ascii=False)
+    arguments = call.arguments if for_template else written
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 

@@ -16,11 +16,12 @@ from typing import Any
 import pytest
 
 from worker.backends.base import Backend
-from worker.errors import InvalidRequest
+from worker.errors import InvalidRequest, UnsupportedOption
 from worker.interface import GenerateStreamParameters, GenerateStreamRequest, StreamDetails, Token
-from worker.protocol import OPTIONS, Message, ScoredToken
+from worker.protocol import OPTIONS, Message, ScoredToken, Trait, fields_with
 
 _EXAMPLES: dict[str, Any] = {name: it.example for name, it in OPTIONS.items() if it.example is not None}
+_FOR_TEMPLATE = fields_with(Trait.TEMPLATE, GenerateStreamParameters)
 
 
 @dataclass
@@ -93,8 +94,15 @@ class BackendContract:
         declared = (await backend.ready()).options - {"tools"}
         # A grammar cannot end while the end token is banned.
         for names in (declared - {"grammar"}, declared & {"grammar"}):
-            reply = await self._ask(backend, do_sample=True, **{name: _EXAMPLES[name] for name in names})
-            assert reply.details.generated_tokens > 0
+            examples = {name: _EXAMPLES[name] for name in names - _FOR_TEMPLATE}
+            assert (await self._ask(backend, do_sample=True, **examples)).details.generated_tokens > 0
+
+        for name in declared & _FOR_TEMPLATE:
+            # Some servers show only by refusing that they lack it. Named so, it is dropped from the job.
+            try:
+                assert (await self._ask(backend, **{name: _EXAMPLES[name]})).details.generated_tokens > 0
+            except UnsupportedOption as refusal:
+                assert refusal.field == name  # noqa: PT017
 
     async def test_declared_log_probabilities_arrive(self, backend: Backend) -> None:
         names = (await backend.ready()).options & {"logprobs", "top_n_tokens", "prompt_logprobs"}

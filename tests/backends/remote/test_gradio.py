@@ -173,6 +173,14 @@ async def test_endless_snapshots_end_at_the_budget():
     assert (text_of(items), items[-1].details.finish_reason) == ("aaaa", "length")
 
 
+async def test_an_open_budget_leaves_room_for_the_prompt():
+    prompt = "a " * 500
+    async with scripted(*HANDSHAKE, output(f"{prompt}b", "process_completed")) as (backend, seen):
+        await collect(backend, prompt, max_new_tokens=2**31 - 1)
+        await until(lambda: len(seen["frames"]) == 2)
+    assert 1024 < json.loads(seen["frames"][1]["data"][0])[1]["max_new_tokens"] <= 2048 - 500
+
+
 async def test_a_peer_that_answers_no_ping_is_waited_for_until_the_job_is_cancelled(monkeypatch):
     async with scripted(*HANDSHAKE, headers={"Cookie": "access-token=abc"}) as (backend, seen):
         reader = asyncio.create_task(collect(backend))

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from harness.lightllm_server import LightLlmServer
-from harness.model_server import Cut, says
-from tests.backends.helpers import collect, connect, tokens_of
+from harness.model_server import Cut, Special, says
+from tests.backends.helpers import collect, connect, text_of, tokens_of
 from worker.errors import ContextOverflow, InvalidRequest, StreamBroken
 from worker.interface import StreamDetails, Token
 
@@ -66,7 +66,7 @@ async def test_a_417_is_the_jobs_fault(backend):
 
 
 async def test_a_stream_that_breaks_at_once_is_an_overflow_only_if_the_prompt_is_long(server, backend):
-    with pytest.raises(ContextOverflow, match="prompt of 9000"):
+    with pytest.raises(ContextOverflow, match="prompt token len 9000"):
         await collect(backend, "a " * 9000)
     server.faults += [Cut(), Cut()]
     with pytest.raises(StreamBroken):
@@ -74,3 +74,19 @@ async def test_a_stream_that_breaks_at_once_is_an_overflow_only_if_the_prompt_is
     async with connect("lightllm", server.url, max_context=8192) as informed:
         with pytest.raises(StreamBroken):
             await collect(informed, "a " * 5000)
+
+
+async def test_an_unset_option_is_left_to_the_models_generation_config(server, backend):
+    await collect(backend, unset=frozenset({"top_k", "top_p"}), temperature=1)
+    assert server.body["parameters"].keys() & {"top_k", "top_p", "temperature"} == {"temperature"}
+
+
+async def test_a_recent_release_says_how_long_its_context_is():
+    async with LightLlmServer(is_recent=True) as server, connect("lightllm", server.url) as backend:
+        assert (await backend.ready()).max_total_tokens == 8192
+
+
+async def test_special_tokens_that_are_markup_are_kept(server, backend):
+    server.generate = says(Special("[CALL]"), "a")
+    assert text_of(await collect(backend)) == "a"
+    assert tokens_of(await collect(backend, markers=("[CALL]",)))[0].text == "[CALL]"

@@ -151,6 +151,23 @@ async def test_an_option_is_declared_only_if_that_version_has_it(server, backend
     assert (await backend.ready()).options & {"prompt_logprobs", "top_n_tokens", "grammar"} == declared
 
 
+@pytest.mark.parametrize(("version", "budget"), [((2, 4), 3000), ((3, 3), 1024)])
+async def test_json_mode_works_and_ends_before_its_grammar_would_start_over(server, backend, version, budget):
+    server.version = version
+    await backend.ready()
+    await collect(backend, grammar={"type": "json", "value": {"type": "object"}}, max_new_tokens=3000)
+    assert server.requests[-1].parameters["max_new_tokens"] == budget
+
+
+async def test_a_server_that_scores_no_prompt_is_told_which_flag_it_lacks():
+    async def unscored(request):
+        return web.json_response({"generated_text": "a", "details": {"prefill": []}})
+
+    async with other_server(unscored) as backend:
+        with pytest.raises(InvalidRequest, match="--enable-prefill-logprobs"):
+            await collect(backend, prompt_logprobs=True)
+
+
 async def test_the_root_route_is_asked_to_stream():
     async def root(request):
         assert (await request.json())["stream"] is True
@@ -217,7 +234,9 @@ async def test_a_failure_becomes_the_right_error_after_one_attempt(server, backe
 
 
 @pytest.mark.parametrize(
-    ("inputs", "new"), [("a " * 5000, 1), ("a", 9000), ("a" * 2**21, 1)], ids=["input", "total", "body"]
+    ("inputs", "new"),
+    [("a " * 5000, 1), ("a " * 9000, 9000), ("a" * 2**21, 1)],
+    ids=["input", "total", "body"],
 )
 async def test_too_much_text_is_a_context_overflow(backend, inputs, new):
     with pytest.raises(ContextOverflow):

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from worker.backends.base import Backend, BackendOptions
 from worker.backends.remote.address import locate
-from worker.backends.remote.errors import COMMON_WORDING, fields_of, message_in, reported_error
+from worker.backends.remote.errors import COMMON_WORDING, fields_of, meanings, message_in, reported_error
 from worker.backends.remote.probes import MAX_DOCUMENT_BYTES, probing
 from worker.backends.remote.values import Json, malformed
 from worker.errors import (
@@ -61,6 +61,7 @@ class RemoteBackend(Backend):
         # Forgotten at any sign of trouble, so that the next check looks at the whole set-up again.
         self._capabilities: Capabilities | None = None
         self._ready_at: float | None = None
+        self._max_total_tokens: int | None = None
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._http.close()
@@ -76,7 +77,7 @@ class RemoteBackend(Backend):
                 if self._capabilities is None or not isinstance(error, BackendOverloaded):
                     self._capabilities = None
                     raise
-        self._ready_at = time.monotonic()
+        self._ready_at, self._max_total_tokens = time.monotonic(), self._capabilities.max_total_tokens
         return self._capabilities
 
     @abstractmethod
@@ -130,6 +131,10 @@ class RemoteBackend(Backend):
             return BackendUnavailable(f"The model server {problem}.")
         return ConfigError(f"The model server at {self._http.endpoint} {problem}: {advice}.")
 
+    def _context_tokens(self) -> int | None:
+        """The length of the context, as far as the server and the operator have said."""
+        return min(filter(None, (self._max_total_tokens, self._options.max_context)), default=None)
+
     def _extra(self, request: GenerateStreamRequest) -> Json:
         """The job's extra options over the operator's. Raises `InvalidRequest`."""
         allowed = self._allowed_extra
@@ -153,7 +158,8 @@ class RemoteBackend(Backend):
         # Only JSON is quoted: a proxy's page says little, and names what is behind it.
         report = await read_json(response)
         message = message_in(report) if isinstance(report, dict | list) else None
-        if message and status in (200, 400, 417, 422, 424):
+        is_refusal = status in (404, 500) and "refusal" in meanings(self._wording, message or "")
+        if message and (is_refusal or status in (200, 400, 417, 422, 424)):
             raise reported_error(report, self._http.endpoint, self._wording, refused=status not in (200, 424))
         if status == 429 and fields_of(report).get("code") == "insufficient_quota":
             raise BackendError("The model server's account has no quota left (HTTP 429).")

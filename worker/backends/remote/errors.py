@@ -15,15 +15,19 @@ _ERROR_TYPE_STATUSES = {"validation": 400, "invalid_request_error": 400, "rate_l
 Wording = tuple[str, ...]
 """Patterns for what a server says only in English. The name of a group gives its meaning.
 
-`overflow`: the input is too long. `refusal`: the request is at fault. `overload`: try again later.
-`context`, `prompt`, `total` (prompt and budget) and `room` (the highest budget) capture numbers of tokens.
+`refusal`: the request is at fault, whatever the status. `overload`: try again later. `overflow`: the input
+is too long. `budget`: so may the budget be. `context`, `prompt`, `total` (prompt and budget) and `room` (the
+highest budget) capture numbers of tokens. The dialects of OpenAI's API add more meanings.
 """
 
 COMMON_WORDING: Wording = (
     r"(?P<overflow>context[ _](length|size|window)|maximum model length|prompt is too long)",
     r"(?P<overload>is overloaded)",
+    r"(?P<budget>max_(completion_|new_|output_)?tokens|maxOutputTokens|requested \d+ output tokens)",
     r"context length is (?P<context>\d{1,9})",
-    r"you requested (a total of )?(?P<total>\d{1,10})",
+    r"you requested (a total of |about )?(?P<total>\d{1,10}) tokens",
+    r"your request has (?P<prompt>\d{1,9}) input tokens",
+    r"supports at most (?P<room>\d{1,9}) completion tokens",
 )
 """The phrases that most servers have copied from OpenAI or from each other."""
 
@@ -49,8 +53,15 @@ def reported_error(
     if status in (429, 503) or kind.startswith("overloaded") or "overload" in meant:
         return errors.BackendOverloaded(f"The model server is overloaded: {message}")
     if refused or status in (400, 413, 422) or "refusal" in meant:
-        return errors.ContextOverflow(message) if "overflow" in meant else errors.InvalidRequest(message)
+        refusal = errors.ContextOverflow(message) if "overflow" in meant else errors.InvalidRequest(message)
+        vars(refusal)["own_words"] = said[:_MAX_REPORT_CHARS]
+        return refusal
     return errors.StreamBroken(f"The model server failed: {message}")
+
+
+def own_words(refusal: errors.InvalidRequest) -> str:
+    """A refusal as the server worded it. Never show this: unlike the message, it can hold a secret."""
+    return str(vars(refusal).get("own_words", refusal))
 
 
 def fields_of(report: object) -> Json:
@@ -62,5 +73,9 @@ def fields_of(report: object) -> Json:
 
 def message_in(report: object) -> str | None:
     fields = fields_of(report)
+    # A server that validates with pydantic lists its complaints, each with the input, which is left out.
+    complaints = fields.get("detail") or section(fields, "message").get("detail")
+    if isinstance(complaints, list) and complaints and all(isinstance(it, dict) for it in complaints):
+        return "; ".join(f"{it.get('loc')}: {it.get('msg')}" for it in complaints)
     candidates = (report, fields.get("error"), fields.get("message"), fields.get("detail"))
     return next((text for text in candidates if isinstance(text, str) and text), None)

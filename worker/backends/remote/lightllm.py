@@ -1,18 +1,18 @@
 """LightLLM, started with `--use_tgi_api`."""
 
 import json
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 from worker.backends.base import BackendOptions
 from worker.backends.remote.base import RemoteSettings, given_among, prompt_so_far
+from worker.backends.remote.errors import COMMON_WORDING
 from worker.backends.remote.probes import read_document
 from worker.backends.remote.tgi import TgiBackend
-from worker.backends.remote.values import Json, count
-from worker.errors import BackendError, ContextOverflow, StreamBroken
-from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse
+from worker.backends.remote.values import Json, count, models_in
+from worker.errors import BackendError, ChatWorkerError, ContextOverflow, StreamBroken
+from worker.interface import Capabilities, GenerateStreamRequest
 
-# Each is always sent, since the server would take a missing one from the model's generation config.
+# The server takes a missing option from the model's generation config, so one that is off has to be sent.
 _NEUTRAL = {
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
@@ -41,22 +41,15 @@ class LightLlmBackend(TgiBackend):
     operator_only = frozenset(
         {"group_request_id", "model", "move_kv_to_decode_node", "suggested_dp_index", "add_special_tokens"}
     )
+    _wording = (
+        *COMMON_WORDING,
+        r"(?P<overflow>input prompt token len|max_req_total_len)",
+        r"prompt token len (?P<prompt>\d{1,9}) \+ max_new_tokens\s+\d+ > (?P<context>\d{1,9})",
+    )
 
     def __init__(self, options: BackendOptions) -> None:
         self._settings = LightLlmSettings.parse(options.settings)
         super().__init__(options, self._settings)
-
-    async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
-        started = False
-        try:
-            async with aclosing(super().stream(request)) as items:
-                async for item in items:
-                    started = True
-                    yield item
-        except StreamBroken:
-            if not started:
-                await self._raise_if_too_long(request)
-            raise
 
     async def _describe(self) -> Capabilities:
         await self._check_health("/health")
@@ -64,6 +57,9 @@ class LightLlmBackend(TgiBackend):
             await self._check_route(self._route, api="LightLLM's")
         _, named = await read_document(self._http, "/get_model_name")
         label = str(named.get("model_name") or "")
+        # Only releases since April 2026 have this route.
+        listed = models_in((await read_document(self._http, "/v1/models"))[1])
+        context = count(listed[0].get("max_model_len")) if listed else None
         return Capabilities(
             input="text",
             options=OPTIONS if self._settings.grammar else OPTIONS - {"grammar"},
@@ -72,7 +68,7 @@ class LightLlmBackend(TgiBackend):
             fingerprint=f"lightllm:{label or self._options.model or ''}",
             # The server's label for its model seldom says where to find the tokenizer.
             model_id=self._options.model or label or None,
-            max_total_tokens=self._options.max_context,
+            max_total_tokens=context or self._options.max_context,
         )
 
     def _details_in(self, payload: Json) -> object:
@@ -81,15 +77,18 @@ class LightLlmBackend(TgiBackend):
             return {"finish_reason": payload.get("finish_reason")}
         return payload.get("details")
 
-    def _body(self, request: GenerateStreamRequest) -> Json:
-        body = super()._body(request)
+    def _body(self, request: GenerateStreamRequest, budget: int) -> Json:
+        body = super()._body(request, budget)
         if "multimodal_params" in body["parameters"]:
             body["multimodal_params"] = body["parameters"].pop("multimodal_params")
         return body
 
     def _parameters(self, request: GenerateStreamRequest) -> Json:
         given = request.parameters.normalized()
-        parameters: Json = _NEUTRAL | given_among(_NEUTRAL, given)
+        parameters: Json = {name: value for name, value in _NEUTRAL.items() if name not in request.unset}
+        parameters |= given_among(_NEUTRAL, given)
+        if request.markers:
+            parameters |= {"skip_special_tokens": False, "add_spaces_between_special_tokens": False}
         if given.ignore_eos:
             parameters["ignore_eos"] = True
         if given.grammar and given.grammar.type == "json":
@@ -98,13 +97,17 @@ class LightLlmBackend(TgiBackend):
             parameters["regular_constraint"] = given.grammar.value
         return parameters
 
-    async def _raise_if_too_long(self, request: GenerateStreamRequest) -> None:
-        """LightLLM answers an oversized prompt with a 200 and a broken stream, just as if it had crashed."""
+    async def _explain(
+        self, failure: ChatWorkerError, request: GenerateStreamRequest, budget: int
+    ) -> ChatWorkerError:
+        """Until April 2026, LightLLM met an oversized request with a broken stream, as if it had crashed."""
+        if not isinstance(failure, StreamBroken):
+            return failure
         with suppress(BackendError):
             _, answer = await read_document(self._http, "/tokens", {"text": prompt_so_far(request)})
-            length, budget = count(answer.get("ntokens")), request.remaining_tokens
-            if length and length + budget > (self._options.max_context or _MIN_CONTEXT_TOKENS):
-                raise ContextOverflow(
-                    f"The model server dropped a request for {budget} tokens after a prompt of {length}, "
-                    "as it does when they do not fit its context."
-                ) from None
+            length, context = count(answer.get("ntokens")), self._context_tokens()
+            if length and length + budget > (context or _MIN_CONTEXT_TOKENS):
+                # In the words of the later releases, which `smaller_budget` reads.
+                sizes = f"prompt token len {length} + max_new_tokens {budget} > {context or 'its context'}"
+                return ContextOverflow(f"The model server dropped the request, as it does when the {sizes}.")
+        return failure

@@ -4,11 +4,12 @@ from collections.abc import AsyncGenerator
 
 from worker.backends.base import BackendOptions
 from worker.backends.remote.base import DONE, RemoteBackend, RemoteSettings, given_among, prompt_so_far
-from worker.backends.remote.errors import GIVEN_UP, UNFINISHED
+from worker.backends.remote.budget import first_budget, smaller_budget
+from worker.backends.remote.errors import GIVEN_UP, UNFINISHED, meanings, own_words
 from worker.backends.remote.probes import MAX_DOCUMENT_BYTES, read_document
-from worker.backends.remote.tgi_facts import TGI_WORDING, within_tgi_range
+from worker.backends.remote.tgi_facts import MAX_GRAMMAR_TOKENS, TGI_WORDING, tgi_grammar, within_tgi_range
 from worker.backends.remote.values import Json, count, finite, malformed, string, token_id, version_in
-from worker.errors import StreamBroken, UnsupportedOption
+from worker.errors import ChatWorkerError, InvalidRequest, StreamBroken, UnsupportedOption
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.net.http import read_json
 from worker.net.sse import SseParser
@@ -48,30 +49,54 @@ class TgiBackend(RemoteBackend):
         super().__init__(options, settings or RemoteSettings.parse(options.settings))
         self._route = options.route or "/generate_stream"
         self._max_input_tokens: int | None = None
+        self._version: tuple[int, ...] = ()
 
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
-        body = self._body(request)
+        budget, has_begun = first_budget(request.remaining_tokens, self._context_tokens()), False
+        if request.parameters.grammar and self._version >= (3, 0):
+            budget = min(budget, MAX_GRAMMAR_TOKENS)
         if request.parameters.prompt_logprobs and not request.generated:
-            yield GenerateStreamResponse(prompt_tokens=await self._score_prompt(body))
-        async with self._http.request("POST", self._route, body) as response:
-            await self._expect(response, "text/event-stream")
-            parser = SseParser()
-            while chunk := await response.content.readany():
-                for event in parser.feed(chunk):
-                    if (payload := self._payload(event)) is None:
-                        continue
-                    if payload is DONE:
-                        raise StreamBroken(UNFINISHED)
-                    token = _token(payload.get("token"))
-                    if top := payload.get("top_tokens"):
-                        token.top = _scored_tokens(top)
-                    details = self._details_in(payload)
-                    if details is None and payload.get("generated_text") is None:
-                        yield GenerateStreamResponse(token=token)
-                    else:
-                        yield _last_response(token, payload, details, request)
-                        return
-        raise StreamBroken(UNFINISHED)
+            yield GenerateStreamResponse(prompt_tokens=await self._score_prompt(self._body(request, budget)))
+        while True:
+            try:
+                async with self._http.request("POST", self._route, self._body(request, budget)) as response:
+                    await self._expect(response, "text/event-stream")
+                    parser = SseParser()
+                    while chunk := await response.content.readany():
+                        for event in parser.feed(chunk):
+                            if (payload := self._payload(event)) is None:
+                                continue
+                            item, has_begun = self._read(payload, request), True
+                            yield item
+                            if item.details is not None:
+                                return
+                raise StreamBroken(UNFINISHED)
+            except (InvalidRequest, StreamBroken) as failure:
+                error = failure if has_begun else await self._explain(failure, request, budget)
+                if has_begun or not isinstance(error, InvalidRequest):
+                    raise
+                if not (
+                    smaller := smaller_budget(meanings(self._wording, own_words(error)), request, budget)
+                ):
+                    raise error from None
+                budget = smaller
+
+    async def _explain(
+        self, failure: ChatWorkerError, request: GenerateStreamRequest, budget: int
+    ) -> ChatWorkerError:
+        """What a failure before the first token really means. TGI always says so itself."""
+        return failure
+
+    def _read(self, payload: Json, request: GenerateStreamRequest) -> GenerateStreamResponse:
+        if payload is DONE:
+            raise StreamBroken(UNFINISHED)
+        token = _token(payload.get("token"))
+        if top := payload.get("top_tokens"):
+            token.top = _scored_tokens(top)
+        details = self._details_in(payload)
+        if details is None and payload.get("generated_text") is None:
+            return GenerateStreamResponse(token=token)
+        return _last_response(token, payload, details, request)
 
     async def _describe(self) -> Capabilities:
         await self._check_health("/health")
@@ -79,12 +104,12 @@ class TgiBackend(RemoteBackend):
             await self._check_route(self._route, api="TGI's")
         _, info = await read_document(self._http, "/info")
         model_id = info["model_id"] if isinstance(info.get("model_id"), str) else self._options.model
-        version = version_in(info)
+        self._version = version_in(info)
         # The first name replaced the second in TGI 2.1.
         self._max_input_tokens = count(info.get("max_input_tokens")) or count(info.get("max_input_length"))
         return Capabilities(
             input="text",
-            options=frozenset(name for name in OPTIONS if version >= SINCE.get(name, ())),
+            options=frozenset(name for name in OPTIONS if self._version >= SINCE.get(name, ())),
             continues_from="text",
             adds_special_tokens=True,
             fingerprint=f"tgi:{model_id or ''}",
@@ -97,9 +122,9 @@ class TgiBackend(RemoteBackend):
         """The details of the stream's last event, in TGI's words. `None` for any other event."""
         return payload.get("details")
 
-    def _body(self, request: GenerateStreamRequest) -> Json:
+    def _body(self, request: GenerateStreamRequest, budget: int) -> Json:
         do_sample = request.parameters.normalized().do_sample
-        fixed = {"max_new_tokens": request.remaining_tokens, "do_sample": do_sample, "details": True}
+        fixed = {"max_new_tokens": budget, "do_sample": do_sample, "details": True}
         parameters = self._parameters(request) | fixed | self._extra(request)
         body = {"inputs": prompt_so_far(request), "parameters": parameters}
         # The root route, which is all that some hosts expose, streams only when asked to.
@@ -114,7 +139,7 @@ class TgiBackend(RemoteBackend):
         if given.watermark:
             parameters["watermark"] = True
         if given.grammar:
-            parameters["grammar"] = {"type": given.grammar.type, "value": given.grammar.value}
+            parameters["grammar"] = tgi_grammar(given.grammar)
         if given.truncate:
             # The reply so far is part of the input now, and must not push more of the prompt out.
             keep = given.truncate + len(request.generated)
@@ -132,7 +157,8 @@ class TgiBackend(RemoteBackend):
         match answer:
             case {"details": {"prefill": [_, *_] as scores}} | [{"details": {"prefill": [_, *_] as scores}}]:
                 return _scored_tokens(scores)
-        raise UnsupportedOption("the model server did not score the prompt", field="prompt_logprobs")
+        problem = "the model server did not score the prompt. TGI 3 needs --enable-prefill-logprobs for that"
+        raise UnsupportedOption(problem, field="prompt_logprobs")
 
 
 def _token(fields: object) -> Token:

@@ -1,6 +1,7 @@
 """What holds for TGI on both of its APIs, the native one and OpenAI's."""
 
 from worker.backends.remote.errors import COMMON_WORDING
+from worker.protocol import Grammar
 
 TGI_WORDING = (
     *COMMON_WORDING,
@@ -9,6 +10,32 @@ TGI_WORDING = (
     r"(?P<overflow>`inputs`.*tokens)",
     r"must be <= (?P<context>\d{1,9})\. Given: (?P<prompt>\d{1,9}) `inputs`",
 )
+
+MAX_GRAMMAR_TOKENS = 1024
+"""From 3.0, TGI goes on past this many tokens in a new request, in which a grammar would start over."""
+
+_JSON_MODE_DEPTH = 3
+_STRING = r'"([^"\\\x00-\x1F]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_SCALAR = rf"{_STRING}|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|false|null"
+
+
+def tgi_grammar(grammar: Grammar) -> dict[str, object]:
+    """The grammar as TGI takes it. A schema needs `properties` there, so "any object" becomes a regex."""
+    if grammar.value == {"type": "object"}:
+        return {"type": "regex", "value": _object_pattern(_JSON_MODE_DEPTH)}
+    return {"type": grammar.type, "value": grammar.value}
+
+
+def _object_pattern(depth: int) -> str:
+    member = f"{_STRING}: ?({_value_pattern(depth - 1)})"
+    return rf"\{{({member}(, ?{member})*)?\}}"
+
+
+def _value_pattern(depth: int) -> str:
+    if not depth:
+        return _SCALAR
+    item = f"({_value_pattern(depth - 1)})"
+    return rf"{_SCALAR}|{_object_pattern(depth)}|\[({item}(, ?{item})*)?\]"
 
 
 def within_tgi_range(mass: float) -> float:

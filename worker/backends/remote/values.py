@@ -40,6 +40,12 @@ def section(document: Json, name: str) -> Json:
     return document[name] if isinstance(document.get(name), dict) else {}
 
 
+def models_in(listing: Json) -> list[Json]:
+    """The entries of an answer from `/v1/models`."""
+    entries = listing["data"] if isinstance(listing.get("data"), list) else []
+    return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
+
+
 def version_in(document: Json) -> tuple[int, ...]:
     """The numbers of the document's `version`. Empty if it names none."""
     return tuple(map(int, re.findall(r"\d{1,9}", str(document.get("version")))[:3]))

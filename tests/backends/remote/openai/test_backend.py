@@ -1,14 +1,16 @@
 """The OpenAI backend's requests and set-up, against the stand-ins."""
 
 import json
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 
 import pytest
 
 from harness.model_server import Endless, ErrorEvent, HttpError, Raw, document, ponders, says, sse
 from harness.openai_server import DONE, FLAVORS, OpenAiServer
 from tests.backends.helpers import chat, collect, connect, request, text_of, thought, thought_of, tokens_of
+from tests.backends.remote.openai.serving import serving
 from tests.support.recordings import recording
+from worker.backends.remote.openai.dialects import DIALECTS
 from worker.errors import (
     BackendError,
     BackendOverloaded,
@@ -28,15 +30,6 @@ REGEX = {"type": "regex", "value": "a+"}
 CLOSED = SCHEMA | {"required": ["n"], "additionalProperties": False}
 STRICTLY = {"type": "json_schema", "json_schema": {"name": "reply", "schema": CLOSED, "strict": True}}
 TOOLS = (ToolDefinition(name="clock"), ToolDefinition(name="weather"))
-
-
-@asynccontextmanager
-async def serving(flavor="vllm", *, settings=None, model=None, **fields):
-    async with (
-        OpenAiServer(flavor=flavor, **fields) as server,
-        connect("openai", server.url, settings=settings or {}, model=model) as backend,
-    ):
-        yield server, backend
 
 
 @pytest.mark.parametrize(
@@ -60,7 +53,6 @@ async def serving(flavor="vllm", *, settings=None, model=None, **fields):
         ("webui", HI, {"ignore_eos": True}, {"ban_eos_token": True}),
         ("webui", HI, {"logit_bias": {7: -3}}, {"logit_bias": {"7": -3}}),
         ("ollama", HI, {"top_n_tokens": 3}, {"logprobs": True, "top_logprobs": 3}),
-        ("ollama", "Hi", {"logprobs": True}, {"logprobs": 1}),
         ("openai", HI, {"grammar": JSON | {"value": CLOSED}}, {"response_format": STRICTLY}),
         (
             "openai",
@@ -68,7 +60,7 @@ async def serving(flavor="vllm", *, settings=None, model=None, **fields):
             {"grammar": JSON | {"value": {"type": "object"}}},
             {"response_format": {"type": "json_object"}},
         ),
-        ("openai", HI, {"extra": {"user": "u"}}, {"user": "u", "temperature": None}),
+        ("openai", HI, {"extra": {"user": "u"}}, {"user": "u"}),
     ],
 )
 async def test_each_server_gets_an_option_by_its_own_name(flavor, inputs, given, sent):
@@ -114,6 +106,7 @@ async def test_requests_to_tgi_fit_its_published_schema():
     [
         ("openai", HI, {"grammar": REGEX}),
         ("tgi", "Hi", {"logprobs": True}),
+        ("ollama", "Hi", {"logprobs": True}),
         ("ollama", HI, {"tools": TOOLS, "tool_choice": "required"}),
     ],
 )
@@ -267,11 +260,13 @@ async def test_too_long_a_chat_is_a_context_overflow(flavor):
             await collect(backend, chat("a " * 9000))
 
 
-@pytest.mark.parametrize(("flavor", "room"), [("vllm", 100), ("sglang", 97), ("tgi", 97), ("openai", 97)])
-async def test_a_budget_beyond_the_context_is_cut_to_the_room_that_the_server_names(flavor, room):
+@pytest.mark.parametrize(
+    ("flavor", "sent"), [("vllm", [None]), ("sglang", [None]), ("tgi", [99, 97]), ("openai", [1024, 97])]
+)
+async def test_a_budget_beyond_the_context_is_left_out_or_cut_to_the_room_that_the_server_names(flavor, sent):
     async with serving(flavor, max_total_tokens=100, generate=says("a")) as (server, backend):
         assert text_of(await collect(backend, HI)) == "a"
-    assert [sent.parameters["max_tokens"] for sent in server.requests] == [1024, room]
+    assert [request.parameters.get("max_tokens") for request in server.requests] == sent
 
 
 async def test_old_turns_give_way_before_the_answer_does():
@@ -332,7 +327,11 @@ async def test_switches_turn_tools_and_continuation_off():
 
 @pytest.mark.parametrize(
     ("flavor", "asked"),
-    [("openai", []), ("sglang", ["/v1/models", "/model_info"]), ("vllm", ["/v1/models", "/health"])],
+    [
+        ("openai", []),
+        ("sglang", ["/v1/models", "/ready", "/model_info"]),
+        ("vllm", ["/v1/models", "/health"]),
+    ],
 )
 async def test_a_health_check_reads_only_cheap_routes_and_spares_a_hosted_api(flavor, asked):
     async with serving(flavor) as (server, backend):
@@ -422,3 +421,35 @@ async def test_a_server_that_would_think_anew_is_not_asked_to_continue():
         with pytest.raises(InvalidRequest, match="cannot continue a thought"):
             await collect(backend, HI, thought("One", " two"))
     assert server.requests == []
+
+
+@pytest.mark.parametrize("renders_thoughts", [True, False])
+async def test_vllm_continues_an_answer_after_its_thought_but_no_thought(renders_thoughts):
+    fields = {"thinks": True, "renders_thoughts": renders_thoughts, "generate": says(" b")}
+    async with serving(**fields) as (server, backend):
+        with pytest.raises(InvalidRequest, match="cannot continue a thought"):
+            await collect(backend, HI, thought(" One", " two"))
+        items = await collect(backend, HI, [*thought(" One", " two"), " a"])
+    (sent,) = server.requests
+    assert ("One two</think> a" in sent.inputs) == renders_thoughts
+    assert (text_of(items), items[-1].details.prompt_tokens) == (" b", 3)
+
+
+async def test_ollama_is_not_asked_to_continue_where_its_renderer_would_open_another_turn():
+    async with serving("ollama", closes_last_turn=True) as (server, backend):
+        with pytest.raises(InvalidRequest, match="cannot continue a reply"):
+            await collect(backend, HI, ["Paris is", " the capital of"])
+    assert server.requests == []
+
+
+async def test_an_sglang_that_is_draining_is_unavailable():
+    async with serving("sglang") as (server, backend):
+        await backend.ready()
+        server.draining = True
+        with pytest.raises(BackendUnavailable, match="503"):
+            await backend.ready()
+
+
+@pytest.mark.parametrize("domain", ["openai", "cognitiveservices", "services.ai"])
+def test_azures_hosts_have_openais_dialect(domain):
+    assert f"mine.{domain}.azure.com".endswith(DIALECTS["openai"].hosts)

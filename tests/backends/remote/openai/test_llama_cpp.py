@@ -15,8 +15,8 @@ from tests.support import peers
 from worker import Client
 from worker.backends.base import BackendOptions
 from worker.backends.registry import create_backend
-from worker.errors import ConfigError, ContextOverflow, InvalidRequest
-from worker.protocol import ResetResponse, TokenResponse
+from worker.errors import ConfigError, ContextOverflow, InvalidRequest, ToolsUnsupported
+from worker.protocol import Message, ResetResponse, TokenResponse, ToolDefinition
 from worker.testing.backend_contract import BackendContract
 
 QUESTION = "What is the capital of France?"
@@ -114,6 +114,38 @@ async def test_a_thought_is_continued_and_stays_in_the_prompt_once_the_answer_ha
             so_far = [*thought("The password is Walrus."), "The password is"]
             rest = await collect(backend, chat(QUESTION), so_far, do_sample=False, max_new_tokens=5)
             assert "Walrus" in text_of(rest)
+
+
+async def test_a_strict_template_gets_every_message_and_the_effort():
+    template = (
+        "{% for message in messages %}"
+        "{% if message.role != ('user' if loop.index0 % 2 == 0 else 'assistant') %}"
+        "{{ raise_exception('Conversation roles must alternate') }}{% endif %}"
+        "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n"
+        "{% if enable_thinking is false %}{{ ' a' * 100 }}{% endif %}{% endif %}"
+    )
+    roles = ("system", "system", "assistant", "user", "user", "assistant")
+    messages = [Message(role=role, content=" a" * 30) for role in roles]
+    with peers.llama_server("--chat-template", template) as url:
+        async with connect("openai", url, key=peers.LLAMA_KEY) as backend:
+            counts = [
+                (await collect(backend, messages, max_new_tokens=1, reasoning_effort=effort))[-1].details
+                for effort in ("low", "none")
+            ]
+    assert counts[0].prompt_tokens > 30 * len(roles)
+    assert counts[1].prompt_tokens == counts[0].prompt_tokens + 100
+    assert counts[1].cached_tokens > 0
+
+
+async def test_an_open_budget_ends_at_the_end_token(backend):
+    items = await collect(backend, chat(QUESTION), do_sample=False, max_new_tokens=2**31 - 1)
+    assert text_of(items) == "The capital of France is Paris."
+
+
+async def test_log_probabilities_with_tools_need_the_tools_in_the_prompt(backend):
+    with pytest.raises(ToolsUnsupported):
+        await collect(backend, chat(QUESTION), logprobs=True, tools=(ToolDefinition(name="clock"),))
 
 
 async def test_a_template_without_thoughts_is_not_asked_to_continue_one(backend):

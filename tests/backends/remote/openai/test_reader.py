@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.backends import fuzz
 from tests.support.recordings import recording
+from worker.backends.remote.openai.dialects import DIALECTS
 from worker.backends.remote.openai.reader import ChunkReader
-from worker.errors import BackendError, ChatWorkerError, StreamBroken
+from worker.errors import BackendError, ChatWorkerError, StreamBroken, UnsupportedOption
 from worker.interface import Token
 from worker.net.sse import SseParser
 from worker.protocol import UncheckedCall
@@ -22,9 +24,11 @@ def call(index, call_id=None, **function):
     return delta(tool_calls=[{"index": index, "id": call_id, "function": function}])
 
 
-def read(chunks, **options):
+def read(chunks, dialect="generic", **options):
     reader = ChunkReader(**options)
-    return [token for chunk in chunks for token in reader.feed(chunk) or ()], reader.details(done=True)
+    return [token for chunk in chunks for token in reader.feed(chunk) or ()], reader.details(
+        done=True, dialect=DIALECTS[dialect]
+    )
 
 
 def chunks_in(body):
@@ -35,6 +39,50 @@ def test_reasoning_under_either_name_or_both_comes_once_and_apart():
     chunks = [delta(reasoning="a"), delta(reasoning_content="b"), delta(reasoning="c", reasoning_content="c")]
     tokens, _ = read([*chunks, delta("stop", reasoning="d", content="E")])
     assert tokens == [*(Token(text=text, reasoning=True) for text in "abcd"), Token(text="E")]
+
+
+def test_content_may_be_a_list_of_thinking_and_text_parts():
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "a"}, {"type": "reference"}]}
+    tokens, _ = read(
+        [delta(content=[thinking]), delta("stop", content=[thinking, {"type": "text", "text": "B"}])]
+    )
+    assert tokens == [Token(text="a", reasoning=True)] * 2 + [Token(text="B")]
+
+
+def test_every_id_counts_whatever_its_chunk_holds():
+    def with_ids(chunk, *ids):
+        return {"choices": [chunk["choices"][0] | {"token_ids": list(ids)}]}
+
+    chunks = [with_ids(delta(reasoning="abc"), 1, 2, 3), with_ids(delta(reasoning="d", content="E"), 4, 5)]
+    tokens, details = read([*chunks, with_ids(call(0, name="f"), 6, 7), delta("stop")])
+    assert [token.reasoning for token in tokens] == [True] * 4 + [False]
+    assert details.generated_tokens == 7
+
+
+def test_only_the_first_text_after_a_thought_may_lack_log_probabilities():
+    chunks = [delta(reasoning="a"), delta(content="b")]
+    assert len(read([*chunks, delta("stop")], logprobs=True)[0]) == 2
+    with pytest.raises(UnsupportedOption):
+        read([*chunks, delta("stop", content="c")], logprobs=True)
+
+
+@pytest.mark.parametrize(
+    ("usage", "counts"),
+    [
+        ({}, (5, None, None)),
+        ({"prompt_tokens_details": None, "prompt_cache_hit_tokens": 8, "reasoning_tokens": 3}, (5, 8, 3)),
+        ({"total_tokens": 14, "completion_tokens_details": {"reasoning_tokens": 3}}, (5, None, 3)),
+        ({"total_tokens": 17, "completion_tokens_details": {"reasoning_tokens": 3}}, (8, None, 3)),
+    ],
+)
+def test_cached_and_reasoning_tokens_are_read_wherever_a_server_puts_them(usage, counts):
+    _, details = read([delta("stop") | {"usage": {"prompt_tokens": 9, "completion_tokens": 5} | usage}])
+    assert (details.generated_tokens, details.cached_tokens, details.reasoning_tokens) == counts
+
+
+def test_damaged_streams_give_tokens_or_one_of_our_errors_however_they_are_split():
+    outcomes = set(map(fuzz.check, range(1500)))
+    assert outcomes >= {"finished", "backend_error", "stream_broken", "context_overflow"}
 
 
 def test_usage_after_the_finish_is_kept():
@@ -79,8 +127,8 @@ def test_tool_calls_are_assembled(parts):
     _, details = read([*parts, delta("stop")])
     assert details.finish_reason == "tool_calls"
     assert details.tool_calls == (
-        UncheckedCall(name="f", arguments='{"x": 1}'),
-        UncheckedCall(name="g", arguments="{}"),
+        UncheckedCall(name="f", arguments='{"x": 1}', server_data={"id": "a"}),
+        UncheckedCall(name="g", arguments="{}", server_data={"id": "b"}),
     )
 
 
@@ -90,7 +138,7 @@ def test_half_a_tool_call_is_never_delivered():
     reader = ChunkReader()
     reader.feed(half)
     with pytest.raises(StreamBroken):
-        reader.details(done=False)
+        reader.details(done=False, dialect=DIALECTS["generic"])
 
 
 @pytest.mark.parametrize(
@@ -108,6 +156,7 @@ def test_an_abort_is_not_a_success(reason, retryable):
     [
         lambda n: delta(reasoning="x" * 999),
         lambda n: call(0, arguments="x" * 999),
+        lambda n: delta(reasoning_details=[{"text": "x" * 999}]),
         lambda n: call(n, name="f"),
     ],
 )

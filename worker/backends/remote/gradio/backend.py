@@ -11,12 +11,20 @@ from pydantic import NonNegativeInt
 
 from worker.backends.base import BackendOptions
 from worker.backends.remote.base import RemoteBackend, RemoteSettings, given_among, prompt_so_far
+from worker.backends.remote.budget import MIN_BYTES_PER_TOKEN
 from worker.backends.remote.errors import UNFINISHED
 from worker.backends.remote.gradio.snapshots import Snapshots
 from worker.backends.remote.probes import MAX_DOCUMENT_BYTES, read_document
 from worker.backends.remote.values import Json, count, malformed
 from worker.errors import BackendError, BackendOverloaded, StreamBroken
-from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
+from worker.interface import (
+    ANSWER_SHARE,
+    Capabilities,
+    GenerateStreamRequest,
+    GenerateStreamResponse,
+    StreamDetails,
+    Token,
+)
 from worker.net.http import WebSocket, parse_json
 
 # Each is always sent, since the webui's own defaults are not neutral.
@@ -53,7 +61,7 @@ class GradioBackend(RemoteBackend):
 
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
         prompt, parameters = prompt_so_far(request), self._parameters(request)
-        budget = request.remaining_tokens
+        budget = parameters["max_new_tokens"]
         # Beam search revises its text, so only its last snapshot can be shown.
         revises = parameters.get("num_beams", 1) != 1
         snapshots, steps, last = Snapshots(prompt), 0, prompt
@@ -91,8 +99,15 @@ class GradioBackend(RemoteBackend):
             "stopping_strings": given.stop,
             "truncation_length": self._context,
             **self._extra(request),
-            "max_new_tokens": request.remaining_tokens,
+            "max_new_tokens": self._budget(request),
         }
+
+    def _budget(self, request: GenerateStreamRequest) -> int:
+        """The webui cuts the prompt to make room for any budget, so one that cannot fit is cut here."""
+        if request.remaining_tokens < self._context:
+            return request.remaining_tokens
+        prompt_tokens = len(prompt_so_far(request).encode()) // MIN_BYTES_PER_TOKEN
+        return max(self._context - prompt_tokens - 1, self._context // ANSWER_SHARE, 1)
 
     async def _run(self, argument: str) -> AsyncGenerator[str, None]:
         """The handler's successive outputs."""

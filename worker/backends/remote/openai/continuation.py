@@ -1,5 +1,7 @@
 """Joins a chat server's continuation to the reply so far. No I/O."""
 
+from dataclasses import replace
+
 from worker.errors import InvalidRequest
 from worker.interface import GenerateStreamRequest, StreamDetails, Token
 
@@ -15,6 +17,8 @@ class Continuation:
     def __init__(self, request: GenerateStreamRequest, *, echoes: bool) -> None:
         """With `echoes`, the server is known to echo, so there is no need to guess."""
         self._request = request
+        self.thought_is_in_prompt = True
+        """Set it to false if the server's template leaves the thought out."""
         self.thought = "".join(token.text for token in request.reasoning).strip()
         self.prefill = request.generated_text.rstrip()
         self._in_thought = bool(request.reasoning) and not request.generated_text
@@ -81,10 +85,11 @@ class Continuation:
             new.append(token)
         return new
 
-    def correct(self, details: StreamDetails, budget: int) -> None:
+    def correct(self, details: StreamDetails, budget: int | None) -> None:
         """Take the reply so far out of the server's counts, and out of its finish reason."""
         written = details.generated_tokens - self._echoed
-        if self._echoed and details.finish_reason == "length" and written < budget:
+        if self._echoed and details.finish_reason == "length" and written < (budget or 0):
             details.finish_reason = "eos_token"
         details.generated_tokens = max(written - self._dropped, 0)
-        details.prompt_tokens = self._request.prompt_tokens_in(details.prompt_tokens)
+        request = self._request if self.thought_is_in_prompt else replace(self._request, reasoning=())
+        details.prompt_tokens = request.prompt_tokens_in(details.prompt_tokens)
