@@ -108,9 +108,6 @@ class GenerateStreamRequest:
     """Only for a backend with the option `tools`, whose server makes and parses calls itself."""
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    markers: tuple[str, ...] = ()
-    """The markup that the worker reads in the reply. A server that would strip such special tokens must be
-    asked to keep them."""
 
     @property
     def remaining_tokens(self) -> int:

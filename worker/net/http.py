@@ -48,7 +48,7 @@ class HttpClient:
     """
 
     def __init__(self, endpoint: Endpoint, *, connect_timeout: float = 10.0, traced: bool = False) -> None:
-        """With `traced`, each request tells the server the current span."""
+        """A client that connects on first use. With `traced`, requests carry the current span."""
         self.endpoint = endpoint
         self._connect_timeout = connect_timeout
         self._proxy = proxy_for(endpoint.url("/"))

@@ -30,22 +30,22 @@ def smaller_budget(meant: dict[str, str], request: GenerateStreamRequest, budget
     has_old_turns = sum(isinstance(item, Message) and item.role == "user" for item in request.inputs) > 1
     match {name: int(text) for name, text in meant.items() if text.isdecimal()}:
         case {"context": context, "prompt": prompt}:
-            room = context - prompt
+            max_budget = context - prompt
         case {"context": context, "total": total}:
-            room = context - (total - budget)
-        case {"room": room}:
-            context = room
+            max_budget = context - (total - budget)
+        case {"max_budget": max_budget}:
+            context = max_budget
         case _ if is_vague(meant):
             lowest = _MIN_HALVED_TOKENS_IN_CHAT if has_old_turns else _MIN_HALVED_TOKENS
             return budget // 2 if budget // 2 >= lowest else None
         case _:
             return None
-    if has_old_turns and room + len(request.generated) < context / ANSWER_SHARE:
+    if has_old_turns and max_budget + len(request.generated) < context / ANSWER_SHARE:
         return None
-    return room if 0 < room < budget else None
+    return max_budget if 0 < max_budget < budget else None
 
 
 def is_vague(meant: dict[str, str]) -> bool:
     """Whether a refusal blames the budget, and gives no numbers to work out a better one."""
-    has_numbers = "room" in meant or ("context" in meant and ("prompt" in meant or "total" in meant))
+    has_numbers = "max_budget" in meant or ("context" in meant and ("prompt" in meant or "total" in meant))
     return "budget" in meant and not has_numbers

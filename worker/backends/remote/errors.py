@@ -16,8 +16,8 @@ Wording = tuple[str, ...]
 """Patterns for what a server says only in English. The name of a group gives its meaning.
 
 `refusal`: the request is at fault, whatever the status. `overload`: try again later. `overflow`: the input
-is too long. `budget`: so may the budget be. `context`, `prompt`, `total` (prompt and budget) and `room` (the
-highest budget) capture numbers of tokens. The dialects of OpenAI's API add more meanings.
+is too long. `budget`: so may the budget be. `context`, `prompt`, `total` (prompt and budget) and `max_budget`
+capture numbers of tokens. The dialects of OpenAI's API add more meanings.
 """
 
 COMMON_WORDING: Wording = (
@@ -27,7 +27,7 @@ COMMON_WORDING: Wording = (
     r"context length is (?P<context>\d{1,9})",
     r"you requested (a total of |about )?(?P<total>\d{1,10}) tokens",
     r"your request has (?P<prompt>\d{1,9}) input tokens",
-    r"supports at most (?P<room>\d{1,9}) completion tokens",
+    r"supports at most (?P<max_budget>\d{1,9}) completion tokens",
 )
 """The phrases that most servers have copied from OpenAI or from each other."""
 

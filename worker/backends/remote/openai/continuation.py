@@ -7,7 +7,9 @@ from worker.interface import GenerateStreamRequest, StreamDetails, Token
 
 
 class Continuation:
-    """Send `thought` and `prefill` as the reply so far, and `feed` what comes back while `is_joining`.
+    """The reply so far, as a chat server is sent it, and a filter for what the server repeats of it.
+
+    Send `thought` and `prefill` as the reply so far, and `feed` what comes back while `is_joining`.
 
     Chat templates trim a message, so trailing white space is left out, and dropped when the model writes
     it again. Some servers begin by echoing what they were sent, which is dropped too. A raw prompt needs
@@ -15,10 +17,10 @@ class Continuation:
     """
 
     def __init__(self, request: GenerateStreamRequest, *, echoes: bool) -> None:
-        """With `echoes`, the server is known to echo, so there is no need to guess."""
+        """Prepare the request's continuation. With `echoes`, the server is known to echo."""
         self._request = request
         self.thought_is_in_prompt = True
-        """Set it to false if the server's template leaves the thought out."""
+        """Whether the server's template prints the thought. The backend sets it after a preview."""
         self.thought = "".join(token.text for token in request.reasoning).strip()
         self.prefill = request.generated_text.rstrip()
         self._in_thought = bool(request.reasoning) and not request.generated_text

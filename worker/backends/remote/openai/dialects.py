@@ -37,8 +37,9 @@ def _json_format(grammar: Grammar) -> Fields:
 
 
 def _hosted_json_format(grammar: Grammar) -> Fields:
-    """Without `strict`, OpenAI takes a schema for a hint. With it, it refuses an object left open.
+    """A JSON grammar, as a hosted API takes it.
 
+    Without `strict`, OpenAI takes a schema for a hint. With it, it refuses an object left open.
     A grammar with a name was written for OpenAI's API, and goes as it is. Any other has to be enforced.
     """
     if grammar.name is not None or grammar.strict is not None:
@@ -95,7 +96,7 @@ _VLLM = Dialect(
     throwaway_ids=r"chatcmpl-tool-\w+",
     wording=(
         *CHAT_WORDING,
-        r"(?P<overflow>max_\w*tokens=\d+ cannot be greater)\D*(?P<room>\d{1,9})",
+        r"(?P<overflow>max_\w*tokens=\d+ cannot be greater)\D*(?P<max_budget>\d{1,9})",
         r'(?P<no_tools>("auto" tool choice|tool_choice=(function )?"[\w-]+") requires --)',
     ),
     owner="vllm",

@@ -1,12 +1,12 @@
 """Writes a chat as the messages of a request, with what the server once attached to them. No I/O."""
 
+import json
 from collections.abc import Sequence
 from hashlib import sha256
 
 from worker.backends.remote.openai import server_data
 from worker.backends.remote.values import Json
-from worker.protocol import Message
-from worker.protocol.openai_json import message_json
+from worker.protocol import Message, ToolCall
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """The names that servers have for reasoning. `thinking` is no field, but a type of part in `content`."""
@@ -26,7 +26,7 @@ class History:
         short_ids: bool,
         pads_reasoning: bool,
     ) -> None:
-        """With `pads_reasoning`, an assistant's turn that has no reasoning is sent an empty one."""
+        """Write the chat. With `pads_reasoning`, a turn that has no reasoning is sent an empty one."""
         self.attached: set[str] = set()
         self._left_out = left_out
         self._short_ids = short_ids
@@ -39,15 +39,22 @@ class History:
                 self._add_reasoning(fields, self._kept(dict.fromkeys(names, message.reasoning)))
 
     def _write(self, message: Message) -> Json:
-        fields = message_json(message)
+        fields: Json = {"role": message.role, "content": message.content}
         if message.role == "assistant":
             fields |= self._kept(server_data.of_turn(message.server_data))
-        for call, written in zip(message.tool_calls, fields.get("tool_calls", ()), strict=True):
-            self._ids[call.id] = server_data.call_id(call.server_data) or call.id
-            written |= self._kept(server_data.of_call(call.server_data)) | {"id": self._id(call.id)}
+        if message.tool_calls:
+            fields["content"] = message.content or None
+            fields["tool_calls"] = [self._write_call(call) for call in message.tool_calls]
         if message.tool_call_id:
             fields["tool_call_id"] = self._id(message.tool_call_id)
         return fields
+
+    def _write_call(self, call: ToolCall) -> Json:
+        self._ids[call.id] = server_data.call_id(call.server_data) or call.id
+        arguments = call.raw_arguments or json.dumps(call.arguments, ensure_ascii=False)
+        function = {"name": call.name, "arguments": arguments}
+        attached = self._kept(server_data.of_call(call.server_data))
+        return {"id": self._id(call.id), "type": "function", "function": function} | attached
 
     def _id(self, ours: str) -> str:
         """The id by which the server knows a call."""
