@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from harness.gateway import gateway_process
 from harness.hosted_apis import HostedApi
 from harness.lightllm_server import LightLlmServer
 from harness.model_server import Cut, Endless, ErrorEvent, Raw, ponders, says, sse
@@ -14,6 +15,7 @@ from harness.processes import worker
 from harness.redis_servers import RedisServer
 from harness.tgi_server import TgiServer
 from harness.waiting import SECOND, soon, until
+from tests.gateway.peers import openai_client
 from tests.support import peers, tokenizers
 from worker import Client
 from worker.errors import ReplyFailed
@@ -130,6 +132,31 @@ async def test_a_hosted_api_gets_its_own_data_back_whoever_runs_the_tool():
             result = {"role": "tool", "content": "Noon", "tool_call_id": final.tool_calls[0].id}
             assert (await ask([*HI, *final.messages, result], tools=tools)).finish_reason == "eos_token"
             assert server.requests[-1].parameters["messages"][-1]["tool_call_id"] == server.call_id
+
+
+async def test_a_hosted_api_gets_its_own_data_back_from_a_caller_that_keeps_only_openais_fields():
+    tools = [{"type": "function", "function": {"name": "mine"}}]
+    with RedisServer() as redis:
+        async with (
+            HostedApi() as server,
+            worker(coordinator=redis.url, served_name="m", backend_url=server.url),
+            gateway_process(redis) as gateway,
+            openai_client(gateway.url, "async") as client,
+        ):
+            for server.api in ("deepseek", "gemini", "openrouter", "mistral"):
+                first = await client.chat.completions.create(model="m", messages=HI, tools=tools)
+                (call,) = first.choices[0].message.tool_calls
+                turn = {
+                    "role": "assistant",
+                    "tool_calls": [call.model_dump(include={"id", "type", "function"})],
+                }
+                result = {"role": "tool", "content": "Noon", "tool_call_id": call.id}
+                last = await client.chat.completions.create(
+                    model="m", messages=[*HI, turn, result], tools=tools
+                )
+                assert last.choices[0].finish_reason == "stop"
+                assert server.requests[-1].parameters["messages"][-1]["tool_call_id"] == server.call_id
+            assert all("seed" in body for body in server.refused)
 
 
 async def test_what_a_server_turns_out_to_lack_is_done_by_the_worker_or_dropped_by_name():
