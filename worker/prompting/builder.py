@@ -115,13 +115,7 @@ class PromptBuilder:
             return Prompt(inputs=text)
         parameters, limit = self._request.parameters, self._limits.prompt
         keep = min(parameters.truncate or math.inf, limit if parameters.on_overflow == "cut" else math.inf)
-        most = min(keep, limit)
-        end = text if len(text) <= most else self._counter.ending(text, most)
-        if len(end) < len(text) and keep > limit:
-            raise self._limits.overflow("the prompt")
-        ids = self._template.encode(end)
-        if min(len(ids), keep) > limit:
-            raise self._limits.overflow("the prompt")
+        ids = self._ending_ids(text, keep, "the prompt")
         if len(ids) > keep:
             return self._from_ids(ids[-int(keep) :])
         return Prompt(inputs=ids if self._form == "ids" else self._with_one_bos(text), tokens=len(ids))
@@ -132,12 +126,10 @@ class PromptBuilder:
         if self._template.tokenizer is None:
             return Prompt(inputs=self._written(chat), server_tools=server_tools)
         if parameters.truncate and self._form != "messages":
-            keep = min(parameters.truncate, self._limits.prompt + 1)
-            text = self._text(fitting.keep_ends(chat, int(keep) * MAX_TOKEN_CHARS))
-            ids = self._template.encode_chat(self._counter.ending(text, keep))[-parameters.truncate :]
-            if len(ids) > self._limits.prompt:
-                raise self._limits.overflow("what `truncate` leaves")
-            return self._from_ids(ids)
+            characters = int(min(parameters.truncate, self._limits.prompt + 1)) * MAX_TOKEN_CHARS
+            text = self._text(fitting.keep_ends(chat, characters))
+            ids = self._ending_ids(text, parameters.truncate, "what `truncate` leaves")
+            return self._from_ids(ids[-parameters.truncate :])
         answer, cut = parameters.sampling_parameters.max_new_tokens, parameters.on_overflow == "cut"
         fitted, ids = fitting.fit(chat, self, self._limits, answer=answer, cut=cut)
         return Prompt(
@@ -146,6 +138,17 @@ class PromptBuilder:
             server_tools=server_tools,
             dropped_messages=len(chat) - len(fitted),
         )
+
+    def _ending_ids(self, text: str, keep: float, what: str) -> list[int]:
+        """The ids of an end of the text that has its last `keep` tokens. Raises if those are too many."""
+        template, limit = self._template, self._limits.prompt
+        end = text if len(text) <= min(keep, limit) else self._counter.ending(text, min(keep, limit))
+        if len(end) < len(text) and keep > limit:
+            raise self._limits.overflow(what)
+        ids = template.encode(end) if isinstance(self._request.input, str) else template.encode_chat(end)
+        if min(len(ids), keep) > limit:
+            raise self._limits.overflow(what)
+        return ids
 
     def _with_reader(self, prompt: Prompt) -> Prompt:
         """The prompt with what reads its response, and what constrains that once the thought is over."""

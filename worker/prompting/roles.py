@@ -53,6 +53,7 @@ class RoleRepairer:
     def repaired(self, chat: Sequence[Message], *, has_tools: bool) -> list[Message]:
         """The chat in a form that the template shows whole, if there is one. Blocks."""
         plan = self._remembered_plan if len(chat) <= _MAX_REMEMBERED_MESSAGES else self._plan
+        chat = _order_results(chat)
         return _apply(plan(_shapes(chat), has_tools), chat)
 
     def _plan(self, shapes: tuple[_Shape, ...], has_tools: bool) -> list[Repair]:
@@ -117,6 +118,16 @@ def _stand_in(index: int, shape: _Shape) -> Message:
     )
 
 
+def _order_results(chat: Sequence[Message]) -> list[Message]:
+    """Results in a row take the order of their calls, since most templates show no id to match them by."""
+    ordered: list[Message] = []
+    for is_result, run in groupby(chat, lambda message: message.role == "tool"):
+        calls = ordered[-1].tool_calls if ordered else []
+        places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda it: places.get(it.tool_call_id, len(calls)) if is_result else 0)
+    return ordered
+
+
 def pair_results(chat: Sequence[Message]) -> list[Message]:
     """Each call's result comes right after its turn, in order. A result without a call becomes text."""
     paired: list[Message] = []
@@ -136,7 +147,7 @@ def _one_call_a_turn(chat: Sequence[Message]) -> list[Message]:
     """Each call after a turn's first gets a turn of its own, before its result."""
     single: list[Message] = []
     waiting: dict[str | None, ToolCall] = {}
-    for message in chat:
+    for message in pair_results(chat):
         if message.role == "tool" and (call := waiting.pop(message.tool_call_id, None)):
             single.append(Message(role="assistant", content="", tool_calls=[call]))
         waiting |= {call.id: call for call in message.tool_calls[1:]}

@@ -145,7 +145,7 @@ class CallSyntax:
     """The start of a body, where a call has no marker and is known by that alone."""
     example: str = ""
     """A call of `EXAMPLE_NAME`, for telling a model how to write one."""
-    telltale: str = ""
+    telltales: tuple[str, ...] = ()
     """Text that only a template with this syntax has, where that may have none of the markup."""
     call_id: str = ""
     """The form that a call's id must have in a prompt, where the model reads meaning into it."""
@@ -191,8 +191,9 @@ def read_calls(
             return calls, not unreadable and len(text) > horizon
         if not starts.match(text, start.start()):
             return calls, not unreadable
+        opening = syntax.opening.match(text, start.start())
         try:
-            if not (opening := syntax.opening.match(text, start.start())):
+            if opening is None:
                 raise ValueError("no call begins here")
             found, end = syntax.body.read(text, opening, closes)
             if not found:
@@ -202,7 +203,10 @@ def read_calls(
         except (ValueError, RecursionError):
             calls.append(UNREADABLE)
             closing = closes.search(text, start.end())
-            position, gap, unreadable = (closing or start).end(), len(text), unreadable + 1
+            if closing is None and syntax.closes:
+                break  # All the rest is this call's.
+            position = closing.end() if closing else (opening or start).end() + 1
+            gap, unreadable = len(text), unreadable + 1
     return calls, False
 
 

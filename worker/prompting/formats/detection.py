@@ -40,9 +40,9 @@ def detect_thought(prober: Prober, source: str, vocabulary: Collection[str]) -> 
     known, history = THOUGHT_SYNTAXES.values(), prober.after_question(probes.ANSWERING)
     candidates = [
         *(it for it in known for turn in shown if _encloses_thought(it, turn)),
-        *(it for it in known if it.telltale in source),
+        *(it for it in known if any(text in source for text in it.telltales)),
         *(infer_thought(turn, prober.generation_prompt, history) for turn in written),
-        *(it for it in known if it.telltale in vocabulary),
+        *(it for it in known if any(text in vocabulary for text in it.telltales)),
     ]
     if (thought := next(filter(None, candidates), None)) is None:
         return None
@@ -68,12 +68,15 @@ def detect_calls(
 
 
 def _known(turn: str, plain_turn: str) -> Iterator[CallSyntax]:
-    """The known syntaxes. A tag that this template puts before one begins its section."""
-    for syntax in CALL_SYNTAXES.values():
-        if start := notation.pattern(*syntax.starts).search(turn):
-            extra = [tag for tag in re.findall(notation.TAG, turn[: start.start()]) if tag not in plain_turn]
-            yield replace(syntax, section=(*extra[:1], *syntax.section)) if extra else syntax
-            yield syntax
+    """The known syntaxes that begin in the turn, earliest first. A tag before one becomes its section's."""
+    found = [(it, notation.pattern(*it.starts).search(turn)) for it in CALL_SYNTAXES.values()]
+    starts = {syntax: start.start() for syntax, start in found if start}
+    for syntax in sorted(starts, key=starts.__getitem__):
+        if extra := [
+            tag for tag in re.findall(notation.TAG, turn[: starts[syntax]]) if tag not in plain_turn
+        ]:
+            yield replace(syntax, section=(extra[0], *syntax.section))
+        yield syntax
 
 
 def _hinted_at(prober: Prober, vocabulary: Collection[str]) -> CallSyntax | None:
@@ -85,7 +88,7 @@ def _hinted_at(prober: Prober, vocabulary: Collection[str]) -> CallSyntax | None
     most_tags_first = sorted(tags, key=lambda syntax: -len(tags[syntax]))
     candidates = [
         *(it for it in most_tags_first if all(tag in instructions for tag in tags[it])),
-        *(it for it in most_tags_first if it.telltale and it.telltale in instructions),
+        *(it for it in most_tags_first if any(text in instructions for text in it.telltales)),
         *(it for it in most_tags_first if all(tag in vocabulary for tag in tags[it])),
     ]
     return next(iter(candidates), None)

@@ -50,7 +50,7 @@ def infer_thought(turn: str, prompt: str, plain_turn: str) -> ThoughtSyntax | No
 def with_answer_frame(thought: ThoughtSyntax, thinking: str, answering: str) -> ThoughtSyntax:
     """The syntax with whatever markup a model writes around its answer, going by a turn of each kind."""
     before, _, after = answering.partition(probes.ANSWER)
-    answer = pattern(thought.closes).split(before)[-1]
+    answer = pattern(thought.closes).split(before)[-1].lstrip()
     between = pattern(thought.closes).split(thinking.partition(probes.ANSWER)[0], 1)[-1]
     if probes.THOUGHT not in thinking or not _TAG.search(answer) or not between.endswith(answer):
         return thought

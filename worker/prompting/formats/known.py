@@ -129,21 +129,21 @@ _CALL_SYNTAXES = (
         example=f'<|START_ACTION|>[{{"tool_name": "tool_name", "parameters": {_ARGUMENTS}}}]<|END_ACTION|>',
     ),
     CallSyntax(
-        name="lfm2",
-        opens=("<|tool_call_start|>",),
-        bare=_BARE_PYTHON,
-        telltale="List of tools: ",
-        body=PythonCalls(),
-        closes=("<|tool_call_end|>",),
-        example='<|tool_call_start|>[tool_name(argument_name="value")]<|tool_call_end|>',
-    ),
-    CallSyntax(
         name="pythonic",
         opens=("<|python_start|>",),
         bare=_BARE_PYTHON,
         body=PythonCalls(),
         closes=("<|python_end|>",),
         example='[tool_name(argument_name="value")]',
+    ),
+    CallSyntax(
+        name="lfm2",
+        opens=("<|tool_call_start|>",),
+        bare=_BARE_PYTHON,
+        telltales=("List of tools: ",),
+        body=PythonCalls(),
+        closes=("<|tool_call_end|>",),
+        example='<|tool_call_start|>[tool_name(argument_name="value")]<|tool_call_end|>',
     ),
 )
 
@@ -153,10 +153,10 @@ _THOUGHT_SYNTAXES = (
         opens="<think>",
         closes="</think>",
         after="\n\n",
-        telltale="</think>",
+        telltales=("<think>", "</think>"),
         wrapper=("^<response>", "</response>", "^<answer>", "</answer>"),
     ),
-    ThoughtSyntax(name="mistral-think", opens="[THINK]", closes="[/THINK]", telltale="[THINK]"),
+    ThoughtSyntax(name="mistral-think", opens="[THINK]", closes="[/THINK]", telltales=("[THINK]",)),
     ThoughtSyntax(
         name="harmony-analysis",
         opens="<|channel|>analysis<|message|>",
@@ -167,11 +167,11 @@ _THOUGHT_SYNTAXES = (
             *("<|start|>assistant", "<|channel|>final...<|message|>", "<|channel|>{word} <|message|>"),
             *("<|end|>", "<|return|>"),
         ),
-        telltale="<|channel|>analysis",
+        telltales=("<|channel|>analysis",),
         always_calls=True,
     ),
     ThoughtSyntax(
-        name="gemma4-thought", opens="<|channel>thought\n", closes="<channel|>", telltale="<|channel>"
+        name="gemma4-thought", opens="<|channel>thought\n", closes="<channel|>", telltales=("<|channel>",)
     ),
     ThoughtSyntax(
         name="command-r-thinking",
@@ -179,7 +179,7 @@ _THOUGHT_SYNTAXES = (
         closes="<|END_THINKING|>",
         answer="<|START_RESPONSE|>",
         skips=("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
-        telltale="<|START_THINKING|>",
+        telltales=("<|START_THINKING|>",),
     ),
     ThoughtSyntax(
         name="apriel",
@@ -187,7 +187,7 @@ _THOUGHT_SYNTAXES = (
         closes="[BEGIN FINAL RESPONSE]",
         after="\n",
         skips=("[END FINAL RESPONSE]",),
-        telltale="[BEGIN FINAL RESPONSE]",
+        telltales=("[BEGIN FINAL RESPONSE]",),
     ),
 )
 

@@ -30,7 +30,7 @@ class ThoughtSyntax:
     """Markup that is left out of the answer."""
     wrapper: tuple[str, ...] = ()
     """Markup that is left out of the answer if a thought came before, and is plain text otherwise."""
-    telltale: str = ""
+    telltales: tuple[str, ...] = ()
     """Text that only a template or a tokenizer with this syntax has."""
     always_calls: bool = False
     """Calls are part of this markup, so they have to be read even where no tool is on offer."""
