@@ -39,8 +39,9 @@ soak: install  ## 15 minutes of mixed load, watching for leaks
 gpu-check: $(VENV)/.runtime  ## Parity and speed on a GPU, with random weights
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
-docs: install  ## Rewrite the generated settings page
+docs: install  ## Rewrite the generated parts of the docs
 	$(BIN)/python -m tests.docs.settings_page
+	$(BIN)/python -m tests.docs.models_page
 
 install: $(VENV)/.development
 

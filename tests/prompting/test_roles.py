@@ -12,34 +12,37 @@ TIDE = ToolDefinition(name="tide")
 HERMES = FAMILIES["think+hermes"].source
 
 
-def _refusing(condition):
+def _refusing(condition, among="messages"):
     check = f"{{{{ raise_exception('Refused') if {condition} }}}}"
-    return "{% for m in messages %}" + check + "{% endfor %}" + HERMES
+    return f"{{% for m in {among} %}}{check}{{% endfor %}}{HERMES}"
 
 
-_SPOKEN = "messages | rejectattr('tool_calls') | rejectattr('role', 'in', ['tool', 'system']) | list"
+def _showing(condition):
+    return HERMES.replace("for m in messages", f"for m in messages if {condition}")
+
+
+_SPOKEN = "messages | rejectattr('tool_calls') | rejectattr('role', 'in', ['tool', 'system'])"
+_CALLS_IF_NULL = HERMES.replace("if m.tool_calls %}{{ m.content }}", "if m.content is none %}")
 SOURCES = {
     "takes anything": HERMES,
     "refuses a system message": _refusing("m.role == 'system'"),
     "refuses a later one": _refusing("m.role == 'system' and not loop.first"),
-    "drops a later one": HERMES.replace("for m in messages", "for m in messages if m.role != 'system' or m is sameas messages[0]"),
-    "drops one before a result": HERMES.replace("for m in messages", "for m in messages if m.role != 'system' or messages[-1].role == 'user'"),
-    "demands alternation": _refusing("m.role != 'system' and not m.content and not m.tool_calls").replace(
-        "{% if tools %}",
-        f"{{% for m in {_SPOKEN} %}}{{{{ raise_exception('Alternate') if (m.role == 'user') != (loop.index is odd) }}}}"
-        "{% endfor %}{% if tools %}",
-    ),
-    "demands short ids": _refusing("m.role == 'tool' and not (m.tool_call_id | length == 9 and m.tool_call_id.isalnum())"),
+    "drops a later one": _showing("m.role != 'system' or m is sameas messages[0]"),
+    "drops one before a result": _showing("m.role != 'system' or messages[-1].role == 'user'"),
+    "demands alternation": _refusing("(m.role == 'user') != (loop.index is odd) or not m.content", _SPOKEN),
+    "demands short ids": _refusing("m.role == 'tool' and m.tool_call_id | length != 9"),
     "demands a call for a result": _refusing("m.role == 'tool' and not m.name"),
     "demands a user": _refusing("not messages | selectattr('role', 'eq', 'user') | list"),
     "refuses a second call": _refusing("m.tool_calls and m.tool_calls | length > 1"),
     "drops a second call": HERMES.replace("calls = m.tool_calls", "calls = m.tool_calls[:1]"),
     "drops text beside calls": HERMES.replace("{{ m.content }}{% set calls", "{% set calls"),
-    "drops results": HERMES.replace("for m in messages", "for m in messages if m.role != 'tool'"),
-    "wants null and text": HERMES.replace("if m.tool_calls %}{{ m.content }}", "if m.content is none %}").replace("{{ arguments | tojson }}", "{{ '' + arguments }}"),
-    "wants parts": "{% for m in messages %}<|role|>{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}",
+    "drops results": _showing("m.role != 'tool'"),
+    "wants null and text": _CALLS_IF_NULL.replace("{{ arguments | tojson }}", "{{ '' + arguments }}"),
+    "wants parts": "{% for m in messages %}{% for it in m.content %}{{ it.text }}{% endfor %}{% endfor %}",
+    "wants a list of tools": "{% for tool in tools %}{% endfor %}" + HERMES,
+    "keeps a list": "{% set seen = [] %}{{ seen.append(1) or '' }}" + HERMES,
     "shows only the last message": "<|role|>{{ messages[-1].content }}<|over|>",
-}  # fmt: skip
+}
 TEMPLATES = {name: template_of(source) for name, source in SOURCES.items()}
 
 
@@ -69,6 +72,7 @@ def missing(chat, prompt):
 @example(letters="ssu")
 @example(letters="usu")
 @example(letters="s")
+@example(letters="uauauauauuauauaua")
 @example(letters="suctt")
 @example(letters="uucttuaa")
 @settings(max_examples=40)

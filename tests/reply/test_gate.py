@@ -1,4 +1,4 @@
-"""A model that thinks, where the worker writes the prompt: stops, grammars and calls come after the thought."""
+"""Where the worker writes the prompt, stops, grammars and calls come after a model's thought."""
 
 import json
 from random import Random
@@ -95,7 +95,8 @@ async def test_a_backend_that_takes_ids_gets_the_thought_as_ids_and_continues_th
     last = backend.requests[-1]
     assert (job.final, job.final.usage.prompt_tokens) == (whole.final, len(backend.requests[0].inputs))
     assert template.decode(last.inputs).endswith(f"assistant\n<think>\n{THOUGHT}\n</think>\n\n")
-    assert last.generated_text and FITTING.startswith(last.generated_text)
+    assert last.generated_text
+    assert FITTING.startswith(last.generated_text)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ async def test_the_budget_covers_the_thought_and_the_answer(budget):
     final = (
         await answer(request(grammar=GRAMMAR, max_new_tokens=budget), backend, template=HERMES.template)
     ).final
-    assert THOUGHT.startswith(final.reasoning) and FITTING.startswith(final.text)
+    assert (THOUGHT.startswith(final.reasoning), FITTING.startswith(final.text)) == (True, True)
     assert final.usage.completion_tokens == budget or (final.text, final.finish_reason) == (
         FITTING,
         "eos_token",

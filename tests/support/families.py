@@ -133,7 +133,8 @@ FAMILIES = {
         call="[TOOL_CALLS]{{ name }}[ARGS]{{ arguments | tojson }}", thought=("[THINK]", "[/THINK]")
     ),
     "harmony-analysis+harmony": Family(
-        call="<|channel|>commentary to=functions.{{ name }} <|constrain|>json<|message|>{{ arguments | tojson }}",
+        call="<|channel|>commentary to=functions.{{ name }} <|constrain|>json<|message|>"
+        "{{ arguments | tojson }}",
         between="<|call|><|start|>assistant",
         thought=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
         answer=("<|channel|>final<|message|>", ""),

@@ -68,6 +68,9 @@ class PromptBuilder:
         self._strategy = ToolStrategy.choose(template, capabilities)
         self._escaper = template.escaper_for_ids if self._form == "ids" else template.escaper
         self._tools = [self._escaper.tool(tool) for tool in request.tools]
+        self._own_messages = set() if isinstance(request.input, str) else set(map(id, request.input))
+        self._escaped: dict[int, Message] = {}
+        """Fitting prepares a message many times, and escapes it once."""
         is_shown = self._strategy is ToolStrategy.TEMPLATE and self._tools and template.shows(self._tools)
         self._template_tools = self._tools if is_shown else []
         is_ours = self._form != "messages" and not isinstance(request.input, str)
@@ -222,7 +225,7 @@ class PromptBuilder:
         if request.tools and any(notes):
             chat = tool_format.with_instructions(chat, "\n\n".join(filter(None, notes)))
         checkpoint()
-        chat = [self._escaper.message(message) for message in chat]
+        chat = [self._escaped.get(id(message)) or self._escape(message) for message in chat]
         if self._form != "messages":
             chat = template.with_thoughts(chat)
         if self._strategy is ToolStrategy.PROMPTED:
@@ -230,6 +233,12 @@ class PromptBuilder:
         if self._strategy is ToolStrategy.TEMPLATE and self._tools and not self._template_tools:
             return tool_format.with_listing(chat, self._tools, template.format.calls)
         return chat
+
+    def _escape(self, message: Message) -> Message:
+        escaped = self._escaper.message(message)
+        if id(message) in self._own_messages:  # These outlive the builder, so their ids stay theirs.
+            self._escaped[id(message)] = escaped
+        return escaped
 
     def _written(self, chat: Sequence[Message]) -> str | list[Message]:
         if self._form == "messages":

@@ -23,6 +23,7 @@ _USER_FILLER = Message(role="user", content="Continue.")
 _ASSISTANT_FILLER = Message(role="assistant", content="Noted.")
 _NO_RESULT = "There is no result."
 _MAX_REMEMBERED_MESSAGES = 512
+_TWO_EXCHANGES = ["user", "assistant", "user", "assistant", "user"]
 _WORD = re.compile(r"Zq\d+x\d*")
 
 
@@ -52,9 +53,10 @@ class RoleRepairer:
 
     def repaired(self, chat: Sequence[Message], *, has_tools: bool) -> list[Message]:
         """The chat in a form that the template shows whole, if there is one. Blocks."""
-        plan = self._remembered_plan if len(chat) <= _MAX_REMEMBERED_MESSAGES else self._plan
         chat = _order_results(chat)
-        return _apply(plan(_shapes(chat), has_tools), chat)
+        shapes = _shapes(_sample(chat))
+        plan = self._remembered_plan if len(shapes) <= _MAX_REMEMBERED_MESSAGES else self._plan
+        return _apply(plan(shapes, has_tools), chat)
 
     def _plan(self, shapes: tuple[_Shape, ...], has_tools: bool) -> list[Repair]:
         chat = [_stand_in(index, shape) for index, shape in enumerate(shapes)]
@@ -89,6 +91,20 @@ def _apply(repairs: Sequence[Repair], chat: Sequence[Message]) -> list[Message]:
     for repair in repairs:
         chat = repair(chat)
     return list(chat)
+
+
+def _sample(chat: Sequence[Message]) -> list[Message]:
+    """The chat without the plain exchanges in its middle, of which a few tell as much as a thousand."""
+    sample: list[Message] = []
+    for message in chat:
+        sample.append(message)
+        if [it.role for it in sample[-5:]] == _TWO_EXCHANGES and all(map(_is_plain, sample[-5:])):
+            del sample[-3:-1]
+    return sample
+
+
+def _is_plain(message: Message) -> bool:
+    return bool(message.content) and not message.tool_calls
 
 
 def _shapes(chat: Sequence[Message]) -> tuple[_Shape, ...]:

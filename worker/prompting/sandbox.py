@@ -25,7 +25,7 @@ from worker.prompting.cancellation import checkpoint
 T = TypeVar("T")
 
 MAX_RENDERED_CHARS = 2**26
-MAX_RENDER_SECONDS = 10.0
+MAX_RENDER_SECONDS = 5.0
 _MAX_INDENT_CHARS = 16
 _MAX_EXPONENT = 64
 _MAX_NUMBER_BITS = 4096
