@@ -1,30 +1,37 @@
 """Submit chats to a fleet, and follow their replies from any process."""
 
-import inspect
+import asyncio
+import math
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
-from pydantic import ValidationError
-
-from worker import errors, protocol
-from worker.errors import InvalidRequest, ReplyFailed, ReplyNotFound
-from worker.protocol import Event, Final, Message, SamplingParameters, WorkRequest, requirements
-from worker.protocol.schema_size import check_schemas
-from worker.queue import routing
+from worker._util.background import Background
+from worker.errors import (
+    ConfigError,
+    InvalidRequest,
+    QueueUnavailable,
+    ReplyFailed,
+    ReplyNotFound,
+)
+from worker.protocol import ErrorResponse, Event, Final, GeneratedTextResponse, Message
 from worker.queue.connection.address import RedisAddress
-from worker.queue.connection.servers import Servers
-from worker.queue.finished import FinishedReply, finished_replies
+from worker.queue.connection.servers import Closed, Servers
+from worker.queue.finished import FinishedFeed, FinishedReply
+from worker.queue.history import read_finals, read_shown
 from worker.queue.layout import JobState, Queue
-from worker.queue.log import Cursor, shown_events
+from worker.queue.log import Cursor
 from worker.queue.reader import LogReader
+from worker.queue.records import ReplyStatus
 from worker.queue.status import QueueStatus
-from worker.queue.store import MAX_PRIORITY as MAX_PRIORITY
-from worker.queue.store import Placement, QueueStore, ReplyStatus, find_queues, served_models
+from worker.queue.store import QueueStore, find_queues, served_models
+from worker.queue.submission import MAX_PRIORITY as MAX_PRIORITY
+from worker.queue.submission import Submission
 from worker.telemetry.traces import trace_headers
 
+WITHDRAW_TIMEOUT = 1.0
+"""How long a client that closes waits for Redis to take back the submits that failed."""
 HIGHEST_PRIORITY = MAX_PRIORITY  # Its released name.
 
 
@@ -52,17 +59,25 @@ class Client:
     def __init__(
         self, url: str, *, password: str | None = None, timeout: float = 30.0, max_waiting: int = 100_000
     ) -> None:
-        self._servers = Servers(RedisAddress.parse(url, password), timeout)
+        self._servers = Servers(RedisAddress.parse(url, password), math.inf if timeout is None else timeout)
         self._max_waiting = max_waiting
         self._readers: dict[Queue, LogReader] = {}
+        self._feeds: set[FinishedFeed] = set()
+        self._withdrawals = Background()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._servers.close()
-        while self._readers:
-            await self._readers.popitem()[1].close()
+        try:
+            await asyncio.gather(
+                self._withdrawals.wait(WITHDRAW_TIMEOUT), *(feed.close() for feed in self._feeds)
+            )
+        finally:
+            await self._withdrawals.stop()
+            await self._servers.close()
+            while self._readers:
+                await self._readers.popitem()[1].close()
 
     async def submit(
         self,
@@ -77,6 +92,7 @@ class Client:
         idempotency_key: str | None = None,
         max_open: int | None = None,
         trace: Mapping[str, str] | None = None,
+        bound: bool = False,
         **options: Any,
     ) -> "Reply":
         """Queue a chat, or a raw prompt, for the workers that serve `model`.
@@ -86,55 +102,44 @@ class Client:
         a submit with its tenant's `idempotency_key` returns the same reply while that is kept.
         Raises `InvalidRequest`, naming the field, and `TooManyOpenReplies` if the tenant has
         `max_open` replies waiting or running for this model. `trace` is W3C headers, by default
-        those of the current span.
-        """
-        if unknown := options.keys() - protocol.OPTION_NAMES:
-            name = min(unknown)[:64]
-            known = {*protocol.OPTION_NAMES, *inspect.signature(self.submit).parameters}
-            raise InvalidRequest(f"there is no such option{errors.did_you_mean(name, known)}", field=name)
-        sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
-        try:
-            place = Placement(
-                model=model,
-                priority=priority,
-                deadline=deadline,
-                idempotency_key=idempotency_key,
-                max_open=max_open,
-            )
-            queue = Queue.of_model(model)
-            request = WorkRequest.model_validate(
-                {
-                    "id": queue.new_reply_id(str(tenant), idempotency_key),
-                    "input": input,
-                    "parameters": {"sampling_parameters": sampling, **options},
-                    "tenant": tenant,
-                    "user": user,
-                    "metadata": metadata or {},
-                    "trace": trace_headers() if trace is None else trace,
-                }
-            )
-        except ValidationError as error:
-            raise InvalidRequest.from_validation(error) from None
-        if sampling and "sampling_parameters" in options:
-            raise InvalidRequest(
-                "give it inside sampling_parameters, or omit those", field=next(iter(sampling))
-            )
+        those of the current span. With `bound`, the input is dropped as soon as the reply ends.
 
-        check_schemas(request.parameters)
-        store, required = QueueStore(self._servers, queue), requirements.of_request(request)
-        submit = partial(store.submit, request, place, routing.encode(required), self._max_waiting)
-        outcome, *offers = await submit()
-        if outcome in ("full", "tenant full") and await store.end_overdue():
-            outcome, *offers = await submit()
-        if outcome == "full":
-            raise errors.QueueFull(f"The queue for {model} is full: {self._max_waiting} jobs are waiting.")
-        if outcome == "tenant full":
-            raise errors.TooManyOpenReplies(f"This tenant may have at most {max_open} open replies.")
-        if outcome == "unmet":
-            raise routing.refusal(required, offers)
-        if outcome == "conflict":
-            raise errors.IdempotencyConflict("it was used for a different request", field="idempotency_key")
-        return Reply(self, request.id, Cursor())
+        A submit that raises, or is cancelled, leaves no job to run later.
+        """
+        place = {"priority": priority, "deadline": deadline, "idempotency_key": idempotency_key}
+        owner = {"tenant": tenant, "user": user, "metadata": metadata, "trace": trace}
+        if "copies" in options:
+            raise InvalidRequest("call submit_copies for that", field="copies")
+        [reply] = await self.submit_copies(
+            input, model=model, copies=1, max_open=max_open, bound=bound, **place, **owner, **options
+        )
+        return reply
+
+    async def submit_copies(
+        self, input: str | Sequence[Message | Mapping[str, Any]], *, model: str, copies: int, **arguments: Any
+    ) -> "list[Reply]":
+        """Queue several replies to one request, all or none. `arguments` are those of `submit`.
+
+        The request is checked and stored once, and kept until the last of them ends. If it has a seed,
+        each copy has the next one.
+        """
+        if arguments.get("trace") is None:
+            arguments["trace"] = trace_headers()
+        submission = Submission(input, arguments | {"model": model, "copies": copies})
+        store = QueueStore(self._servers, submission.queue)
+        try:
+            outcome = await store.submit(submission, self._max_waiting)
+            if outcome in (["full"], ["tenant full"]) and await store.end_overdue():
+                outcome = await store.submit(submission, self._max_waiting)
+        except (QueueUnavailable, ConfigError, asyncio.CancelledError):
+            if submission.not_after is not None:
+                self._withdrawals.start(
+                    _withdraw(store, submission.ids, submission.nonce, submission.not_after)
+                )
+            raise
+        if refusal := submission.refusal(outcome, self._max_waiting):
+            raise refusal
+        return [Reply(self, reply_id, Cursor()) for reply_id in submission.ids]
 
     def follow(self, reply_id: str, *, after: str | None = None) -> "Reply":
         """A reply by its id. Iterating it starts after the event whose `cursor` is given."""
@@ -142,13 +147,13 @@ class Client:
 
     async def cancel(self, reply_id: str) -> None:
         """End a waiting or running reply as `cancelled`. Harmless twice, late, or after expiry."""
-        await self._store_of(reply_id).end(reply_id, "cancelled", durable=True)
+        await self._store_of(reply_id).end(reply_id, "cancelled")
 
     async def delete(self, reply_id: str) -> None:
         """Stop a reply if it is still open, and remove everything stored about it."""
-        await self._store_of(reply_id).end(reply_id, "delete", durable=True)
+        await self._store_of(reply_id).end(reply_id, "delete")
 
-    def finished(
+    async def finished(
         self, group: str, *, models: Sequence[str] | None = None, redeliver_after: float = 30.0
     ) -> AsyncGenerator[FinishedReply, None]:
         """Every reply that ends, at least once for each `group`, starting with those still kept.
@@ -156,8 +161,21 @@ class Client:
         Asking for the next reply acknowledges the last. One that is not acknowledged within
         `redeliver_after` seconds goes to any of the group's consumers again.
         """
-        names = [models] if isinstance(models, str) else models
-        return finished_replies(self._servers, group, names, redeliver_after)
+        feed = FinishedFeed(self._servers, group, redeliver_after)
+        self._feeds.add(feed)
+        try:
+            async with aclosing(feed.replies([models] if isinstance(models, str) else models)) as replies:
+                async for reply in replies:
+                    yield reply
+        finally:
+            await feed.close()
+            self._feeds.discard(feed)
+
+    async def open_replies(self, model: str, tenant: str) -> int:
+        """How many of a tenant's replies wait or run for a model, as `max_open` counts them."""
+        store = QueueStore(self._servers, Queue.of_model(model))
+        await store.end_overdue()
+        return await store.count_open(tenant)
 
     async def models(self) -> list[str]:
         """The models that have a live worker, in one round trip."""
@@ -192,6 +210,17 @@ class Client:
         return self._readers[queue]
 
 
+async def _withdraw(store: QueueStore, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:
+    """Take back a submit whose outcome is unknown, however long Redis stays away."""
+    while True:
+        try:
+            return await store.withdraw(reply_ids, nonce, not_after)
+        except (Closed, ConfigError):
+            return None
+        except QueueUnavailable:
+            continue
+
+
 class Reply:
     """A handle on a reply. Dropping it, or leaving its loop, does not stop the reply."""
 
@@ -205,13 +234,13 @@ class Reply:
         """Its events, up to and including the final one. Raises `ReplyNotFound` once it is gone."""
         return self._events(self._after)
 
-    async def result(self) -> protocol.GeneratedTextResponse:
+    async def result(self) -> GeneratedTextResponse:
         """Wait for the whole reply. Raises `ReplyFailed` if it ended in an error."""
         if self._final is None:
             async for _ in self._events(Cursor()):
                 pass
         final = self._final
-        if isinstance(final, protocol.ErrorResponse):
+        if isinstance(final, ErrorResponse):
             raise ReplyFailed(final.error, code=final.code, retryable=final.retryable, field=final.field)
         if final is None:
             raise ReplyNotFound
@@ -235,9 +264,23 @@ class Reply:
 
     async def snapshot(self) -> list[Event]:
         """All of its events so far, without waiting for more. Raises `ReplyNotFound`."""
-        await self._client._status_of(self.id)
-        stored = await self._client._store_of(self.id).read(self.id)
-        return shown_events(stored.log, self.id)
+        return [event async for page in self.pages() for event in page]
+
+    async def pages(self) -> AsyncGenerator[list[Event], None]:
+        """The events of `snapshot`, a few hundred at a time, so that a long reply need not be held whole."""
+        status = await self._client._status_of(self.id)
+        async with aclosing(read_shown(self._client._store_of(self.id), self.id, status.length)) as pages:
+            async for page in pages:
+                yield page
+
+    async def final(self) -> Final | None:
+        """Its final event, or `None` while it is open. This does not wait. Raises `ReplyNotFound`."""
+        if (await self._client._status_of(self.id)).state != "ended":
+            return None
+        store = self._client._store_of(self.id)
+        for ending in (await store.read_endings([self.id])).values():
+            return (await read_finals(store, {self.id: ending.last}))[self.id]
+        raise ReplyNotFound
 
     async def _events(self, after: Cursor) -> AsyncGenerator[Event, None]:
         reader = await self._client._reader(self.id)

@@ -5,9 +5,11 @@ from hypothesis import strategies as st
 from worker.coordinators.redis.lease import Lease
 from worker.errors import InvalidRequest, ReplyDamaged
 from worker.protocol import AttemptStarted, ResetResponse, TokenResponse
+from worker.protocol.state import ReplyState
+from worker.queue.history import Page
 from worker.queue.layout import VERDICT
-from worker.queue.log import Cursor, Entry, events_of, final_of, shown_events
-from worker.queue.store import Claim
+from worker.queue.log import Cursor, Entry, events_of, verdict_final
+from worker.queue.records import Claim
 
 
 def extended(log, attempt, events):
@@ -46,7 +48,7 @@ def test_text_that_is_no_cursor_is_refused(text):
 def test_missing_entry_is_damage():
     log = extended([], 1, tokens("abc"))
     with pytest.raises(ReplyDamaged):
-        events_of([log[0], log[2]], "r")
+        Page("r", range(1, 4), [log[0], log[2]]).events()
     with pytest.raises(ReplyDamaged):
         log[0].cursor.leads_to(log[2])
 
@@ -63,6 +65,6 @@ def test_kind_from_a_later_release_is_passed_over():
 def test_verdict_becomes_a_final_with_the_text_since_the_last_reset(verdict, code):
     events = [AttemptStarted(request_id="r", fingerprint=""), *tokens("a"), ResetResponse(request_id="r")]
     log = [*extended([], 1, [*events, *tokens("bc")]), Entry(6, "1<1", VERDICT, verdict.encode())]
-    final = final_of(log, "r")
+    final = verdict_final(log[-1], ReplyState("r", events_of(log, "r")))
     assert (final.text, final.usage.completion_tokens, getattr(final, "code", None)) == ("bc", 2, code)
-    assert shown_events(log, "r") == [*events[1:], *tokens("bc"), final]
+    assert final.cursor == "6-1"

@@ -5,14 +5,14 @@ import pytest
 
 from harness.waiting import DEADLINE, soon, until
 from tests.support.replies import HANG, MemoryJob, Script, request, services
-from worker.coordinators.base import Interruption
+from worker.coordinators.base import Coordinator, Interruption
 from worker.errors import BackendUnavailable, FatalError
 from worker.protocol import Final
 from worker.reply import runner as running
 from worker.reply.runner import Runner
 
 
-class Jobs:
+class Jobs(Coordinator):
     connected = True
     peer_is_ready = False
     pauses = 0

@@ -30,9 +30,9 @@ class Proxy:
     def mend(self):
         self._is_cut = False
 
-    def lose_answer_to(self, marker):
+    def lose_answer_to(self, marker, *, and_cut=False):
         """The next request with these bytes that succeeds has its connection closed, unanswered."""
-        self._doomed = marker
+        self._doomed, self._then_cuts = marker, and_cut
 
     async def _relay(self, client_reader, client):
         if self._is_cut:
@@ -51,6 +51,8 @@ class Proxy:
             while data := await server_reader.read(65536):
                 if self._doomed and self._doomed in last_request and not data.startswith(b"-"):
                     self._doomed, self.answers_lost = None, self.answers_lost + 1
+                    if self._then_cuts:
+                        self.cut()
                     return
                 client.write(data)
 

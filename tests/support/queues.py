@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from harness.waiting import DEADLINE, soon, until
 from tests.support.replies import services
 from worker import Client
+from worker.coordinators.base import Slots
 from worker.coordinators.redis.coordinator import RedisCoordinator
 from worker.protocol import ResetResponse, TokenResponse
 from worker.protocol.state import ReplyState
@@ -41,10 +42,10 @@ class QueueRig:
         self._workers.append(await worker.__aenter__())
         return worker
 
-    async def runner(self, backend, *, concurrency, tools=(), **parts):
+    async def runner(self, backend, *, concurrency, margin=0, tools=(), **parts):
         """A whole worker in this process. Its `task` ends once it has drained, and `id` is on its events."""
         worker = await self.worker(concurrency=concurrency, tools=tools)
-        options = {"concurrency": concurrency, "drain_timeout": 10 * DEADLINE, "grace": 0}
+        options = {"concurrency": concurrency, "drain_timeout": 10 * DEADLINE, "grace": 0, "margin": margin}
         runner = Runner(worker, await services(backend, **parts), **options)
         runner.id, runner.coordinator, runner.task = worker.worker_id, worker, self.start(runner.run())
         return runner
@@ -73,6 +74,12 @@ class QueueRig:
 
     def key_names(self):
         return [key.removeprefix(self.queue.prefix) for key in self.redis.keys(self.queue.prefix + "*")]
+
+    def scripts_run(self):
+        return self.redis.info("commandstats").get("cmdstat_evalsha", {"calls": 0})["calls"]
+
+    def stored_bytes(self):
+        return sum(self.redis.call("MEMORY USAGE", key) or 0 for key in self.redis.keys("*"))
 
     def start(self, coroutine):
         task = asyncio.ensure_future(coroutine)
@@ -120,7 +127,7 @@ async def claim(worker):
 
 async def claims_nothing(worker):
     """One look at the queue finds no job for this worker."""
-    return await worker._take() is None
+    return not await worker._take(Slots(1))
 
 
 def token(job, text):

@@ -8,7 +8,6 @@ import typer
 
 from worker.backends.base import Backend
 from worker.cli.flags import with_settings
-from worker.coordinators.redis.coordinator import eviction_warning
 from worker.errors import ChatWorkerError, ConfigError, HookFailed
 from worker.interface import Capabilities, GenerateStreamParameters, GenerateStreamRequest
 from worker.launch.coordinator import reach_redis, with_model_config
@@ -78,9 +77,9 @@ class _Checks:
         return f"Given: {', '.join(given)}." if given else "All are at their defaults."
 
     async def redis(self) -> str:
-        info = await reach_redis(self._settings)
-        if warning := eviction_warning(info):
-            self.warnings.append(warning)
+        report = await reach_redis(self._settings)
+        info = report.info
+        self.warnings += report.warnings
         if info.get("aof_enabled") == "0":
             self.warnings.append("A restart of Redis would lose jobs and replies. Set appendonly to yes.")
         return f"Redis {info.get('redis_version', '')} answers."

@@ -1,6 +1,7 @@
 """The interface between a worker and wherever its jobs come from."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Protocol, Self
 
@@ -14,6 +15,28 @@ class Interruption(Enum):
     EXPIRED = "expired"
     LOST = "lost"
     """Released, taken over or disconnected: nothing more can be sent."""
+
+
+class Slots:
+    """A worker's room for replies. It may pass `size` by `margin`, but only to take another worker's."""
+
+    def __init__(self, size: int, margin: int = 0) -> None:
+        self.size = size
+        self.margin = margin
+        self.used = 0
+        self.on_release: Callable[[], None] = lambda: None
+        self._released = asyncio.Event()
+
+    def release(self) -> None:
+        self.used -= 1
+        self._released.set()
+        self.on_release()
+
+    async def wait_until_fewer_than(self, count: int) -> None:
+        """Wait until fewer slots than that are in use."""
+        while self.used >= count:
+            self._released.clear()
+            await self._released.wait()
 
 
 class Job(Protocol):
@@ -46,7 +69,10 @@ class Job(Protocol):
         ...
 
     async def release(self) -> bool:
-        """Hand the job to another worker, which interrupts it as lost. False: it must finish here."""
+        """Hand the job to another worker, which interrupts it as lost. False if it stays here for now.
+
+        While the worker drains, a job leaves only for a peer that has room, so ask again later.
+        """
         ...
 
 
@@ -70,6 +96,11 @@ class Coordinator(Protocol):
         cancel. Raises `ConfigError` or `FatalError` when the worker has to exit.
         """
         ...
+
+    async def claim_within(self, slots: Slots) -> Job | None:
+        """As `claim`, but it also waits for room. A coordinator may override it to claim several at once."""
+        await slots.wait_until_fewer_than(slots.size)
+        return await self.claim()
 
     def drain(self) -> None:
         """Wind down for good. Keep claiming until `None`: some jobs cannot be refused safely."""

@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from worker.coordinators.base import Coordinator
-from worker.coordinators.redis.coordinator import RedisCoordinator, check_redis
+from worker.coordinators.redis.coordinator import RedisCoordinator
 from worker.errors import ConfigError
 from worker.launch.model import runs_locally
+from worker.queue.checks import RedisReport, check_redis
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Servers
 from worker.queue.layout import Queue
@@ -41,8 +42,8 @@ def with_model_config(settings: Settings) -> Settings:
     )
 
 
-async def reach_redis(settings: Settings) -> dict[str, str]:
-    """Check Redis before a model is loaded, and return a master's INFO. Raises `ConfigError`."""
+async def reach_redis(settings: Settings) -> RedisReport:
+    """Check Redis before a model is loaded. Raises `ConfigError`."""
     servers = Servers(RedisAddress.parse(settings.redis_url(), settings.coordinator_key))
     try:
         return await check_redis(servers, Queue.of_model(settings.served_name or settings.model or ""))

@@ -1,5 +1,6 @@
 """Puts one worker together."""
 
+import math
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from loguru import logger
 
 from worker.errors import ConfigError
 from worker.launch.coordinator import create_coordinator, model_config_of, reach_redis, with_model_config
-from worker.launch.model import load_template, open_backend
+from worker.launch.model import load_template, open_backend, runs_locally
 from worker.launch.plugins import open_plugins
 from worker.prompting.prompter import Prompter
 from worker.reply.monitor import BackendMonitor
@@ -65,8 +66,13 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             settings, served_name, tool_names, capabilities.media, template.turn_markers
         )
         await stack.enter_async_context(coordinator)
+        margin = 0 if runs_locally(settings) else math.ceil(settings.concurrency * settings.takeover_margin)
         runner = Runner(
-            coordinator, services, concurrency=settings.concurrency, drain_timeout=settings.drain_timeout
+            coordinator,
+            services,
+            concurrency=settings.concurrency,
+            drain_timeout=settings.drain_timeout,
+            margin=margin,
         )
         logger.info("Serving {} with {} slots", served_name, settings.concurrency)
         yield Worker(runner, served_name, tool_names)

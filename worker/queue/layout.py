@@ -20,13 +20,24 @@ FORMAT = "cw1"
 DEFAULT_RETENTION = 3600.0
 
 JobState = Literal["waiting", "running", "ended"]
-"""In lua/common.lua, `state_of` tells a job's state and `move` changes it."""
+"""In lua/jobs.lua, `state_of` tells a job's state and `move` changes it."""
 
-JOB_KEYS = ("jobs", "waiting", "lines", "suspects", "held", "deadlines", "turns", "tenants")
+JOB_KEYS = (
+    "jobs",
+    "waiting",
+    "lines",
+    "suspects",
+    "held",
+    "deadlines",
+    "turns",
+    "tenants",
+    "copies",
+    "inputs",
+)
 """A queue has these keys only while it has open jobs."""
 WORKER_KEYS = ("workers", "roster", "missing", "idle", "state")
 """These last while there are jobs, and otherwise until the last lease ends."""
-QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned")
+QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned", "charges", "reviews", "withdrawn")
 
 QUEUES_CHANNEL = f"{FORMAT}:queues"
 NEWS_CHANNEL, WORK_CHANNEL, WORKER_CHANNEL = "news", "work", "worker:"
@@ -35,6 +46,10 @@ SUSPECT_AFTER = 2
 """A job that so many workers died with waits apart from the others, as a suspect."""
 VERDICT = "verdict"
 """The kind of the log entry with which the queue ends a reply without its worker."""
+CONSUMER = "reader"
+"""The one name of all of a group's consumers. Finished replies are told apart by their idle time."""
+STEM_LENGTH = 43
+"""The ids of one request's copies have so many characters in common: all but the last two."""
 FENCED, CLOSED = -1, -2
 """What an append answers where the worker no longer held the job, and where the append let it go."""
 
@@ -48,11 +63,6 @@ def digest(*parts: str) -> str:
 
 def new_worker_id() -> str:
     return secrets.token_hex(WORKER_ID_LENGTH // 2)
-
-
-def new_attempt_id(worker_id: str) -> str:
-    """The fencing token of one claim."""
-    return worker_id + secrets.token_hex((ATTEMPT_ID_LENGTH - WORKER_ID_LENGTH) // 2)
 
 
 def worker_of(attempt_id: str) -> str | None:
@@ -97,6 +107,12 @@ class Queue:
         """An id that names its queue, so that it alone is enough to follow the reply."""
         name = secrets.token_hex(16) if idempotency_key is None else digest(tenant, idempotency_key)
         return f"{self.tag}-{name}"
+
+    @staticmethod
+    def copy_ids(reply_id: str, copies: int) -> list[str]:
+        """The ids of up to 256 copies of a request, starting with its own."""
+        stem, first = reply_id[:STEM_LENGTH], int(reply_id[STEM_LENGTH:], 16)
+        return [f"{stem}{(first + index) % 256:02x}" for index in range(copies)]
 
     def reply_keys(self, reply_id: str) -> tuple[str, str]:
         return f"{self.prefix}reply:{reply_id}", self.log_key(reply_id)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from worker.errors import DeadlineExceeded, InvalidRequest, PoisonJob, ReplyDamaged
-from worker.protocol import AttemptStarted, ErrorResponse, Event, Final, decode_event
+from worker.protocol import ErrorResponse, Event, Final, decode_event
 from worker.protocol.state import ReplyState
-from worker.queue.layout import VERDICT, worker_of
+from worker.queue.layout import worker_of
 
 _VERDICT_ERRORS = {b"expired": DeadlineExceeded, b"poison": PoisonJob}
 _CURSOR = re.compile(r"([0-9]{1,12})-([0-9a-f]{0,32})")
@@ -83,32 +83,22 @@ def event_of(entry: Entry, reply_id: str) -> Event | None:
     return event
 
 
-def events_of(log: Sequence[Entry], reply_id: str) -> list[Event]:
-    """The events of a whole log. Raises `ReplyDamaged` if part of it is missing or unreadable."""
-    if log and log[-1].number != len(log):
+def events_of(entries: Sequence[Entry], reply_id: str) -> list[Event]:
+    """The events of a run of entries. Raises `ReplyDamaged` if one is unreadable."""
+    return [event for entry in entries if (event := event_of(entry, reply_id)) is not None]
+
+
+def stored_final(last: Entry, reply_id: str) -> Final:
+    """The final event that a worker wrote as a log's last entry. Raises `ReplyDamaged`."""
+    event = event_of(last, reply_id)
+    if not isinstance(event, Final):
         raise ReplyDamaged
-    return [event for entry in log if (event := event_of(entry, reply_id)) is not None]
+    return event
 
 
-def shown_events(log: Sequence[Entry], reply_id: str) -> list[Event]:
-    """What a reader of the whole log would get."""
-    events = [event for event in events_of(log, reply_id) if not isinstance(event, AttemptStarted)]
-    return [*events, final_of(log, reply_id)] if log and log[-1].kind == VERDICT else [*events]
-
-
-def final_of(log: Sequence[Entry], reply_id: str) -> Final:
-    """The final event of a whole log that has ended."""
-    last = log[-1]
-    if last.kind != VERDICT:
-        event = event_of(last, reply_id)
-        if not isinstance(event, Final):
-            raise ReplyDamaged
-        return event
-    try:
-        state = ReplyState(reply_id, events_of(log, reply_id))
-    except ReplyDamaged:
-        state = ReplyState(reply_id)
-    error = _VERDICT_ERRORS.get(last.payload, ReplyDamaged)
-    final = state.success("cancelled") if last.payload == b"cancelled" else state.failure(error())
-    final.cursor = str(last.cursor)
+def verdict_final(verdict: Entry, state: ReplyState) -> Final:
+    """The final event of a reply that the queue has ended, from what its log adds up to."""
+    error = _VERDICT_ERRORS.get(verdict.payload, ReplyDamaged)
+    final = state.success("cancelled") if verdict.payload == b"cancelled" else state.failure(error())
+    final.cursor = str(verdict.cursor)
     return final

@@ -11,9 +11,11 @@ from worker._util.background import Background
 from worker.errors import QueueUnavailable, ReplyDamaged, ReplyNotFound
 from worker.protocol import AttemptStarted, Event, Final, ResetResponse
 from worker.queue.connection.servers import Closed
+from worker.queue.history import read_finals
 from worker.queue.layout import VERDICT
-from worker.queue.log import Cursor, Entry, event_of, final_of
-from worker.queue.store import MAX_REPLIES_PER_CALL, QueueStore, ReplyStatus
+from worker.queue.log import Cursor, Entry, event_of
+from worker.queue.records import ReplyStatus
+from worker.queue.store import MAX_REPLIES_PER_CALL, QueueStore
 
 SWEEP_INTERVAL = 1.0
 MAX_ENTRIES_PER_READ = 256
@@ -86,7 +88,7 @@ class LogReader:
                             raise ReplyDamaged
                         cursor = entry.cursor
                         event = (
-                            await self._final(reply_id)
+                            await self._final(reply_id, entry)
                             if entry.kind == VERDICT
                             else event_of(entry, reply_id)
                         )
@@ -105,11 +107,8 @@ class LogReader:
             if not self._followers[reply_id]:
                 del self._followers[reply_id]
 
-    async def _final(self, reply_id: str) -> Final:
-        log = (await self._store.read(reply_id)).log
-        if not log:
-            raise ReplyNotFound
-        return final_of(log, reply_id)
+    async def _final(self, reply_id: str, verdict: Entry) -> Final:
+        return (await read_finals(self._store, {reply_id: verdict}))[reply_id]
 
     async def _read(self, follower: _Follower, after: int) -> list[Entry] | ReplyStatus:
         """Wait for later entries, or for the status of a reply that has ended without any."""

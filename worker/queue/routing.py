@@ -11,6 +11,8 @@ from worker.protocol import OPTION_NAMES
 from worker.queue.layout import REQUIREMENT_LENGTH, digest
 
 NOTHING = "-"
+COPIES = "queue:copies"
+"""What a job requires whose request is stored once for several replies."""
 
 
 def encode(requirements: Iterable[str], besides: str = NOTHING) -> str:
@@ -36,9 +38,9 @@ def refusal(required: Collection[str], offers: Collection[str]) -> InvalidReques
         return UnknownTool("no one worker of this model has all of these tools", field="plugins")
     if media := lacking("media:"):
         return UnsupportedOption(f"no worker of this model takes {media[0]}s", field="input")
-    if fields := lacking("field:"):
-        problem = f"this model's workers need upgrading before a request can use {', '.join(fields)}"
-        return UnsupportedOption(problem, field=fields[0] if fields[0] in OPTION_NAMES else None)
+    if added := [name.partition(":")[2] for name in lacking("")]:
+        problem = f"this model's workers need upgrading before a request can use {', '.join(added)}"
+        return UnsupportedOption(problem, field=added[0] if added[0] in OPTION_NAMES else None)
     return UnsupportedOption(f"no one worker of this model has all of these: {', '.join(sorted(required))}")
 
 

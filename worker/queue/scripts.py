@@ -6,6 +6,8 @@ from importlib.resources import files
 
 from worker.queue import layout
 
+_LIBRARY = ("common", "charges", "jobs")
+
 
 class Script:
     """A script as it is sent to Redis."""
@@ -19,7 +21,7 @@ class Script:
 def load(name: str, *, even_when_full: bool) -> Script:
     """The script of lua/NAME.lua. With `even_when_full`, Redis runs it beyond its `maxmemory`."""
     folder = files(__package__) / "lua"
-    parts = [(folder / f"{part}.lua").read_text(encoding="utf-8") for part in ("common", name)]
+    parts = [(folder / f"{part}.lua").read_text(encoding="utf-8") for part in (*_LIBRARY, name)]
     flags = ["#!lua flags=allow-oom"] if even_when_full else []
     return Script("\n".join([*flags, *_prelude(), *parts]))
 

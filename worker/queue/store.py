@@ -1,92 +1,36 @@
 """Every read and write of the queue in Redis, with typed arguments and results.
 
-No other module names a key or builds a script's arguments. Each call is safe to send twice, and raises
-`QueueUnavailable` once its `Servers` stop trying.
+Only this module and worker_store.py name keys or build a script's arguments. Each call is safe to send
+twice, and raises `QueueUnavailable` once its `Servers` stop trying.
 """
 
+import asyncio
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NoReturn
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from worker.protocol import Name, WorkRequest
 from worker.queue import layout, routing
 from worker.queue.connection.node import COMMAND_TIMEOUT, Command
 from worker.queue.connection.servers import Servers
-from worker.queue.layout import ATTEMPT_ID_LENGTH, DIRECTORY, MODELS_KEY, JobState, Queue, digest
+from worker.queue.layout import DIRECTORY, MODELS_KEY, STEM_LENGTH, Queue, digest
 from worker.queue.log import Entry
+from worker.queue.records import ReplyStatus, StoredEnding, StoredRequest, Verdict
 from worker.queue.status import QueueStatus, WorkerStatus
+from worker.queue.submission import MAX_PRIORITY, Submission
 
-MAX_PRIORITY = 100
 MAX_REPLIES_PER_CALL = 256
+MAX_BULK_READS = 2
+"""How many reads of requests and old logs one store has under way. The other connections stay free."""
+_MAX_REQUESTS_PER_READ = 32
+_MAX_SUBMIT_SECONDS = 86400
 _WORKER_STATUS = TypeAdapter(WorkerStatus)
 
 Callback = Callable[[], None]
-Verdict = Literal["cancelled", "expired", "poison", "lost"]
-LeaseState = Literal["open", "finishing", "releasing", "closed"]
-
-
-class Placement(BaseModel):
-    """The arguments of a submit that say where its job goes, and that its worker never sees."""
-
-    model: Name
-    priority: int = Field(ge=-MAX_PRIORITY, le=MAX_PRIORITY)
-    deadline: Annotated[float, Field(gt=0, le=365 * 86400)] | None
-    idempotency_key: Name | None
-    max_open: Annotated[int, Field(ge=0)] | None
-
-
-class ReplyStatus(NamedTuple):
-    """How a reply stands, and whose it is."""
-
-    state: JobState
-    ahead: int | None
-    """How many jobs are ahead of it, while it waits."""
-    length: int
-    last_attempt: str
-    model: str
-    tenant: str
-    submitted_ms: str
-
-
-class StoredReply(NamedTuple):
-    """A reply's log and record. All of it is empty once the reply has expired or was deleted."""
-
-    log: list[Entry]
-    request: bytes | None
-    model: str
-    birth: str
-    """When it was submitted, if that was under an idempotency key."""
-    finished: str
-
-
-class Claim(NamedTuple):
-    """A job that was moved into a worker's hands."""
-
-    reply_id: str
-    attempt: str
-    needs: str = routing.NOTHING
-    deaths: int = 0
-    strikes: int = 0
-    waited_ms: int = 0
-    """In the queue, since the submit or the last handover."""
-    time_left_ms: int | None = None
-
-
-class Append(NamedTuple):
-    """The entries that follow the first `before` of a log, as author, kind and payload in turn."""
-
-    reply_id: str
-    attempt: str
-    afterwards: LeaseState
-    needs: str
-    """All that the job requires from now on, or empty if that stays as it is."""
-    before: int
-    fields: list[str | bytes]
 
 
 class QueueStore:
@@ -95,32 +39,52 @@ class QueueStore:
     def __init__(self, servers: Servers, queue: Queue, retention: float = layout.DEFAULT_RETENTION) -> None:
         self.queue = queue
         self._servers = servers
-        self._common: dict[str, object] = {"retention": _milliseconds(retention)}
+        self._common: dict[str, object] = {"retention": milliseconds(retention)}
         """The arguments that every script gets."""
+        self._bulk_reads = asyncio.Semaphore(MAX_BULK_READS)
 
-    async def submit(self, request: WorkRequest, place: Placement, needs: str, max_waiting: int) -> list[str]:
-        """Queue a job. Returns the outcome, as submit.lua names it, and what goes with that."""
-        # A repeat has a trace of its own, and is still the same request.
-        content = request.model_dump_json(exclude_defaults=True, exclude={"trace"})
+    async def submit(self, submission: Submission, max_waiting: int) -> list[Any]:
+        """Queue a submission's jobs. Returns the outcome, as submit.lua names it, and what goes with that."""
+        place, tenant = submission.place, submission.request.tenant
+        node = await self._servers.reach(self.queue)
+        # A Redis that stalls would otherwise run the script after its caller was told that it failed.
+        submission.not_after = node.clock_ms() + milliseconds(
+            min(self._servers.timeout or 0, _MAX_SUBMIT_SECONDS)
+        )
+        memory, memory_used = node.memory()
         arguments = {
-            "id": request.id,
+            "ids": submission.ids,
             "model": place.model,
-            "digest": digest(content),
-            "identity": place.idempotency_key and digest(json.dumps(json.loads(content), sort_keys=True)),
-            "tenant_name": request.tenant,
-            "tenant": digest(request.tenant),
-            "needs": needs,
+            "digest": submission.digest,
+            "identity": submission.identity,
+            "nonce": submission.nonce,
+            "not_after": submission.not_after,
+            "tenant_name": tenant,
+            "tenant": digest(tenant),
+            "needs": routing.encode(submission.required),
             "priority": MAX_PRIORITY + 1 - place.priority,
-            "lifetime": place.deadline and _milliseconds(place.deadline),
+            "lifetime": place.deadline and milliseconds(place.deadline),
+            "bound": place.bound,
             "max_waiting": max_waiting,
             "max_open": place.max_open,
+            "memory": memory or None,
+            "memory_used": memory_used,
         }
-        payload = request.model_dump_json(exclude_defaults=True)
-        return list(await self._run("submit", arguments, [request.id], [payload], durable=True))
+        payloads = [submission.payload, submission.owner]
+        return list(await self._run("submit", arguments, submission.ids, payloads, durable=True))
 
-    async def end(self, reply_id: str, verdict: Verdict | Literal["delete"], *, durable: bool) -> None:
+    async def withdraw(self, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:
+        """Take back a submit that may have arrived, or may still arrive."""
+        await self._run("withdraw", {"ids": reply_ids, "nonce": nonce, "not_after": not_after}, reply_ids)
+
+    async def count_open(self, tenant: str) -> int:
+        command = ("HGET", self.queue.prefix + "tenants", digest(tenant))
+        [count] = await self._servers.execute(self.queue, command)
+        return int(count or 0)
+
+    async def end(self, reply_id: str, verdict: Verdict | Literal["delete"]) -> None:
         """End a reply without its worker, unless it has ended. `delete` removes it in any state."""
-        await self._run("end", {"id": reply_id, "verdict": verdict}, [reply_id], durable=durable)
+        await self._run("end", {"id": reply_id, "verdict": verdict}, [reply_id], durable=True)
 
     async def check(self, reply_ids: Sequence[str]) -> list[ReplyStatus | None]:
         """How replies stand, or `None` for those that are gone. Ends those that are overdue or lost."""
@@ -130,18 +94,55 @@ class QueueStore:
     async def end_overdue(self) -> bool:
         """End jobs past their deadline that nobody is looking at. False if there were none."""
         # Our clock only picks the candidates. The check goes by Redis's.
-        command = ("ZRANGEBYSCORE", self.queue.prefix + "deadlines", "-inf", _milliseconds(time.time()))
+        command = ("ZRANGEBYSCORE", self.queue.prefix + "deadlines", "-inf", milliseconds(time.time()))
         [overdue] = await self._servers.execute(self.queue, (*command, "LIMIT", 0, MAX_REPLIES_PER_CALL))
         return bool(overdue and await self.check(_decoded(overdue)))
 
-    async def read(self, reply_id: str, *, whole_log: bool = True) -> StoredReply:
-        """A reply's record, with its whole log or only the last entry."""
-        reply, key = self.queue.reply_keys(reply_id)
-        entries = ("XRANGE", key, "-", "+") if whole_log else ("XREVRANGE", key, "+", "-", "COUNT", 1)
-        record = ("HMGET", reply, *StoredReply._fields[1:])
-        items, (request, *texts) = await self._servers.execute(self.queue, entries, record)
-        log = [Entry.from_stream(item) for item in items]
-        return StoredReply(log, request, *((text or b"").decode() for text in texts))
+    async def read_requests(self, reply_ids: Sequence[str]) -> list[StoredRequest]:
+        """Each reply's request. Copies of one request get the same bytes, which are read once."""
+        commands: list[Command] = []
+        for reply, log in map(self.queue.reply_keys, reply_ids):
+            commands += [("HMGET", reply, "request", "copy", "birth"), ("XLEN", log)]
+        results = await self._read_in_bulk(commands)
+        rows = list(zip(reply_ids, results[::2], results[1::2], strict=True))
+        stems = list({reply_id[:STEM_LENGTH] for reply_id, (_, copy, _), _ in rows if copy})
+        inputs = await self._read_in_bulk([("HGET", self.queue.prefix + "inputs", stem) for stem in stems])
+        shared = dict(zip(stems, inputs, strict=True))
+        return [
+            StoredRequest(shared[reply_id[:STEM_LENGTH]], int(copy), _decoded(birth or b""), length)
+            if copy
+            else StoredRequest(request, None, _decoded(birth or b""), length)
+            for reply_id, (request, copy, birth), length in rows
+        ]
+
+    async def read_endings(self, reply_ids: Sequence[str]) -> dict[str, StoredEnding]:
+        """Those of these replies that have ended, and are still kept."""
+        commands: list[Command] = []
+        for reply, log in map(self.queue.reply_keys, reply_ids):
+            commands += [
+                ("HMGET", reply, "finished", "model", "owner"),
+                ("XREVRANGE", log, "+", "-", "COUNT", 1),
+            ]
+        results = await self._read_in_bulk(commands)
+        endings = {
+            reply_id: StoredEnding(Entry.from_stream(items[0]), model.decode(), owner or b"")
+            for reply_id, (finished, model, owner), items in zip(
+                reply_ids, results[::2], results[1::2], strict=True
+            )
+            if finished and items
+        }
+        # An earlier release stored no owner apart from the request, which can be large.
+        ownerless = [reply_id for reply_id, ending in endings.items() if not ending.owner]
+        for start in range(0, len(ownerless), _MAX_REQUESTS_PER_READ):
+            batch = ownerless[start : start + _MAX_REQUESTS_PER_READ]
+            for reply_id, stored in zip(batch, await self.read_requests(batch), strict=True):
+                endings[reply_id] = endings[reply_id]._replace(owner=stored.request or b"")
+        return endings
+
+    async def read_ranges(self, ranges: Sequence[tuple[str, range]]) -> list[list[Entry]]:
+        """For each reply and range of numbers, the entries that its log has there."""
+        commands = [("XRANGE", self.queue.log_key(each), numbers[0], numbers[-1]) for each, numbers in ranges]
+        return [[Entry.from_stream(item) for item in items] for items in await self._read_in_bulk(commands)]
 
     async def read_after(self, places: Mapping[str, int], count: int) -> dict[str, list[Entry]]:
         """For each reply, up to `count` entries after the one with the given number, if it has any."""
@@ -150,19 +151,23 @@ class QueueStore:
         [streams] = await self._servers.execute(self.queue, command)
         return {ids[key]: [Entry.from_stream(item) for item in items] for key, items in streams or ()}
 
-    async def take_finished(self, group: str, redeliver_after: float) -> list[str]:
-        """A group's next finished reply, as a receipt to acknowledge and the reply's id. Or nothing."""
-        arguments = {"group": group, "redeliver_after": _milliseconds(redeliver_after)}
-        return list(await self._run("take_finished", arguments))
+    async def take_finished(self, group: str, count: int, redeliver_after: float) -> dict[str, str]:
+        """Up to `count` of a group's finished replies. Returns the id of each, by a receipt for it."""
+        arguments = {"group": group, "count": count, "redeliver_after": milliseconds(redeliver_after)}
+        return dict(await self._run("take_finished", arguments))
 
-    async def acknowledge(self, group: str, receipt: str) -> None:
-        await self._servers.execute(self.queue, ("XACK", self.queue.prefix + "finished", group, receipt))
+    async def acknowledge(self, group: str, receipts: Sequence[str]) -> None:
+        await self._servers.execute(self.queue, ("XACK", self.queue.prefix + "finished", group, *receipts))
+
+    async def give_back(self, group: str, receipts: Sequence[str]) -> None:
+        """Make finished replies that were taken due for the group again at once."""
+        await self._run("give_back", {"group": group, "receipts": receipts})
 
     async def status(self, model: str | None = None) -> QueueStatus:
         stored_model, tokens, waiting, running, poisoned, roster = await self._run("status", {})
         model = model or stored_model
         if not model and poisoned:
-            model = (await self.read(poisoned[-1], whole_log=False)).model
+            model = next((ending.model for ending in (await self.read_endings(poisoned[-1:])).values()), None)
         workers = [
             _WORKER_STATUS.validate_python(json.loads(about) | {"id": id, "activity": doing, "running": held})
             for id, doing, held, about in sorted(roster)
@@ -186,6 +191,12 @@ class QueueStore:
 
         await self._servers.listen(self.queue, [self.queue.prefix + layout.NEWS_CHANNEL], on_subscribed, hear)
 
+    async def _read_in_bulk(self, commands: Sequence[Command]) -> list[Any]:
+        if not commands:
+            return []
+        async with self._bulk_reads:
+            return await self._servers.execute(self.queue, *commands)
+
     async def _run(
         self,
         script: str,
@@ -202,70 +213,6 @@ class QueueStore:
         values = (to_json(self._common | given), *payloads)
         result = await self._servers.run(script, self.queue, keys, values, durable=durable, timeout=timeout)
         return _decoded(result)
-
-
-class WorkerStore(QueueStore):
-    """One model's queue, with the calls that only a worker makes. `offers` is what that worker meets."""
-
-    def __init__(
-        self, servers: Servers, model: str, worker: str, offers: str, lease: float, retention: float
-    ) -> None:
-        super().__init__(servers, Queue.of_model(model), retention)
-        self.lease = lease
-        self._model, self._worker = model, worker
-        self._common |= {"worker": worker, "model": model, "offers": offers, "lease": _milliseconds(lease)}
-
-    async def claim(self, max_deaths: int) -> Claim | None:
-        """Take the next job that this worker can run, if there is one."""
-        arguments = {"attempt": layout.new_attempt_id(self._worker), "max_deaths": max_deaths}
-        claimed = await self._run("claim", arguments, timeout=self.lease / 2)
-        return Claim(*claimed) if claimed else None
-
-    async def append(self, appends: Sequence[Append], *, durable: bool) -> list[int]:
-        """Add entries to logs. Returns for each its length now, or `FENCED`, or `CLOSED`."""
-        heads = [(*append[:-1], len(append.fields) // 3) for append in appends]
-        fields = [field for append in appends for field in append.fields]
-        reply_ids = [append.reply_id for append in appends]
-        return list(await self._run("append", {"appends": heads}, reply_ids, fields, durable=durable))
-
-    async def heartbeat(
-        self, activity: str, about: Mapping[str, object], pardons: Mapping[str, int]
-    ) -> tuple[bool, bool, dict[str, str]]:
-        """Renew the lease. Returns whether jobs wait, whether a peer is ready, and each held attempt's reply.
-
-        `pardons` has the deaths that jobs had when this worker claimed them, for those that it lost only
-        because it could not reach Redis.
-        """
-        server = (await self._servers.master(self.queue)).info.get("run_id", "")
-        arguments = {"server": server, "activity": activity, "about": json.dumps(about), "pardons": pardons}
-        jobs_wait, peer_is_ready, held = await self._run("heartbeat", arguments, timeout=self.lease / 2)
-        replies = {member[:ATTEMPT_ID_LENGTH]: member[ATTEMPT_ID_LENGTH:] for member in held}
-        return bool(jobs_wait), bool(peer_is_ready), replies
-
-    async def list_model(self, lifetime: float) -> None:
-        """Keep the model among those that are being served, for so many seconds."""
-        arguments = to_json({"model": self._model, "lifetime": _milliseconds(lifetime)})
-        await self._servers.run("directory", DIRECTORY, [MODELS_KEY], [arguments])
-
-    async def leave(self, *, failed: bool) -> None:
-        """Sign off, and hand over the jobs that are still held. If `failed`, that counts against them."""
-        if not await self._run("leave", {"failed": failed}):
-            await self._servers.execute(DIRECTORY, ("ZREM", MODELS_KEY, self._model))
-
-    async def listen_for_work(
-        self, on_subscribed: Callback, on_notice: Callable[[str, str], None]
-    ) -> NoReturn:
-        """Call `on_notice` with an attempt and the verdict that ended it, or with neither when jobs wait.
-
-        The subscription is also how other workers know that this process lives.
-        """
-
-        def hear(message: bytes) -> None:
-            on_notice(message[:ATTEMPT_ID_LENGTH].decode(), message[ATTEMPT_ID_LENGTH:].decode())
-
-        names = (layout.WORK_CHANNEL, layout.WORKER_CHANNEL + self._worker)
-        channels = [self.queue.prefix + name for name in names]
-        await self._servers.listen(self.queue, channels, on_subscribed, hear)
 
 
 async def served_models(servers: Servers) -> list[str]:
@@ -289,7 +236,7 @@ async def listen_for_queues(
     await servers.listen(None, [layout.QUEUES_CHANNEL], on_subscribed, hear)
 
 
-def _milliseconds(seconds: float) -> int:
+def milliseconds(seconds: float) -> int:
     return max(1, round(seconds * 1000))
 
 

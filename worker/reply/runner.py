@@ -6,18 +6,23 @@ from typing import NoReturn
 from loguru import logger
 
 from worker._util.background import Background
-from worker.coordinators.base import Coordinator
+from worker.coordinators.base import Coordinator, Slots
 from worker.reply.run import ReplyRun, ReplyServices
 from worker.telemetry import metrics
 
 GRACE_PERIOD = 3.0
+HANDOVER_INTERVAL = 0.025
+"""A drain offers one reply at a time, so that none pauses while its successor reads all the others' logs."""
 PROBE_INTERVAL = 1.0
 MAX_FAILED_PROBES = 3
 """Replies that still stream stay until so many probes in a row have failed. One may only mean load."""
 
 
 class Runner:
-    """A worker's main loop: claims jobs while it has free slots, and runs a reply for each."""
+    """A worker's main loop: claims jobs while it has free slots, and runs a reply for each.
+
+    It runs up to `margin` more, to take the replies of a worker that is gone.
+    """
 
     def __init__(
         self,
@@ -27,6 +32,7 @@ class Runner:
         concurrency: int,
         drain_timeout: float,
         grace: float = GRACE_PERIOD,
+        margin: int = 0,
     ) -> None:
         self._coordinator = coordinator
         self._services = services
@@ -34,8 +40,7 @@ class Runner:
         self._monitor.on_probe = self._follow_backend
         self._drain_timeout = drain_timeout
         self._grace = min(grace, drain_timeout)
-        self._slots = asyncio.Semaphore(concurrency)
-        self._concurrency = concurrency
+        self._slots = Slots(concurrency, margin)
         self._replies: set[ReplyRun] = set()
         self._failed_probes = 0
         self._draining = False
@@ -49,7 +54,7 @@ class Runner:
 
     async def run(self) -> None:
         """Serve until drained. Raises `ConfigError` or `FatalError` when the worker has to exit."""
-        metrics.SLOTS.set(self._concurrency)
+        metrics.SLOTS.set(self._slots.size)
         metrics.BACKEND_UP.set_function(lambda: self._monitor.is_up)
         metrics.CONNECTED.set_function(lambda: self._coordinator.connected)
         self._background.start(self._serve())
@@ -72,17 +77,14 @@ class Runner:
         self._background.start(self._wind_down())
 
     async def _serve(self) -> None:
-        while True:
-            await self._slots.acquire()
-            if (job := await self._coordinator.claim()) is None:
-                break
+        while (job := await self._coordinator.claim_within(self._slots)) is not None:
+            self._slots.used += 1
             reply = ReplyRun(self._services, job)
             self._replies.add(reply)
             self._background.start(self._run_reply(reply))
         if not self._draining:  # The coordinator was told to stop.
             self.drain()
-        for _ in range(self._concurrency - 1):
-            await self._slots.acquire()
+        await self._slots.wait_until_fewer_than(1)
         self._over.set()
 
     async def _run_reply(self, reply: ReplyRun) -> None:
@@ -92,21 +94,32 @@ class Runner:
 
     async def _wind_down(self) -> None:
         await asyncio.sleep(self._grace)
-        for reply in self._replies:
-            self._background.start(reply.hand_over())
+        self._background.start(self._keep_offering())
         await asyncio.sleep(self._drain_timeout - self._grace)
         logger.warning("Stopping with {} replies unfinished: --drain-timeout has passed", len(self._replies))
         self._over.set()
 
+    async def _keep_offering(self) -> None:
+        """Offer each reply to the other workers in turn. One that none has room for goes on streaming."""
+        offers: dict[ReplyRun, asyncio.Task[None]] = {}
+        while True:
+            for reply in list(self._replies):
+                # An offer lasts until the reply's running tools have answered.
+                if reply in self._replies and (reply not in offers or offers[reply].done()):
+                    offers[reply] = self._background.start(reply.hand_over())
+                    await asyncio.sleep(HANDOVER_INTERVAL)
+            await asyncio.sleep(HANDOVER_INTERVAL)
+
     async def _keep_probing(self) -> NoReturn:
         while True:
             await asyncio.sleep(PROBE_INTERVAL)
+            self._failed_probes += 1  # `_follow_backend` takes that back unless the probe fails.
             await self._monitor.probe()
-            self._failed_probes = 0 if self._monitor.is_up else self._failed_probes + 1
 
     def _follow_backend(self) -> None:
         """Take jobs only while the backend is up. While it is down, move replies to a peer that is ready."""
         if self._monitor.is_up:
+            self._failed_probes = 0
             self._coordinator.resume()
             return
         self._coordinator.pause()

@@ -30,10 +30,13 @@ class WorkSettings(Group, title="Work"):
 
     concurrency: Count = BackendOptions.concurrency
     """How many replies a worker makes at once."""
+    takeover_margin: Annotated[float, Field(ge=0, le=4)] = 0.5
+    """How far a full worker in front of a model server passes --concurrency to take a dead worker's
+    replies, as a fraction of it. The local engine never does."""
     lease: Annotated[Seconds, Field(ge=0.5)] = 5.0
     """Seconds after which a frozen or cut-off worker loses its jobs."""
     drain_timeout: Annotated[float, Field(ge=0, le=86400)] = 120.0
-    """Seconds that a stopping worker gives to what it cannot hand over."""
+    """Seconds for which a stopping worker goes on with replies that no other worker has room for."""
     retention: Seconds = 3600.0
     """Seconds for which Redis keeps a finished reply."""
     startup_timeout: Seconds = 600.0

@@ -182,7 +182,7 @@ async def test_worker_cut_off_from_redis_loses_its_job_without_blame(here):
         await until(lambda: deaths_of(here, reply) == 0)
 
 
-async def test_handover_soon_after_a_fault_pardons_no_earlier_death(here):
+async def test_handover_soon_after_a_fault_takes_back_no_earlier_death(here):
     reply, _ = await here.running()
     await here.kill(here._workers[0])
     worker = await here.worker()
@@ -195,7 +195,7 @@ async def test_handover_soon_after_a_fault_pardons_no_earlier_death(here):
     assert deaths_of(here, reply) == 1
 
 
-async def test_pardon_outlasts_a_failed_heartbeat_and_counts_once_however_often_it_is_sent(here):
+async def test_false_death_is_taken_back_once_though_a_heartbeat_fails(here):
     reply, _ = await here.running()
     await here.kill(here._workers[0])
     async with (
@@ -207,9 +207,9 @@ async def test_pardon_outlasts_a_failed_heartbeat_and_counts_once_however_often_
         proxy.cut()
         await here.worker()
         await until(lambda: deaths_of(here, reply) == 2)
-        proxy.lose_answer_to(b'"pardons":{"')
+        proxy.lose_answer_to(b'"false_deaths":{"')
         proxy.mend()
-        await until(lambda: proxy.answers_lost and not worker._pardons)
+        await until(lambda: proxy.answers_lost and not worker._false_deaths)
     assert deaths_of(here, reply) == 1
 
 

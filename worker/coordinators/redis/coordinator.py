@@ -3,30 +3,31 @@
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from os import getpid
 from socket import gethostname
 from typing import NoReturn, Self
 
 from loguru import logger
-from pydantic import ValidationError
 
 from worker._util.background import Background
-from worker.coordinators.base import Coordinator, Interruption, Job
+from worker.coordinators.base import Coordinator, Interruption, Job, Slots
 from worker.coordinators.redis import poison
 from worker.coordinators.redis.job import RedisJob
 from worker.coordinators.redis.lease import Lease
+from worker.coordinators.redis.loader import Loaded, Loader
 from worker.coordinators.redis.writer import LogWriter
 from worker.errors import ConfigError, InvalidRequest, QueueUnavailable, ReplyDamaged
-from worker.protocol import WorkRequest, requirements
+from worker.protocol import requirements
 from worker.protocol.state import ReplyState
 from worker.queue import layout, routing
+from worker.queue.checks import check_redis
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Servers, persistently
-from worker.queue.layout import Queue
-from worker.queue.log import events_of
-from worker.queue.store import Claim, Verdict, WorkerStore
+from worker.queue.records import Claim, Verdict
+from worker.queue.worker_store import WorkerStore
 
 DEFAULT_LEASE = 5.0
 HEARTBEAT_INTERVAL = 0.15
@@ -36,14 +37,6 @@ CONNECT_TIMEOUT = 5.0
 FLUSH_TIMEOUT = 10.0
 LEAVE_TIMEOUT = 1.0
 _INTERRUPTIONS = {"cancelled": Interruption.CANCELLED, "expired": Interruption.EXPIRED}
-
-
-async def check_redis(servers: Servers, queue: Queue, timeout: float = CONNECT_TIMEOUT) -> dict[str, str]:
-    """The INFO of the queue's master. Raises `ConfigError` if it cannot be reached."""
-    try:
-        return (await persistently(lambda: servers.master(queue), timeout)).info
-    except QueueUnavailable as error:
-        raise ConfigError(f"Cannot reach Redis at {servers.address}. {error}") from error
 
 
 class RedisCoordinator(Coordinator):
@@ -66,11 +59,16 @@ class RedisCoordinator(Coordinator):
     ) -> None:
         self.worker_id = layout.new_worker_id()
         self._servers = Servers(RedisAddress.parse(url, key))
-        offers = routing.encode(requirements.met_by_worker(tools, media))
+        offers = routing.encode({*requirements.met_by_worker(tools, media), routing.COPIES})
         self._store = WorkerStore(self._servers, model, self.worker_id, offers, lease, retention)
         self._about = {"host": gethostname(), "pid": getpid(), "slots": concurrency, "tools": sorted(tools)}
         self._writer = LogWriter(self._store, on_end=self._close)
         self._leases: dict[str, Lease] = {}
+        self._unstarted: set[Lease] = set()
+        """The leases whose jobs are being loaded, or are in `_ready`. Each will need a slot."""
+        self._ready: deque[tuple[Lease, Job]] = deque()
+        self._handed_over = 0
+        """How many waiting jobs another worker has begun, by the last heartbeat."""
         # A claim between Redis's list of our jobs and ours would look like a job that we forgot.
         self._lease_lock = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -78,7 +76,7 @@ class RedisCoordinator(Coordinator):
         self._draining = self._paused = self._connected = False
         self._has_subscribed = False
         self._last_fault = -math.inf
-        self._pardons: dict[str, int] = {}
+        self._false_deaths: dict[str, int] = {}
         """The jobs that were lost for want of Redis, with the deaths that they had before."""
 
     @property
@@ -87,7 +85,7 @@ class RedisCoordinator(Coordinator):
 
     async def __aenter__(self) -> Self:
         try:
-            if warning := eviction_warning(await check_redis(self._servers, self._store.queue)):
+            for warning in (await check_redis(self._servers, self._store.queue)).warnings:
                 logger.warning(warning)
             self._background.start(self._store.listen_for_work(self._note_subscription, self._hear))
             # With the subscription in place first, even a death during the first job is noticed at once.
@@ -121,20 +119,30 @@ class RedisCoordinator(Coordinator):
             await self._servers.close()
 
     async def claim(self) -> Job | None:
+        return await self.claim_within(Slots(1))
+
+    async def claim_within(self, slots: Slots) -> Job | None:
+        slots.on_release = self._changed.set
         while not self._draining:
             self._background.raise_failure()
+            while self._ready:
+                lease, job = self._ready.popleft()
+                self._unstarted.discard(lease)
+                if lease.state == "open":
+                    return job
             self._changed.clear()
             # After a fault, the next renewal finds the waiting jobs and wakes us.
             with suppress(QueueUnavailable):
-                if lease := await self._take():
-                    if job := await self._open(lease):
-                        return job
+                if leases := await self._take(slots):
+                    self._background.start(self._open(leases))
                     continue
             await self._changed.wait()
         return None
 
     def drain(self) -> None:
         self._draining = True
+        for lease in self._unstarted:
+            self._writer.release(lease)
         self._changed.set()
 
     def pause(self) -> None:
@@ -145,84 +153,107 @@ class RedisCoordinator(Coordinator):
             self._paused = False
             self._changed.set()
 
-    async def _take(self) -> Lease | None:
-        """A lease on the next job, if this worker may take one."""
+    async def _take(self, slots: Slots) -> list[Lease]:
+        """Leases on the next jobs, as far as this worker may take any."""
+        free = slots.size - slots.used - len(self._unstarted)
+        spare = min(slots.margin + min(free, 0), self._handed_over)
+        if free <= 0 and spare <= 0:
+            return []
         async with self._lease_lock:
-            max_deaths = poison.max_deaths_to_claim([lease.claim.deaths for lease in self._leases.values()])
+            max_deaths = self._max_deaths()
             if self._paused or self._draining or max_deaths is None:
-                return None
-            claim = await self._store.claim(max_deaths)
-            return self._hold(claim) if claim else None
+                return []
+            leases = [self._hold(claim) for claim in await self._store.claim(max(free, 0), spare, max_deaths)]
+        self._handed_over = max(self._handed_over - len(leases), 0) if leases else 0
+        self._unstarted.update(leases)
+        return leases
+
+    def _max_deaths(self) -> int | None:
+        return poison.max_deaths_to_claim([lease.claim.deaths for lease in self._leases.values()])
 
     def _hold(self, claim: Claim) -> Lease:
         self._leases[claim.attempt] = Lease(claim)
         return self._leases[claim.attempt]
 
-    async def _open(self, lease: Lease) -> Job | None:
-        """The lease's job, ready to run. If there is none, the lease is let go."""
-        claim, job = lease.claim, None
-        try:
-            if poison.is_poison(claim.deaths, claim.strikes):
-                logger.bind(reply_id=claim.reply_id).error("Given up: {} workers died with it", claim.deaths)
-                await self._end(lease, "poison")
-            elif claim.time_left_ms is not None and claim.time_left_ms <= 0:
-                await self._end(lease, "expired")
-            elif await self._make_way(lease):
-                job = await self._load(lease)
-        finally:
-            if job is None:
-                self._writer.release(lease)
-        return job
+    async def _open(self, leases: list[Lease]) -> None:
+        """Make the leases' jobs ready to run, and let go of those that cannot be."""
+        unopened, loader = set(leases), Loader(self._store)
+        with suppress(QueueUnavailable):
+            runnable = [lease for lease in leases if await self._can_run(lease)]
+            async with aclosing(loader.load(runnable)) as jobs:
+                async for loaded in jobs:
+                    if job := await self._job_of(loaded, loader):
+                        unopened.remove(loaded.lease)
+                        self._ready.append((loaded.lease, job))
+                        self._changed.set()
+        self._unstarted -= unopened
+        for lease in unopened:
+            self._writer.release(lease)
+        if unopened:
+            self._changed.set()
 
-    async def _make_way(self, lease: Lease) -> bool:
+    async def _can_run(self, lease: Lease) -> bool:
+        """Whether a claimed job is to run here. One that is to run nowhere is ended."""
+        claim = lease.claim
+        if poison.is_poison(claim.deaths, claim.strikes):
+            logger.bind(reply_id=claim.reply_id).error("Given up: {} workers died with it", claim.deaths)
+            await self._end(lease, "poison")
+        elif claim.time_left_ms is not None and claim.time_left_ms <= 0:
+            await self._end(lease, "expired")
+        return await self._wait_until_it_may_start(lease)
+
+    async def _wait_until_it_may_start(self, lease: Lease) -> bool:
         """Let other jobs finish before one that has to run alone. False if it cannot start here."""
         while lease.state == "open" and not (self._draining or self._paused):
             if len(self._leases) == 1 or not poison.must_run_alone(lease.claim.deaths):
                 return True
-            self._background.raise_failure()
-            self._changed.clear()
-            await self._changed.wait()
+            await asyncio.sleep(HEARTBEAT_INTERVAL)
         return False
 
-    async def _load(self, lease: Lease) -> Job | None:
-        claim = lease.claim
-        stored = await self._store.read(claim.reply_id)
+    async def _job_of(self, loaded: Loaded, loader: Loader) -> Job | None:
+        """The job to run, or `None` if it has been ended instead."""
+        lease, history = loaded.lease, loaded.history
         if lease.state != "open":
             return None
-        lease.resume_after(stored.log)
         try:
-            if stored.request is None:
-                raise ReplyDamaged
-            history = events_of(stored.log, claim.reply_id)
-            request = WorkRequest.model_validate_json(stored.request)
-            return RedisJob(request, history, stored.birth, claim.waited_ms / 1000, lease, self._writer)
+            request = loader.request_of(loaded)
         except ReplyDamaged:
             await self._end(lease, "lost")
-        except ValidationError as error:
-            lease.add(ReplyState(claim.reply_id, history).failure(InvalidRequest.from_validation(error)))
-        return None
+            return None
+        except InvalidRequest as error:
+            lease.add(ReplyState(lease.claim.reply_id, history).failure(error))
+            return None
+        waited = lease.claim.waited_ms / 1000
+        return RedisJob(
+            request, history, loaded.stored.birth, waited, lease, self._writer, self._can_wait_for_room
+        )
+
+    def _can_wait_for_room(self) -> bool:
+        """Whether replies are better off here than in the queue: the worker drains, and its backend is up."""
+        return self._draining and not self._paused
 
     async def _end(self, lease: Lease, verdict: Verdict) -> None:
         lease.release()
-        await self._store.end(lease.claim.reply_id, verdict, durable=False)
-        self._close(lease)
+        await self._store.give_up(lease.claim, verdict)
+        self._close(lease, None)
 
-    def _close(self, lease: Lease, why: Interruption = Interruption.LOST) -> None:
-        """Forget a lease that has ended in Redis."""
+    def _close(self, lease: Lease, verdict: str | None) -> None:
+        """Forget a lease that has ended in Redis. `verdict` is as `LogWriter` gives it."""
         if self._leases.pop(lease.claim.attempt, None) is None:
             return
-        if why is Interruption.LOST and lease.state == "open":
+        why = _INTERRUPTIONS.get(verdict or "", Interruption.LOST)
+        if verdict is not None and why is Interruption.LOST and lease.state == "open":
             logger.bind(reply_id=lease.claim.reply_id).warning("The reply is no longer this worker's")
-        if lease.state != "releasing" and time.monotonic() - self._last_fault < self._store.lease:
+        if verdict == "" and time.monotonic() - self._last_fault < self._store.lease:
             # If we were taken for dead, that was only because we could not reach Redis.
-            self._pardons[lease.claim.reply_id] = lease.claim.deaths
+            self._false_deaths[lease.claim.reply_id] = lease.claim.deaths
         lease.close(why)
         self._changed.set()
 
     def _give_up(self) -> None:
         """Close every lease: nothing more can be stored, so no reply may go on waiting for that."""
         for lease in list(self._leases.values()):
-            self._close(lease)
+            self._close(lease, "")
         self._connected = False
         self._changed.set()
 
@@ -236,7 +267,7 @@ class RedisCoordinator(Coordinator):
         if not attempt:
             self._changed.set()
         elif lease := self._leases.get(attempt):
-            self._close(lease, _INTERRUPTIONS.get(verdict, Interruption.LOST))
+            self._close(lease, verdict)
 
     async def _keep_beating(self) -> NoReturn:
         while True:
@@ -265,9 +296,12 @@ class RedisCoordinator(Coordinator):
 
     async def _heartbeat(self) -> None:
         activity = "draining" if self._draining else "paused" if self._paused else "ready"
-        about, pardons = self._about | {"tokens": self._writer.tokens}, dict(self._pardons)
-        jobs_wait, self.peer_is_ready, held = await self._store.heartbeat(activity, about, pardons)
-        self._pardons = dict(self._pardons.items() - pardons.items())
+        about = self._about | {"tokens": self._writer.tokens, "takes_jobs": self._max_deaths() is not None}
+        false_deaths = dict(self._false_deaths)
+        jobs_wait, self._handed_over, self.peer_is_ready, held = await self._store.heartbeat(
+            activity, about, false_deaths
+        )
+        self._false_deaths = dict(self._false_deaths.items() - false_deaths.items())
         for attempt in held.keys() - self._leases.keys():
             # The answer to a claim never arrived, or a failover undid a finish.
             self._writer.release(self._hold(Claim(held[attempt], attempt)))
@@ -281,12 +315,3 @@ class RedisCoordinator(Coordinator):
             self._writer.release(lease)
         for lease in list(self._leases.values()):
             await lease.wait_until(lambda: lease.state == "open" and lease.stored == lease.length)  # noqa: B023
-
-
-def eviction_warning(info: dict[str, str]) -> str | None:
-    """What to tell the operator of a server with this INFO, if it can drop our keys."""
-    policy = info.get("maxmemory_policy", "noeviction")
-    if policy == "noeviction" or info.get("maxmemory") == "0":
-        return None
-    at_risk = "jobs and replies" if policy.startswith("allkeys") else "finished replies"
-    return f"Redis has maxmemory-policy {policy}, so it may drop {at_risk} when full. Set it to noeviction."

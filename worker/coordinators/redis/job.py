@@ -1,6 +1,6 @@
 """A claimed job, as the reply pipeline sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from worker.coordinators.base import Interruption, Job
@@ -22,6 +22,7 @@ class RedisJob(Job):
     waited: float
     _lease: Lease
     _writer: LogWriter
+    _can_wait_for_room: Callable[[], bool]
     _kinds_shown: set[str] = field(default_factory=set)
     can_reset = True
 
@@ -60,5 +61,8 @@ class RedisJob(Job):
         return await self._lease.interrupted()
 
     async def release(self) -> bool:
-        self._writer.release(self._lease)
-        return True
+        if not self._can_wait_for_room():
+            self._writer.release(self._lease)
+            return True
+        await self._writer.offer(self._lease)
+        return self._lease.state == "closed"

@@ -3,12 +3,17 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import Literal
 
 from worker.coordinators.base import Interruption
-from worker.protocol import Event, Final, encode_event, requirements
+from worker.protocol import ErrorResponse, Event, Final, encode_event, requirements
 from worker.queue import routing
 from worker.queue.log import Entry
-from worker.queue.store import Append, Claim, LeaseState
+from worker.queue.records import Afterwards, Append, Claim
+
+ENTRY_OVERHEAD_BYTES = 32
+MAX_UNCHARGED_BYTES = 2**16
+"""How much a log may grow before its tenant is charged for that, so that most writes charge nothing."""
 
 
 class Lease:
@@ -21,7 +26,11 @@ class Lease:
 
     def __init__(self, claim: Claim) -> None:
         self.claim = claim
-        self.state: LeaseState = "open"
+        self.state: Literal["open", "finishing", "releasing", "closed"] = "open"
+        self.is_offered = False
+        """While it is open: its next write hands the job over if a peer has room."""
+        self._is_refused = False
+        self._size = self._charged = 0
         self._expires_at = claim.time_left_ms and monotonic() + claim.time_left_ms / 1000
         self.length = self.stored = 0
         self._committed = 0
@@ -34,14 +43,19 @@ class Lease:
         self._interrupted = asyncio.Event()
         self._progress = asyncio.Event()
 
-    def resume_after(self, log: Sequence[Entry]) -> None:
-        """Start from what earlier workers logged."""
-        self._fields = [field for entry in log for field in entry[1:]]
-        self.length = self.stored = len(log)
-        self._next_author += log[-1].attempt if log else ""
+    def resume_after(self, entries: Sequence[Entry]) -> None:
+        """Take the next entries that earlier workers logged."""
+        for _, author, kind, payload in entries:
+            self._fields += (author, kind, payload)
+            self._size += len(payload) + ENTRY_OVERHEAD_BYTES
+        self.length = self.stored = self.length + len(entries)
+        if entries:
+            self._next_author = f"{self.claim.attempt}<{entries[-1].attempt}"
 
     def add(self, event: Event, *, commit: bool = False) -> None:
-        self._fields += (self._next_author, event.type, encode_event(event))
+        payload = encode_event(event)
+        self._fields += (self._next_author, event.type, payload)
+        self._size += len(payload) + ENTRY_OVERHEAD_BYTES
         self.length += 1
         self._next_author = self.claim.attempt
         if required := requirements.of_event(event):
@@ -50,22 +64,31 @@ class Lease:
             self._committed = self.length
         if isinstance(event, Final):
             self.state = "finishing"
+            self._is_refused = isinstance(event, ErrorResponse) and not event.retryable
 
     def next_append(self, max_entries: int) -> Append:
         """The next write: the entries that Redis lacks, up to a limit."""
-        end = self.stored + max_entries
-        afterwards = self.state if end >= self.length else "open"
+        claim, end = self.claim, self.stored + max_entries
+        afterwards: Afterwards = "open"
+        if end >= self.length and self.state != "closed":
+            afterwards = "offering" if self.is_offered and self.state == "open" else self.state
         needs = self._needs if self._needs_changed_at > self.stored else ""
+        size = 0
+        if afterwards != "open" or self._size - self._charged > MAX_UNCHARGED_BYTES:
+            size = self._charged = self._size
         fields = self._fields[3 * self.stored : 3 * end]
-        return Append(self.claim.reply_id, self.claim.attempt, afterwards, needs, self.stored, fields)
+        return Append(
+            claim.reply_id, claim.attempt, afterwards, needs, size, self._is_refused, self.stored, fields
+        )
 
     @property
     def awaits_replica(self) -> bool:
         return self.state == "finishing" or self._committed > self.stored
 
-    def note_stored(self, length: int) -> None:
+    def note_stored(self, length: int, *, was_offered: bool = False) -> None:
         """Take the log's length in Redis, which is less than before after a failover."""
         self.stored = length
+        self.is_offered = self.is_offered and not was_offered
         self._progress.set()
 
     def release(self) -> None:

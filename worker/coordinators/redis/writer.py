@@ -9,18 +9,26 @@ from worker.coordinators.redis.lease import Lease
 from worker.errors import QueueUnavailable
 from worker.queue.connection.servers import retry_delays
 from worker.queue.layout import CLOSED, FENCED
-from worker.queue.store import WorkerStore
+from worker.queue.records import Append
+from worker.queue.worker_store import WorkerStore
 
 GATHER_TIME = 0.02
 """The least time between the starts of two writes, unless one is urgent. It is about one frame of a
 screen. At half of it, a local engine that shares its cores with Redis and the reader is a tenth slower."""
-MAX_ENTRIES_PER_WRITE = 4096
+MAX_ENTRIES_PER_WRITE = 1000
+MAX_REPLIES_PER_WRITE = 400
+"""With three arguments for an entry and two for a reply, these keep a write under the 3,999 that some
+managed services allow."""
 
 
 class LogWriter:
-    """Stores the entries that leases have gathered, and calls `on_end` when Redis has ended one."""
+    """Stores the entries that leases have gathered.
 
-    def __init__(self, store: WorkerStore, on_end: Callable[[Lease], None]) -> None:
+    When Redis has ended a lease, `on_end` gets it with the verdict, which is empty if another worker has
+    the job, and `None` if this one finished it or let it go.
+    """
+
+    def __init__(self, store: WorkerStore, on_end: Callable[[Lease, str | None], None]) -> None:
         self.tokens = 0
         """How many this worker has generated."""
         self._store = store
@@ -40,16 +48,24 @@ class LogWriter:
         lease.release()
         self.schedule(lease, urgent=True)
 
+    async def offer(self, lease: Lease) -> None:
+        """As `release`, but only if a peer has room. Otherwise the lease stays open."""
+        lease.is_offered = True
+        self.schedule(lease, urgent=True)
+        await lease.wait_until(lambda: not lease.is_offered or lease.state != "open")
+
     async def run(self) -> NoReturn:
         loop, delays = asyncio.get_running_loop(), retry_delays()
         while True:
             await self._any_pending.wait()
             self._any_pending.clear()
             self._urgent.clear()
-            leases, self._pending = [lease for lease in self._pending if lease.state != "closed"], {}
+            leases = [lease for lease in self._pending if lease.state != "closed"]
+            self._pending = {}
             next_write = loop.time() + GATHER_TIME
             try:
-                await self._write(leases)
+                for start in range(0, len(leases), MAX_REPLIES_PER_WRITE):
+                    await self._write(leases[start : start + MAX_REPLIES_PER_WRITE])
                 delays = retry_delays()
             except QueueUnavailable:
                 for lease in leases:
@@ -61,15 +77,28 @@ class LogWriter:
                         await self._urgent.wait()
 
     async def _write(self, leases: list[Lease]) -> None:
-        if not leases:
+        appends = _share_out([lease for lease in leases if lease.state != "closed"])
+        if not appends:
             return
-        share = max(MAX_ENTRIES_PER_WRITE // len(leases), 4)
-        appends = [lease.next_append(share) for lease in leases]
-        results = await self._store.append(appends, durable=any(lease.awaits_replica for lease in leases))
-        for lease, result in zip(leases, results, strict=True):
-            if result != FENCED:
-                lease.note_stored(lease.length if result == CLOSED else result)
-            if result in (FENCED, CLOSED):
-                self._on_end(lease)
-            elif result < lease.length or lease.state != "open":
-                self.schedule(lease)
+        durable = any(lease.awaits_replica for lease in appends)
+        is_cut_short = sum(lease.length - lease.stored for lease in appends) > MAX_ENTRIES_PER_WRITE
+        results = await self._store.append(list(appends.values()), durable=durable)
+        for (lease, append), result in zip(appends.items(), results, strict=True):
+            if result == CLOSED:
+                lease.note_stored(append.before + len(append.fields) // 3)
+                self._on_end(lease, None)
+            elif isinstance(result, str) or result == FENCED:
+                self._on_end(lease, result if isinstance(result, str) else "")
+            else:
+                lease.note_stored(result, was_offered=append.afterwards == "offering")
+                if result < lease.length or lease.state != "open" or lease.is_offered:
+                    self.schedule(lease, urgent=is_cut_short)
+
+
+def _share_out(leases: list[Lease]) -> dict[Lease, Append]:
+    """One write's entries. What a lease with few of them leaves of its equal share goes to the others."""
+    appends, room = {}, MAX_ENTRIES_PER_WRITE
+    for index, lease in enumerate(sorted(leases, key=lambda lease: lease.length - lease.stored)):
+        appends[lease] = lease.next_append(room // (len(leases) - index))
+        room -= len(appends[lease].fields) // 3
+    return appends

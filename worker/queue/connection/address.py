@@ -5,10 +5,11 @@ from typing import Any, Literal, Self, cast
 from urllib.parse import unquote, urlsplit, urlunsplit
 
 from redis.asyncio import ConnectionPool
-from redis.asyncio.connection import parse_url
+from redis.asyncio.connection import SSLConnection, parse_url
 from redis.exceptions import RedisError
 
 from worker.errors import ConfigError
+from worker.queue.connection.tls import DiscoveredTlsConnection
 
 HostPort = tuple[str, int]
 Mode = Literal["", "sentinel", "cluster"]
@@ -75,6 +76,12 @@ class RedisAddress:
         ConnectionPool(**options).make_connection()  # refuses unknown options, without connecting
         sentinel_options = options | sentinel_login | {"db": 0}
         return cls(cast(Mode, mode), tuple(seeds), unquote(master_name), options, sentinel_options, flags)
+
+    def options_for(self, endpoint: HostPort) -> dict[str, Any]:
+        """The pool's options for a server, which a Sentinel or the cluster may have named."""
+        if endpoint in self.seeds or self.options.get("connection_class") is not SSLConnection:
+            return self.options
+        return self.options | {"connection_class": DiscoveredTlsConnection, "seed_name": self.seeds[0][0]}
 
     def __str__(self) -> str:
         return ",".join(f"{host}:{port}" if port else host for host, port in self.seeds)

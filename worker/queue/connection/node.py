@@ -15,6 +15,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from worker.errors import ConfigError, QueueFull, QueueUnavailable
 from worker.queue.connection.address import HostPort
+from worker.queue.connection.forks import keep_from_forks
 
 Command = Sequence[bytes | str | int | float]
 
@@ -27,6 +28,12 @@ MAX_CONNECTIONS = 6
 REPLICA_GRACE_SECONDS = 3.0
 _MAX_HEALTHY_LAG_SECONDS = 2
 _ONLINE_REPLICA_LAG = re.compile(r"^slave\d+:.*state=online.*lag=(\d+)", re.MULTILINE)
+_REFUSAL = re.compile(
+    r"unknown (\w+ )?(sub)?command|not allowed from script"
+    r"|can't (run|access|publish)|ACL failure|no permissions",
+    re.IGNORECASE,
+)
+"""How Redis and its kin say that a command is missing or denied. Inside a script that has no error code."""
 
 
 class ScriptMissing(QueueUnavailable):
@@ -49,6 +56,9 @@ class Node:
         }
         self.endpoint = endpoint
         self.info: dict[str, str] = {}
+        self.takes_wait = False
+        """Whether WAIT has been seen to work."""
+        self._clock_offset = time.time() - time.monotonic()
         # redis-py's pool only makes and checks connections. Handing one back to it safely takes three
         # turns of the event loop, which on a busy worker is longer than the exchange.
         self._maker = ConnectionPool(**settings)
@@ -62,6 +72,21 @@ class Node:
     def has_replica(self) -> bool:
         return time.monotonic() - self._replica_seen < REPLICA_GRACE_SECONDS
 
+    def clock_ms(self) -> int:
+        """The server's time. It errs on the late side, by the time that the last probe took to get there."""
+        return round((time.monotonic() + self._clock_offset) * 1000)
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that the server may use, and those that it cannot free. Both are 0 without INFO."""
+        limit = int(self.info.get("maxmemory", 0))
+        evicts = limit and self.info.get("maxmemory_policy") != "noeviction"
+        used = 0 if evicts else int(self.info.get("used_memory", 0))
+        return limit or int(self.info.get("total_system_memory", 0)), used
+
+    async def refusals(self, commands: Sequence[Command]) -> list[str | None]:
+        """Run commands. Returns for each the server's words if it lacks or denies it, and else `None`."""
+        return list(map(_refusal_in, await self._exchange(commands, COMMAND_TIMEOUT, required=0)))
+
     async def execute(self, *commands: Command, timeout: float = COMMAND_TIMEOUT) -> list[Any]:
         """Send commands in one round trip, on one connection, once."""
         return await self._exchange(commands, timeout, required=len(commands))
@@ -69,10 +94,11 @@ class Node:
     async def probe(self, timeout: float) -> None:
         """Refresh `info`. It stays empty for a server that lacks or forbids INFO."""
         sections = ("server", "memory", "persistence", "replication", "cluster")
-        replies = await self._exchange(
-            [("PING",), *(("INFO", name) for name in sections)], timeout, required=1
-        )
-        text = b"".join(reply for reply in replies[1:] if isinstance(reply, bytes)).decode()
+        commands, sent_at = [("PING",), ("TIME",), *(("INFO", name) for name in sections)], time.monotonic()
+        _, clock, *infos = await self._exchange(commands, timeout, required=1)
+        if isinstance(clock, list):
+            self._clock_offset = int(clock[0]) + int(clock[1]) / 1e6 - sent_at
+        text = b"".join(info for info in infos if isinstance(info, bytes)).decode()
         self.info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
         if any(int(lag) <= _MAX_HEALTHY_LAG_SECONDS for lag in _ONLINE_REPLICA_LAG.findall(text)):
             self._replica_seen = time.monotonic()
@@ -82,6 +108,7 @@ class Node:
     ) -> NoReturn:
         """Deliver messages until the connection fails, which raises `QueueUnavailable`."""
         connection = self._new_connection()
+        keep_from_forks(connection)
         try:
             with self._translated():
                 async with asyncio.timeout(COMMAND_TIMEOUT):
@@ -160,12 +187,21 @@ class Node:
         except (TimeoutError, exceptions.TimeoutError) as error:
             raise QueueUnavailable("Redis did not answer in time.") from error
         except (exceptions.RedisError, OSError) as error:
+            if refusal := _refusal_in(error):
+                raise ConfigError(f"Redis lacks a command, or its user a permission: {refusal}") from error
             raise QueueUnavailable(f"Redis is unavailable: {str(error).rstrip('.')}.") from error
         except (AttributeError, RuntimeError) as error:
             if not self._closed:
                 raise
             # redis-py trips over a connection that is closed under it.
             raise QueueUnavailable("The connection to Redis was closed.") from error
+
+
+def _refusal_in(reply: object) -> str | None:
+    if not isinstance(reply, exceptions.ResponseError):
+        return None
+    words = str(reply).partition(", with args")[0]  # Those may quote a chat.
+    return words if isinstance(reply, exceptions.NoPermissionError) or _REFUSAL.search(words) else None
 
 
 async def _read_reply(connection: AbstractConnection) -> Any:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
+from redis.exceptions import MovedError
 
 from worker._util.backoff import jittered_delays
 from worker.errors import ConfigError, QueueFull, QueueUnavailable
@@ -61,7 +62,7 @@ class Servers:
 
     def __init__(self, address: RedisAddress, timeout: float | None = None) -> None:
         self.address = address
-        self._timeout = timeout
+        self.timeout = timeout
         self._clustered = address.mode == "cluster"
         self._seeds = list(address.seeds)
         self._nodes: dict[HostPort, Node] = {}
@@ -92,6 +93,12 @@ class Servers:
         self._stale = True
         raise QueueUnavailable("No server of the Redis cluster holds this queue.")
 
+    async def reach(self, queue: Queue) -> Node:
+        """As `master`, but keeps trying as other calls do."""
+        if self.timeout is None:
+            return await self.master(queue)
+        return await persistently(lambda: self.master(queue), self.timeout)
+
     async def execute(self, queue: Queue, *commands: Command) -> list[Any]:
         return await self._call(queue, lambda node: node.execute(*commands))
 
@@ -114,6 +121,9 @@ class Servers:
         async def evaluate(node: Node) -> Any:
             confirm: list[Command] = []
             if durable and node.has_replica:
+                if not node.takes_wait:  # A refusal must come before the write, not after it.
+                    await node.execute(("WAIT", 0, 1))
+                    node.takes_wait = True
                 confirm = [("EVAL", _TOUCH, 1, keys[0]), ("WAIT", 1, REPLICA_TIMEOUT_MS)]
             try:
                 replies = await node.execute(("EVALSHA", script.sha, *call), *confirm, timeout=timeout)
@@ -179,14 +189,16 @@ class Servers:
         async def attempt() -> T:
             return await self._guarded(call(await self.master(queue)))
 
-        return await (attempt() if self._timeout is None else persistently(attempt, self._timeout))
+        return await (attempt() if self.timeout is None else persistently(attempt, self.timeout))
 
     async def _guarded(self, call: Awaitable[T]) -> T:
         """Await a call. If Redis fails it, the next one first finds the masters again."""
         try:
             return await call
-        except QueueUnavailable:
+        except QueueUnavailable as error:
             self._stale = True
+            # Where INFO is denied, this is the first sign of a cluster.
+            self._clustered = self._clustered or isinstance(error.__cause__, MovedError)
             raise
 
     async def _watch(self) -> None:
@@ -253,7 +265,7 @@ class Servers:
 
     def _node(self, endpoint: HostPort) -> Node:
         if endpoint not in self._nodes:
-            self._nodes[endpoint] = Node(endpoint, self.address.options)
+            self._nodes[endpoint] = Node(endpoint, self.address.options_for(endpoint))
         return self._nodes[endpoint]
 
     @staticmethod

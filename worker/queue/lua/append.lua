@@ -1,11 +1,24 @@
--- Adds entries to any of a worker's logs. `args.appends` are as store.py's `Append`, but end in a count
--- of entries. Returns for each the length of its log, FENCED or CLOSED.
-local changed, tokens = {}, 0
+-- Adds entries to any of a worker's logs. `args.appends` are each an `Append`, but end in a count
+-- of entries. Returns for each the length of its log, CLOSED, the verdict that has ended it, or FENCED.
+local changed, tokens, room = {}, 0, {}
+
+-- Why a worker no longer holds a job. The notice of a verdict can come late, or not at all.
+local function fenced(log)
+  local last = redis.pcall('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
+  return last and last[2][3] == VERDICT and last[2][4] or FENCED
+end
+
+-- Whether a peer has a slot for the job that no other handed-over job is about to take. A suspect stays,
+-- since a peer may have to refuse it whatever its slots.
+local function can_be_handed_over(job)
+  room[job.needs] = room[job.needs] or room_for(job.needs, args.worker)
+  return job.deaths < SUSPECT_AFTER and room[job.needs] > count_handed_over()
+end
 
 -- `at` is where its entries start in ARGV.
 local function append(head, at, reply, log)
-  local id, attempt, afterwards, needs, before, count = unpack(head)
-  if not redis.call('ZSCORE', held, attempt .. id) then return FENCED end
+  local id, attempt, afterwards, needs, size, is_refused, before, count = unpack(head)
+  if not redis.call('ZSCORE', held, attempt .. id) then return fenced(log) end
 
   local function damaged()
     erase(id, reply, log)
@@ -24,20 +37,22 @@ local function append(head, at, reply, log)
     save_job(job)
   end
 
-  changed[#changed + 1] = id
+  if count > 0 then changed[#changed + 1] = id end
   for number = length + 1, before + count do
     local entry = at + 3 * (number - before - 1)
     if not add_entry(log, number, ARGV[entry], ARGV[entry + 1], ARGV[entry + 2]) then return damaged() end
     if ARGV[entry + 1] == 'token' then tokens = tokens + 1 end
   end
-  if afterwards == 'open' then return before + count end
+  if size > 0 then change_charge(id, nil, size) end
+  local stays = afterwards == 'offering' and not (job and can_be_handed_over(job))
+  if afterwards == 'open' or stays then return before + count end
 
   redis.call('ZREM', held, attempt .. id)
   if afterwards == 'finishing' then
     retire(id)
-    archive(id, reply, log, args.retention)
+    archive(id, reply, log, args.retention, is_refused)
   elseif job then
-    move(job, 'waiting', FRONT)
+    hand_over(job)
   end
   return CLOSED
 end

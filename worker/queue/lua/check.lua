@@ -1,5 +1,5 @@
 -- Tells idle readers how their replies stand, and ends those that no worker will end in time.
--- Returns for each the fields of store.py's `ReplyStatus`, or none if it is gone.
+-- Returns for each the fields of a `ReplyStatus`, or none if it is gone.
 local function check(id, reply, log)
   if redis.call('EXISTS', reply) == 0 then
     erase(id, reply, log)

@@ -1,24 +1,37 @@
--- Moves the next job that a worker can run into its hands.
--- Returns the fields of store.py's `Claim`, or nothing.
+-- Gives a worker the next jobs that it can run: up to `args.free`, and `args.spare` more of
+-- those that were handed over. Returns for each the fields of a `Claim`.
 local worker = args.worker
+local MAX_BATCH_BYTES, UNKNOWN_INPUT_BYTES = 8 * 2 ^ 20, 2 ^ 17
 local SCORE_LENGTH = 15
 
 -- The job that a member of `waiting` or `suspects` stands for, unless its record was evicted.
-local function job_in(line, member)
+local function job_in(key, member)
   local job = load_job(string.sub(member, TICKET_LENGTH + 1))
   if job and job.attempt == NOBODY and job.ticket .. job.id == member then return job end
-  redis.call('ZREM', line, member)
+  redis.call('ZREM', key, member)
+end
+
+-- The copies of a suspect run on one worker at a time, so that they kill no more than one job would.
+local function runs_elsewhere(id)
+  for _, copy in ipairs(copies_of(id)) do
+    if copy.attempt ~= NOBODY and holder_of(copy) ~= worker then return true end
+  end
+  return false
 end
 
 local function next_suspect()
+  local passed = {}
   for _, member in ipairs(redis.call('ZRANGEBYSCORE', suspects, '-inf', args.max_deaths)) do
     local job = job_in(suspects, member)
-    if job and not first_lacking(job.needs, args.offers) then return job, FRONT end
+    if job and not passed[stem_of(job.id)] and not first_lacking(job.needs, args.offers) then
+      if not runs_elsewhere(job.id) then return job, FRONT end
+      passed[stem_of(job.id)] = true
+    end
   end
 end
 
--- Looks at the head of each line, and leaps over all lines that share a requirement which is lacking.
-local function best_of_lines()
+-- Looks at the first job of each group in `by_needs`, and skips all groups that share a lacking requirement.
+local function best_by_needs()
   local best, best_entry
   local entry = redis.call('ZRANGEBYLEX', by_needs, '-', '+', 'LIMIT', 0, 1)[1]
   while entry do
@@ -38,29 +51,69 @@ local function next_waiting()
   if not job then return next_waiting() end
   if not first_lacking(job.needs, args.offers) then return job, tonumber(first[2]) end
 
-  local place, entry = best_of_lines()
+  local place, entry = best_by_needs()
   if not place then return nil end
-  redis.call('ZREM', by_needs, entry)
   job = job_in(waiting, string.sub(place, SCORE_LENGTH + 1))
-  if not job then return next_waiting() end
-  return job, tonumber(string.sub(place, 1, SCORE_LENGTH))
+  if job and not first_lacking(job.needs, args.offers) then return job, tonumber(string.sub(place, 1, SCORE_LENGTH)) end
+  redis.call('ZREM', by_needs, entry)
+  return next_waiting()
 end
 
-local job, score = next_suspect()
-if not job then job, score = next_waiting() end
-if not job then
-  if redis.call('ZSCORE', workers, worker) then
-    redis.call('ZADD', idle, count_held(worker), worker)
-    tidy()
+local claims, bytes, last = {}, 0, nil
+local peers_room, share
+
+-- Whether to take this job too. Other workers with free slots get their share of a backlog, and come
+-- before this worker's spare slots. Copies stay together while they fit, as they share a prompt.
+local function wants(job, score)
+  if #claims == 0 and args.free > 0 then return true end
+  if (last and job.deaths >= SUSPECT_AFTER) or bytes > MAX_BATCH_BYTES then return false end
+  if not share then
+    local takers
+    peers_room, takers = room_for(job.needs, worker)
+    share = (#claims + redis.call('ZCARD', waiting)) / (takers + 1)
   end
-  return {}
+  if #claims >= args.free then return score == FRONT and count_handed_over() > peers_room end
+  return #claims < share or stem_of(job.id) == stem_of(last.id)
 end
-redis.call('ZREM', idle, worker)
-if score > (tonumber(redis.call('HGET', turns, 'serving:' .. job.priority)) or FRONT) then
-  redis.call('HSET', turns, 'serving:' .. job.priority, score)
+
+local function take(job, score)
+  if score > (tonumber(redis.call('HGET', turns, 'serving:' .. job.priority)) or FRONT) then
+    redis.call('HSET', turns, 'serving:' .. job.priority, score)
+  end
+  move(job, 'running', worker .. string.format('%010x', args.first_attempt + #claims))
+  local deadline = redis.call('ZSCORE', deadlines, job.id)
+  local waited = math.max(now - job.since, 0)
+  claims[#claims + 1] = {job.id, job.attempt, job.needs, job.deaths, job.strikes, waited, deadline and deadline - now}
 end
-move(job, 'running', args.attempt)
--- A claim can arrive after its worker was dismissed. Without a lease, nobody would free the job.
-redis.call('ZADD', workers, now + args.lease, worker)
-local deadline = redis.call('ZSCORE', deadlines, job.id)
-return {job.id, job.attempt, job.needs, job.deaths, job.strikes, math.max(now - job.since, 0), deadline and deadline - now}
+
+-- The bytes that the worker has to fetch for a job. Copies share most of them.
+local function input_bytes(job)
+  local _, own = read_charge(job.id)
+  local _, shared = read_charge(stem_of(job.id))
+  local is_fetched = last and stem_of(last.id) == stem_of(job.id)
+  return (own or UNKNOWN_INPUT_BYTES) + (not is_fetched and shared or 0)
+end
+
+local limit, ran_out = args.free + args.spare, false
+while #claims < limit do
+  local job, score = next_suspect()
+  if not job then job, score = next_waiting() end
+  ran_out = not job
+  if ran_out or not wants(job, score) then break end
+  take(job, score)
+  if limit > 1 then bytes = bytes + input_bytes(job) end
+  last = job
+  if job.deaths >= SUSPECT_AFTER then break end -- what else the worker may take depends on this one
+end
+
+if last then
+  redis.call('ZREM', idle, worker)
+  -- A claim can arrive after its worker was dismissed. Without a lease, nobody would free the jobs.
+  redis.call('ZADD', workers, now + args.lease, worker)
+  -- One worker is called for all the copies of a request, and calls the next.
+  if not ran_out and redis.call('HEXISTS', copies, stem_of(last.id)) == 1 then call_worker(last) end
+elseif args.free > 0 and redis.call('ZSCORE', workers, worker) then
+  redis.call('ZADD', idle, count_held(worker), worker)
+  tidy()
+end
+return claims

@@ -1,8 +1,9 @@
--- What every script shares. scripts.py puts the names of layout.py before this file.
+-- What every script shares. scripts.py puts the names of layout.py before this file, and then
+-- charges.lua and jobs.lua.
 -- KEYS are the queue's, then a hash and a log for each reply. ARGV[1] is the arguments by name, as
 -- JSON. Requests and events follow it, and are never parsed: cjson would round seeds and turn [] into {}.
 local args = cjson.decode(ARGV[1])
-local by_needs = lines
+local by_needs = lines -- the stored name stays
 local prefix = string.match(KEYS[1], '^.*:')
 
 local NOBODY = '-' -- the attempt of a job that no worker holds
@@ -63,11 +64,6 @@ local function first_lacking(needs, offers)
   end
 end
 
--- `by_needs` is `waiting` again, sorted by text, so that jobs with the same needs stand together.
-local function line_entry(job, score)
-  return string.format('%s %015.0f%s%s', job.needs, score, job.ticket, job.id)
-end
-
 -- Members of `held` are an attempt id and a reply id, and attempt ids start with the worker's.
 local function held_by(worker)
   return redis.call('ZRANGEBYLEX', held, '[' .. worker, '(' .. worker .. '~')
@@ -77,177 +73,30 @@ local function count_held(worker)
   return redis.call('ZLEXCOUNT', held, '[' .. worker, '(' .. worker .. '~')
 end
 
-local function holder_of(job)
-  return string.sub(job.attempt, 1, WORKER_ID_LENGTH)
-end
-
--- The state of an open job, and how many jobs are ahead of one that waits. Returns nil if Redis has lost
--- its place. Scripts of earlier releases move jobs too, so the state is read off where the job is.
-local function state_of(job)
-  if job.attempt ~= NOBODY then
-    local is_held = redis.call('ZSCORE', held, job.attempt .. job.id) and redis.call('ZSCORE', workers, holder_of(job))
-    return is_held and 'running' or nil
-  end
-  local member = job.ticket .. job.id
-  local ahead = redis.call('ZSCORE', suspects, member) and 0 or redis.call('ZRANK', waiting, member)
-  return ahead and 'waiting' or nil, ahead
-end
-
--- The first half of `move`: takes a job out of whichever line or hands it is in.
-local function dequeue(job)
-  if job.attempt ~= NOBODY then
-    redis.call('ZREM', held, job.attempt .. job.id)
-    job.attempt = NOBODY
-    return
-  end
-  local member = job.ticket .. job.id
-  redis.call('ZREM', suspects, member)
-  local score = tonumber(redis.call('ZSCORE', waiting, member))
-  if not score then return end
-  redis.call('ZREM', waiting, member)
-  redis.call('ZREM', by_needs, line_entry(job, score))
-  if redis.call('EXISTS', waiting) == 0 then
-    redis.call('DEL', turns, by_needs)
-  elseif score ~= FRONT and redis.call('HINCRBY', turns, 'count:' .. lane_of(job), -1) <= 0 then
-    redis.call('HDEL', turns, 'count:' .. lane_of(job), 'last:' .. lane_of(job))
-  end
-end
-
--- Wakes the least busy worker that is waiting for a job. Waking them all would cost a claim for each
--- worker and job. If that one fails to come, the others find the job when they renew their leases.
-local function call_worker(job)
-  local CANDIDATES = 8
-  local candidates = job.deaths < SUSPECT_AFTER and redis.call('ZRANGE', idle, 0, CANDIDATES - 1)
-  for _, worker in ipairs(candidates or {}) do
-    local _, _, offers = read_roster(worker)
-    if not first_lacking(job.needs, offers or '') then
-      redis.call('ZREM', idle, worker)
-      if announce(WORKER_CHANNEL .. worker, '') > 0 then return end
+-- How many free slots the other ready workers that can run such a job have, and how many have any.
+local function room_for(needs, except)
+  local slots, takers = 0, 0
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', workers, now, '+inf')) do
+    local _, _, offers, about = read_roster(worker)
+    local can_take = worker ~= except and activity_of(worker) == 'ready' and not first_lacking(needs, offers)
+    if can_take and not string.find(about, '"takes_jobs": false', 1, true) then
+      local free = string.match(about, '"slots": (%d+)') - count_held(worker)
+      if free > 0 then slots, takers = slots + free, takers + 1 end
     end
   end
-  if not candidates or #candidates == CANDIDATES then announce(WORK_CHANNEL, '') end
+  return slots, takers
 end
 
--- The only way in which a job changes its state. `place` is the attempt that is to run it, or the
--- score at which it is to wait.
-local function move(job, to, place)
-  dequeue(job)
-  if to == 'running' then
-    job.attempt = place
-    redis.call('ZADD', held, 0, place .. job.id)
-  elseif to == 'waiting' then
-    job.since = now
-    if job.deaths >= SUSPECT_AFTER then
-      redis.call('ZADD', suspects, job.deaths, job.ticket .. job.id)
-    else
-      redis.call('ZADD', waiting, place, job.ticket .. job.id)
-      redis.call('ZADD', by_needs, 0, line_entry(job, place))
-    end
-    call_worker(job)
-  elseif to == 'ended' then
-    redis.call('HDEL', jobs, job.id)
-    if redis.call('HINCRBY', tenants, job.tenant, -1) <= 0 then redis.call('HDEL', tenants, job.tenant) end
-    return
-  end
-  save_job(job)
+-- How many jobs were handed over, and so go before all others.
+local function count_handed_over()
+  return redis.call('ZCOUNT', waiting, FRONT, FRONT) + redis.call('ZCARD', suspects)
 end
 
--- Forgets a worker, and hands over its jobs. If it died, that counts against each of them.
-local function dismiss(worker, died)
-  redis.call('ZREM', idle, worker)
-  local members = held_by(worker)
-  for _, member in ipairs(members) do
-    redis.call('ZREM', held, member)
-    local job = load_job(string.sub(member, ATTEMPT_ID_LENGTH + 1))
-    if job then
-      if died then
-        job.deaths = job.deaths + 1
-        if #members == 1 then job.strikes = job.strikes + 1 end
-      end
-      move(job, 'waiting', FRONT)
-    end
-  end
-  redis.call('ZREM', workers, worker)
-  redis.call('HDEL', roster, worker)
-  redis.call('HDEL', missing, worker)
-end
-
--- Sets how long the queue's own keys last. See JOB_KEYS and WORKER_KEYS.
-local function tidy()
-  local busy = redis.call('EXISTS', jobs) == 1
-  if not busy then redis.call('DEL', unpack(JOB_KEYS)) end -- in case of eviction
-  local last_lease = not busy and tonumber(redis.call('ZRANGE', workers, -1, -1, 'WITHSCORES')[2])
-  for _, key in ipairs(WORKER_KEYS) do
-    if busy then
-      redis.call('PERSIST', key)
-    elseif last_lease and last_lease > now then
-      redis.call('PEXPIREAT', key, last_lease)
-    else
-      redis.call('DEL', key)
-    end
-  end
+-- How long replies are kept: as the workers say, and without any as the caller does.
+local function queue_retention()
+  return tonumber(redis.call('HGET', state, 'retention')) or args.retention
 end
 
 local function keep_for(key, retention)
   if redis.call('PTTL', key) < retention then redis.call('PEXPIRE', key, retention) end
-end
-
--- Takes a job off the queue. With a verdict, its worker is told to stop.
-local function retire(id, verdict)
-  redis.call('ZREM', deadlines, id)
-  local job = load_job(id)
-  if not job then return end
-  if verdict and job.attempt ~= NOBODY then announce(WORKER_CHANNEL .. holder_of(job), job.attempt .. verdict) end
-  move(job, 'ended')
-  tidy()
-end
-
--- Removes every trace of a reply.
-local function erase(id, reply, log)
-  retire(id, 'cancelled')
-  local entry = redis.call('HGET', reply, 'finished')
-  if entry and redis.call('EXISTS', finished) == 1 then
-    redis.call('XDEL', finished, entry)
-    if redis.call('XLEN', finished) == 0 then redis.call('DEL', finished) end
-  end
-  redis.call('ZREM', poisoned, id)
-  redis.call('DEL', reply, log)
-end
-
--- Starts the retention of a reply whose log has its last entry, and lists it as finished.
-local function archive(id, reply, log, retention)
-  if redis.call('EXISTS', finished) == 0 then redis.call('PUBLISH', QUEUES_CHANNEL, finished) end
-  local oldest = string.format('%.0f', now - math.max(retention, redis.call('PTTL', finished)))
-  redis.call('HSET', reply, 'finished', redis.call('XADD', finished, 'MINID', oldest, '*', 'id', id))
-  keep_for(finished, retention)
-  redis.call('PEXPIRE', reply, retention)
-  redis.call('PEXPIRE', log, retention)
-end
-
--- Adds an entry to a log. Returns false if the log was tampered with, so that its ids no longer count its entries.
-local function add_entry(log, number, author, kind, payload)
-  return type(redis.pcall('XADD', log, number .. '-0', 'by', author, kind, payload)) == 'string'
-end
-
-local function last_attempt(log)
-  local entry = redis.call('XREVRANGE', log, '+', '-', 'COUNT', 1)[1]
-  return entry and string.match(entry[2][2], '^[^<]*') or ''
-end
-
--- Ends a reply without its worker. Readers make the final event from the verdict and the log.
-local function end_with_verdict(id, reply, log, verdict)
-  local retention = tonumber(redis.call('HGET', state, 'retention')) or args.retention
-  local author = microseconds .. '<' .. last_attempt(log)
-  if add_entry(log, redis.call('XLEN', log) + 1, author, VERDICT, verdict) then
-    retire(id, verdict)
-    archive(id, reply, log, retention)
-    if verdict == 'poison' then
-      redis.call('ZREMRANGEBYSCORE', poisoned, '-inf', now)
-      redis.call('ZADD', poisoned, now + retention, id)
-      keep_for(poisoned, retention)
-    end
-  else
-    erase(id, reply, log)
-  end
-  announce(NEWS_CHANNEL, id)
 end

@@ -1,6 +1,8 @@
--- Ends a reply with a verdict, unless it has ended, or deletes it.
+-- Ends a reply with a verdict, unless it has ended, or deletes it. A worker names its attempt, and can
+-- end only a job that it still holds.
 local reply, log = reply_keys(1)
 
+if args.attempt and not redis.call('ZSCORE', held, args.attempt .. args.id) then return end
 if args.verdict == 'delete' or redis.call('EXISTS', reply) == 0 then
   erase(args.id, reply, log)
   announce(NEWS_CHANNEL, args.id)

@@ -1,6 +1,5 @@
 -- Renews a worker's lease, and frees the jobs of workers that are gone.
--- Returns whether jobs wait, whether a peer can take jobs (asked only by a paused worker), and
--- what this worker holds.
+-- Returns the fields of a `Heartbeat`.
 local worker, lease, activity = args.worker, args.lease, args.activity
 local WATCH_INTERVAL, CONFIRM_AFTER = 100, 300
 
@@ -9,11 +8,10 @@ local function subscribed(id)
 end
 
 -- Takes back the death that this worker was wrongly taken for, if that was counted and still is.
-local function pardon(id, deaths_when_claimed)
-  local job = load_job(id)
-  if not job or job.deaths <= deaths_when_claimed then return end
-  job.deaths, job.strikes = job.deaths - 1, math.max(job.strikes - 1, 0)
-  if state_of(job) == 'waiting' then move(job, 'waiting', FRONT) else save_job(job) end
+local function take_back_death(id, deaths_when_claimed)
+  for _, job in ipairs(copies_of(id)) do
+    if job.deaths > deaths_when_claimed then set_blame(job, job.deaths - 1, math.max(job.strikes - 1, 0)) end
+  end
 end
 
 -- A killed process loses its subscription at once; a frozen or cut-off one only its lease. Either
@@ -43,7 +41,7 @@ redis.call('ZADD', workers, now + lease, worker)
 redis.call('HSET', roster, worker, table.concat({presence, activity, args.offers, args.about}, ' '))
 redis.call('HDEL', missing, worker)
 if activity ~= 'ready' then redis.call('ZREM', idle, worker) end
-for id, deaths in pairs(args.pardons) do pardon(id, deaths) end
+for id, deaths in pairs(args.false_deaths) do take_back_death(id, deaths) end
 
 local known = redis.call('HMGET', state, 'server', 'next_watch')
 redis.call('HSET', state, 'server', args.server, 'retention', args.retention, 'model', args.model)
@@ -54,8 +52,9 @@ if known[1] and known[1] ~= args.server then
 elseif now >= (tonumber(known[2]) or 0) then
   redis.call('HSET', state, 'next_watch', now + WATCH_INTERVAL)
   watch()
+  review_charges()
 end
 tidy()
 
 local peer = activity == 'paused' and peer_is_ready()
-return {redis.call('EXISTS', waiting, suspects), peer and 1 or 0, held_by(worker)}
+return {redis.call('EXISTS', waiting, suspects), count_handed_over(), peer and 1 or 0, held_by(worker)}

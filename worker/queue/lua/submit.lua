@@ -1,8 +1,10 @@
--- Queues the job whose request is ARGV[2]. Returns a list that starts with 'queued' (now or before),
--- 'conflict', 'tenant full', 'full' or 'unmet'. After 'unmet' comes what each live worker offers.
-local id, priority, tenant = args.id, args.priority, args.tenant
-local reply, log = reply_keys(1)
+-- Queues the jobs `args.ids`, all or none. ARGV[2] is their request, and ARGV[3] the part of it that says
+-- whose it is. Returns a list that starts with 'queued' (now or before), 'late', 'conflict', 'tenant full',
+-- 'full', 'memory' or 'unmet'. After 'unmet' comes what each live worker offers.
+local ids, priority, tenant = args.ids, args.priority, args.tenant
+local request, owner = ARGV[2], ARGV[3]
 local TURNS_PER_PRIORITY = 1e12
+local MAX_SHARE_OF_FREE_MEMORY = 3
 
 -- With no worker to ask, any requirement may be met: the fleet may be about to scale up from zero.
 local function unmet()
@@ -17,36 +19,95 @@ local function unmet()
   return asked and answer
 end
 
--- Every release stores and compares `digest`. Unlike it, `identity` ignores the order of JSON keys.
-local digest, identity = unpack(redis.call('HMGET', reply, 'digest', 'identity'))
-if digest then return {(digest == args.digest or identity == args.identity) and 'queued' or 'conflict'} end
-local refusal = unmet()
-if refusal then return refusal end
-if (tonumber(redis.call('HGET', tenants, tenant)) or 0) >= (args.max_open or math.huge) then return {'tenant full'} end
-if redis.call('ZCARD', waiting) >= args.max_waiting then return {'full'} end
-
--- A full Redis refuses this first write, and with it the whole script.
-redis.call('HSET', reply, 'request', ARGV[2], 'digest', args.digest, 'model', args.model, 'tenant', args.tenant_name, 'submitted', now)
--- An earlier reply with this idempotency key may have lost its hash, and left the rest.
-retire(id, 'lost')
-redis.call('DEL', log)
-if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
-if args.lifetime then
-  redis.call('HSET', reply, 'deadline', now + args.lifetime)
-  redis.call('ZADD', deadlines, now + args.lifetime, id)
+-- Past the waiting limit, and up to twice that, a tenant is still let in while it has less than an equal
+-- share of the limit. So one tenant can use all of it, and yet lock nobody out.
+local function has_room_to_wait(open)
+  local total = redis.call('ZCARD', waiting) + #ids
+  if total <= args.max_waiting then return true end
+  local sharers = redis.call('HLEN', tenants) + (open == 0 and 1 or 0)
+  return total <= 2 * args.max_waiting and open + #ids <= math.ceil(args.max_waiting / sharers)
 end
 
-local job = {
-  id = id, ticket = microseconds, priority = priority, tenant = tenant, needs = args.needs, attempt = NOBODY,
-  deaths = 0, strikes = 0,
-}
--- A tenant's job takes the turn after its last one, or after the turn being served if that is later.
-local turn = redis.call('HMGET', turns, 'serving:' .. priority, 'last:' .. lane_of(job))
-local score = math.max(priority * TURNS_PER_PRIORITY, tonumber(turn[1]) or 0, tonumber(turn[2]) or 0) + 1
-redis.call('HSET', turns, 'last:' .. lane_of(job), score)
-redis.call('HINCRBY', turns, 'count:' .. lane_of(job), 1)
-redis.call('HINCRBY', tenants, tenant, 1)
-move(job, 'waiting', score)
+-- The most bytes that the tenant may have: a multiple of what would stay free, so that some always does.
+local function memory_limit(size)
+  local used = math.max(args.memory_used, tonumber(redis.call('HGET', charges, TOTAL)) or 0)
+  local assured = math.max(args.memory / 100, 2 ^ 20)
+  return math.floor(math.max(MAX_SHARE_OF_FREE_MEMORY * (args.memory - used - size), assured))
+end
+
+local function store(index, id)
+  local reply, log = reply_keys(index)
+  if args.identity then
+    redis.call('HSET', reply, 'digest', args.digest) -- unlike a deletion, a full Redis refuses this
+    erase(id, reply, log) -- what an earlier reply with this key has left behind
+  end
+  -- A full Redis refuses a script's first write, and with it the whole script.
+  redis.call(
+    'HSET', reply, 'request', #ids == 1 and request or owner, 'owner', owner, 'digest', args.digest,
+    'nonce', args.nonce, 'model', args.model, 'tenant', args.tenant_name, 'submitted', now
+  )
+  if #ids > 1 then redis.call('HSET', reply, 'copy', index - 1) end
+  if args.bound then redis.call('HSET', reply, 'bound', 1) end
+  if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
+  if args.lifetime then
+    redis.call('HSET', reply, 'deadline', now + args.lifetime)
+    redis.call('ZADD', deadlines, now + args.lifetime, id)
+  end
+end
+
+local function enqueue(id)
+  local job = {
+    id = id, ticket = microseconds, priority = priority, tenant = tenant, needs = args.needs, attempt = NOBODY,
+    deaths = 0, strikes = 0,
+  }
+  -- A tenant's job takes the turn after its last one, or after the turn being served if that is later.
+  local turn = redis.call('HMGET', turns, 'serving:' .. priority, 'last:' .. lane_of(job))
+  local score = math.max(priority * TURNS_PER_PRIORITY, tonumber(turn[1]) or 0, tonumber(turn[2]) or 0) + 1
+  redis.call('HSET', turns, 'last:' .. lane_of(job), score)
+  redis.call('HINCRBY', turns, 'count:' .. lane_of(job), 1)
+  redis.call('HINCRBY', tenants, tenant, 1)
+  move(job, 'waiting', score)
+  return job
+end
+
+-- Every release stores and compares `digest`. Unlike it, `identity` ignores the order of JSON keys.
+local digest, identity, nonce = unpack(redis.call('HMGET', reply_keys(1), 'digest', 'identity', 'nonce'))
+if digest and digest ~= args.digest and identity ~= args.identity then return {'conflict'} end
+if digest then
+  -- Another call has now been given these replies, so the first can no longer withdraw them.
+  for index = 1, nonce ~= args.nonce and #ids or 0 do redis.call('HDEL', reply_keys(index), 'nonce') end
+  return {'queued'}
+end
+if now > (args.not_after or now) or redis.call('ZSCORE', withdrawn, args.nonce) then return {'late'} end
+local refusal = unmet()
+if refusal then return refusal end
+local open = tonumber(redis.call('HGET', tenants, tenant)) or 0
+if open + #ids > (args.max_open or math.huge) then return {'tenant full'} end
+if not has_room_to_wait(open) then return {'full'} end
+local size_of_each = 2 * #owner + REPLY_OVERHEAD_BYTES
+local size = #request + #ids * size_of_each
+if args.memory and (tonumber(redis.call('HGET', charges, tenant)) or 0) + size > memory_limit(size) then
+  local limit = memory_limit(size)
+  review_charges()
+  return {'memory', limit}
+end
+
+local stem, job = stem_of(ids[1]), nil
+for index, id in ipairs(ids) do store(index, id) end
+-- Copies of an earlier request under this idempotency key must not read this one's input.
+for _, stale in ipairs(args.identity and copies_of(stem) or {}) do retire(stale.id, 'lost') end
+for _, id in ipairs(ids) do
+  job = enqueue(id)
+  add_charge(id, tenant, size_of_each + (#ids == 1 and #request or 0))
+end
+if #ids > 1 then
+  redis.call('HSET', copies, stem, table.concat(ids, ' '))
+  redis.call('HSET', inputs, stem, request)
+  drop_charge(stem)
+  add_charge(stem, tenant, #request)
+end
 redis.call('HSET', state, 'model', args.model)
+review_charges()
 tidy()
+call_worker(job)
 return {'queued'}

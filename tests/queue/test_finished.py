@@ -1,0 +1,61 @@
+"""The feed of finished replies takes them in batches, and still loses and holds up none."""
+
+from contextlib import aclosing
+
+import pytest
+
+from harness.waiting import soon
+from worker.queue import finished
+
+
+async def ended(site, count):
+    replies = await site.client.submit_copies("Hi", model=site.model, copies=count)
+    for reply in replies:
+        await site.client.cancel(reply.id)
+    return [reply.id for reply in replies]
+
+
+async def read(feed, count):
+    return [(await soon(anext(feed))).id for _ in range(count)]
+
+
+@pytest.fixture(autouse=True)
+def _no_consumer_is_slow(monkeypatch):
+    monkeypatch.setattr(finished, "MAX_BATCH_SECONDS", 3600)
+
+
+def feed_of(site, client=None):
+    return (client or site.client).finished("store", models=[site.model], redeliver_after=36000)
+
+
+async def test_a_backlog_takes_few_round_trips(here):
+    ids = await ended(here, 127)
+    before = here.scripts_run()
+    async with aclosing(feed_of(here)) as feed:
+        assert await read(feed, 127) == ids
+    assert here.scripts_run() - before == 7
+
+
+@pytest.mark.parametrize("closes", ["feed", "client"])
+async def test_a_consumer_that_stops_leaves_the_rest_of_its_batch_to_the_next(anywhere, closes):
+    ids, client = await ended(anywhere, 15), await anywhere.new_client()
+    first = feed_of(anywhere, client)
+    assert await read(first, 10) == ids[:10]
+    await (first.aclose() if closes == "feed" else client.__aexit__())
+    async with aclosing(feed_of(anywhere)) as second:
+        assert await read(second, 5) == ids[10:]
+    # Only the reply at which it stopped was never acknowledged.
+    async with aclosing(
+        anywhere.client.finished("store", models=[anywhere.model], redeliver_after=0.001)
+    ) as third:
+        assert await read(third, 2) == [ids[9], ids[14]]
+    await first.aclose()
+
+
+async def test_a_consumer_that_turns_slow_gives_back_the_rest_of_its_batch(here, monkeypatch):
+    ids = await ended(here, 15)
+    async with aclosing(feed_of(here)) as slow, aclosing(feed_of(here)) as other:
+        await read(slow, 7)
+        monkeypatch.setattr(finished, "MAX_BATCH_SECONDS", 0)
+        assert await read(slow, 2) == ids[7:9]
+        assert await read(other, 6) == ids[9:]

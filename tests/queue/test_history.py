@@ -1,0 +1,77 @@
+"""Long logs are read in pages."""
+
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+from harness.waiting import soon
+from tests.support.queues import claim, finish, say, text_of
+from worker.errors import QueueUnavailable, ReplyNotFound
+from worker.queue import history, log
+
+TEXTS = [f"{number} " for number in range(1000)]
+
+
+@pytest.fixture
+async def long(here, monkeypatch):
+    """A running reply of many pages. `bursts` has how many entries each turn of the loop has decoded."""
+    monkeypatch.setattr(history, "MAX_ENTRIES_PER_PAGE", 50)
+    monkeypatch.setattr(history, "MAX_ENTRIES_PER_READ", 200)
+    monkeypatch.setattr(history, "MAX_BUSY_SECONDS", 0)
+    here.reply, here.job = await here.running()
+    await say(here.job, *TEXTS)
+    here.bursts, decode = [0], log.decode_event
+
+    def count(*arguments):
+        if here.bursts[-1] == 0:
+            asyncio.get_running_loop().call_soon(here.bursts.append, 0)
+        here.bursts[-1] += 1
+        return decode(*arguments)
+
+    monkeypatch.setattr(log, "decode_event", count)
+    return here
+
+
+@pytest.mark.parametrize("reader", ["heir", "snapshot", "final", "feed", "follower"])
+async def test_no_reader_of_a_long_log_decodes_more_than_a_page_at_once(long, reader):
+    if reader == "heir":
+        await long.job.release()
+        heir = await claim(await long.worker())
+        text = text_of(heir.history)
+        await finish(heir)
+    elif reader == "snapshot":
+        text = text_of(await long.reply.snapshot())
+    else:
+        last = (await long.reply.snapshot())[-1]
+        await long.client.cancel(long.reply.id)
+        if reader == "final":
+            text = (await long.reply.final()).text
+        elif reader == "feed":
+            async with aclosing(long.client.finished("store")) as feed:
+                text = (await soon(anext(feed))).final.text
+        else:
+            [text] = [event.text async for event in long.client.follow(long.reply.id, after=last.cursor)]
+    assert text == "".join(TEXTS)
+    assert max(long.bursts) == 50
+
+
+async def test_final_is_none_while_open_and_then_takes_one_entry(long):
+    assert await long.reply.final() is None
+    await finish(long.job, "done")
+    assert ((await long.reply.final()).text, sum(long.bursts)) == ("done", 1)
+    await long.client.delete(long.reply.id)
+    with pytest.raises(ReplyNotFound):
+        await long.reply.final()
+
+
+async def test_pages_of_two_versions_of_a_log_are_never_joined(long):
+    pages = long.reply.pages()
+    await anext(pages)
+    script = """
+        redis.call('DEL', KEYS[1])
+        for n = 1, 1000 do redis.call('XADD', KEYS[1], n .. '-0', 'by', 'other', 'token', '{"text": "x"}') end
+    """
+    long.redis.call("EVAL", script, 1, long.queue.log_key(long.reply.id))
+    with pytest.raises(QueueUnavailable, match="failed over"):
+        [page async for page in pages]

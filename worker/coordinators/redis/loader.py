@@ -1,0 +1,69 @@
+"""Fetches the requests and logs of claimed jobs, many in each round trip."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from worker.coordinators.redis.lease import Lease
+from worker.errors import InvalidRequest, ReplyDamaged
+from worker.protocol import Event, WorkRequest
+from worker.queue.history import read_pages
+from worker.queue.records import StoredRequest
+from worker.queue.store import QueueStore
+from worker.queue.submission import copy_of
+
+
+@dataclass
+class Loaded:
+    """What Redis has of a claimed job. Its lease has the same log."""
+
+    lease: Lease
+    stored: StoredRequest
+    history: list[Event] = field(default_factory=list)
+    is_damaged: bool = False
+
+
+class Loader:
+    """Loads one batch of claimed jobs."""
+
+    def __init__(self, store: QueueStore) -> None:
+        self._store = store
+        self._shared: dict[bytes, WorkRequest] = {}
+        """The requests that have copies, each parsed once."""
+
+    async def load(self, leases: Sequence[Lease]) -> AsyncGenerator[Loaded, None]:
+        """Each job as soon as its log is read, so that a long one holds up no other."""
+        reply_ids = [lease.claim.reply_id for lease in leases]
+        requests = await self._store.read_requests(reply_ids)
+        jobs = dict(zip(reply_ids, map(Loaded, leases, requests), strict=True))
+        for job in jobs.values():
+            if not job.stored.length:
+                yield job
+        lengths = {reply_id: job.stored.length for reply_id, job in jobs.items()}
+        async with aclosing(read_pages(self._store, lengths)) as pages:
+            async for page in pages:
+                job = jobs[page.reply_id]
+                try:
+                    job.history += page.events()
+                except ReplyDamaged:
+                    job.is_damaged = True
+                if job.lease.state == "open":
+                    job.lease.resume_after(page.entries)
+                if page.numbers[-1] == job.stored.length:
+                    yield jobs.pop(page.reply_id)
+
+    def request_of(self, job: Loaded) -> WorkRequest:
+        """Raises `ReplyDamaged` if Redis has lost part of the job, and `InvalidRequest`."""
+        payload, copy = job.stored.request, job.stored.copy
+        if payload is None or job.is_damaged:
+            raise ReplyDamaged
+        try:
+            if copy is None:
+                return WorkRequest.model_validate_json(payload)
+            if payload not in self._shared:
+                self._shared[payload] = WorkRequest.model_validate_json(payload)
+        except ValidationError as error:
+            raise InvalidRequest.from_validation(error) from None
+        return copy_of(self._shared[payload], job.lease.claim.reply_id, copy)

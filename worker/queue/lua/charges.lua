@@ -1,0 +1,46 @@
+-- The bytes that each tenant has in Redis. `charges` holds "tenant input log" for each reply and each
+-- shared input, a sum for each tenant, and one for the queue. `reviews` says when to look at each
+-- charge again, since nothing announces that a reply has expired.
+local TOTAL = 'total'
+local REPLY_OVERHEAD_BYTES = 5000 -- about what a short reply's keys take: a stream starts with 4 kB
+
+local function read_charge(id)
+  local tenant, input, log = string.match(redis.call('HGET', charges, id) or '', '(%S+) (%d+) (%d+)')
+  return tenant, tonumber(input), tonumber(log)
+end
+
+local function add_to_sums(tenant, bytes)
+  for _, field in ipairs({tenant, TOTAL}) do
+    if redis.call('HINCRBY', charges, field, string.format('%d', bytes)) <= 0 then redis.call('HDEL', charges, field) end
+  end
+end
+
+-- Changes the sizes that are given. A reply that an earlier release submitted has no charge to change.
+local function change_charge(id, input, log)
+  local tenant, old_input, old_log = read_charge(id)
+  if not tenant then return end
+  input, log = input or old_input, log or old_log
+  redis.call('HSET', charges, id, string.format('%s %d %d', tenant, input, log))
+  add_to_sums(tenant, input + log - old_input - old_log)
+end
+
+local function drop_charge(id)
+  local tenant, input, log = read_charge(id)
+  if tenant then add_to_sums(tenant, -input - log) end
+  redis.call('HDEL', charges, id)
+  redis.call('ZREM', reviews, id)
+end
+
+-- Both keys last until the last review.
+local function review_in(id, milliseconds)
+  redis.call('ZADD', reviews, now + milliseconds, id)
+  local last = redis.call('ZRANGE', reviews, -1, -1, 'WITHSCORES')[2]
+  redis.call('PEXPIREAT', reviews, last)
+  redis.call('PEXPIREAT', charges, last)
+end
+
+local function add_charge(id, tenant, input)
+  redis.call('HSET', charges, id, string.format('%s %d 0', tenant, input))
+  add_to_sums(tenant, input)
+  review_in(id, queue_retention())
+end

@@ -1,0 +1,86 @@
+"""What the store takes and returns."""
+
+from typing import Literal, NamedTuple
+
+from worker.queue import routing
+from worker.queue.layout import JobState
+from worker.queue.log import Entry
+
+Verdict = Literal["cancelled", "expired", "poison", "lost"]
+Afterwards = Literal["open", "offering", "finishing", "releasing"]
+"""What becomes of a lease after an append. `offering` lets the job go only if a peer has room for it."""
+
+
+class ReplyStatus(NamedTuple):
+    """How a reply stands, and whose it is."""
+
+    state: JobState
+    ahead: int | None
+    """How many jobs are ahead of it, while it waits."""
+    length: int
+    last_attempt: str
+    model: str
+    tenant: str
+    submitted_ms: str
+
+
+class StoredRequest(NamedTuple):
+    """What a worker needs of a reply before it reads the log."""
+
+    request: bytes | None
+    """`None` once the reply has expired or was deleted."""
+    copy: int | None
+    """Its place among the copies of that request, if there are any."""
+    birth: str
+    """When it was submitted, if that was under an idempotency key."""
+    length: int
+
+
+class StoredEnding(NamedTuple):
+    """A reply that has ended."""
+
+    last: Entry
+    model: str
+    owner: bytes
+    """The request as JSON, or at least its tenant, user and metadata."""
+
+
+class Claim(NamedTuple):
+    """A job that a worker has just been given."""
+
+    reply_id: str
+    attempt: str
+    needs: str = routing.NOTHING
+    deaths: int = 0
+    strikes: int = 0
+    waited_ms: int = 0
+    """In the queue, since the submit or the last handover."""
+    time_left_ms: int | None = None
+
+
+class Append(NamedTuple):
+    """The entries that follow the first `before` of a log, as author, kind and payload in turn."""
+
+    reply_id: str
+    attempt: str
+    afterwards: Afterwards
+    needs: str
+    """All that the job requires from now on, or empty if that stays as it is."""
+    size: int
+    """The bytes of the whole log to charge to its tenant, or 0 to leave the charge as it is."""
+    is_refused: bool
+    """The reply ends in an error that no retry would change, so its input is of no more use."""
+    before: int
+    fields: list[str | bytes]
+
+
+class Heartbeat(NamedTuple):
+    """What a worker learns when it renews its lease."""
+
+    jobs_wait: bool
+    handed_over: int
+    """How many of the waiting jobs another worker has begun."""
+    peer_is_ready: bool
+    """Only a paused worker is told."""
+    held: dict[str, str]
+    """The reply of each attempt that Redis has this worker down for."""

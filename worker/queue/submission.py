@@ -1,0 +1,120 @@
+"""A submit's arguments, checked and in the form in which they are stored. No I/O."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from worker import errors
+from worker.errors import InvalidRequest
+from worker.protocol import OPTION_NAMES, Name, SamplingParameters, WorkRequest, requirements
+from worker.protocol.schema_size import check_schemas
+from worker.queue import routing
+from worker.queue.layout import Queue, digest
+
+MAX_PRIORITY = 100
+MAX_COPIES = 128
+_OWNER_FIELDS = {"tenant", "user", "metadata"}
+
+
+class Placement(BaseModel):
+    """The arguments of a submit that say where its jobs go, and that their workers never see."""
+
+    model: Name
+    copies: int = Field(1, ge=1, le=MAX_COPIES)
+    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
+    deadline: Annotated[float, Field(gt=0, le=365 * 86400)] | None = None
+    idempotency_key: Name | None = None
+    max_open: Annotated[int, Field(ge=0)] | None = None
+    bound: bool = False
+
+
+_ARGUMENTS = {*Placement.model_fields, *_OWNER_FIELDS, "trace", *OPTION_NAMES}
+
+
+class Submission:
+    """One call of `submit`. Raises `InvalidRequest`, naming the field."""
+
+    def __init__(self, input: object, arguments: Mapping[str, Any]) -> None:
+        self.place, self.request = _validate(input, arguments)
+        check_schemas(self.request.parameters)
+        self.queue = Queue.of_model(self.place.model)
+        self.ids = self.queue.copy_ids(self.request.id, self.place.copies)
+        self.required = requirements.of_request(self.request)
+        if self.place.copies > 1:
+            self.required.add(routing.COPIES)
+        self.payload = self.request.model_dump_json(exclude_defaults=True)
+        self.owner = self.request.model_dump_json(include=_OWNER_FIELDS, exclude_defaults=True)
+        self.nonce = secrets.token_hex(8)
+        """Tells this call from another with the same idempotency key."""
+        self.digest, self.identity = self._digests()
+        self.not_after: int | None = None
+        """Once it has been sent: when Redis stops accepting it, in milliseconds by Redis's clock."""
+
+    def refusal(self, outcome: list[Any], max_waiting: int) -> errors.ChatWorkerError | None:
+        """The error for what submit.lua answered, or `None` if the jobs are queued."""
+        model = self.place.model
+        match outcome:
+            case ["queued"]:
+                return None
+            case ["full"]:
+                return errors.QueueFull(f"The queue for {model} is full: {max_waiting} jobs may wait.")
+            case ["tenant full"]:
+                message = f"This tenant may have at most {self.place.max_open} open replies."
+                return errors.TooManyOpenReplies(message)
+            case ["memory", limit]:
+                return errors.QueueFull(
+                    f"This request would take its tenant past its share of Redis's memory, which is "
+                    f"{limit:,} bytes for {model} now. Delete some replies, or wait until they expire."
+                )
+            case ["unmet", *offers]:
+                return routing.refusal(self.required, offers)
+            case ["conflict"]:
+                return errors.IdempotencyConflict(
+                    "it was used for a different request", field="idempotency_key"
+                )
+        return errors.QueueUnavailable("Redis did not answer in time.")
+
+    def _digests(self) -> tuple[str, str | None]:
+        """The digest that every release compares, and one that ignores the order of JSON keys."""
+        if self.place.idempotency_key is None:
+            return self.nonce, None  # Only this call can send its ids again.
+        # A repeat has a trace of its own, and is still the same request.
+        content = self.request.model_dump_json(exclude_defaults=True, exclude={"trace"})
+        copies = [str(self.place.copies)] if self.place.copies > 1 else []
+        return digest(content, *copies), digest(json.dumps(json.loads(content), sort_keys=True), *copies)
+
+
+def copy_of(request: WorkRequest, reply_id: str, index: int) -> WorkRequest:
+    """The request of one copy. Each has a seed of its own, or all would write the same."""
+    parameters = request.parameters
+    if parameters.seed not in (None, -1):
+        parameters = parameters.model_copy(update={"seed": ((parameters.seed or 0) + index) % 2**64})
+    return request.model_copy(update={"id": reply_id, "parameters": parameters})
+
+
+def _validate(input: object, arguments: Mapping[str, Any]) -> tuple[Placement, WorkRequest]:
+    if unknown := arguments.keys() - _ARGUMENTS:
+        name = min(unknown)[:64]
+        raise InvalidRequest(f"there is no such option{errors.did_you_mean(name, _ARGUMENTS)}", field=name)
+    options = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
+    sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
+    if sampling and "sampling_parameters" in options:
+        raise InvalidRequest("give it inside sampling_parameters, or omit those", field=next(iter(sampling)))
+    try:
+        place = Placement.model_validate(arguments)
+        tenant = arguments.get("tenant", "default")
+        fields = {
+            "id": Queue.of_model(place.model).new_reply_id(str(tenant), place.idempotency_key),
+            "input": input,
+            "parameters": {"sampling_parameters": sampling, **options},
+            "tenant": tenant,
+            "user": arguments.get("user"),
+            "metadata": arguments.get("metadata") or {},
+            "trace": arguments["trace"],
+        }
+        return place, WorkRequest.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidRequest.from_validation(error) from None
