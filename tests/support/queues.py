@@ -79,7 +79,7 @@ class QueueRig:
         return self.redis.info("commandstats").get("cmdstat_evalsha", {"calls": 0})["calls"]
 
     def stored_bytes(self):
-        return sum(self.redis.call("MEMORY USAGE", key) or 0 for key in self.redis.keys("*"))
+        return sum(self.redis.call("MEMORY USAGE", key, "SAMPLES", 0) or 0 for key in self.redis.keys("*"))
 
     def start(self, coroutine):
         task = asyncio.ensure_future(coroutine)

@@ -2,6 +2,7 @@
 -- shared input, a sum for each tenant, and one for the queue. `reviews` says when to look at each
 -- charge again, since nothing announces that a reply has expired.
 local TOTAL = 'total'
+local REVIEW_GRACE_MS = 60000
 local REPLY_OVERHEAD_BYTES = 5000 -- about what a short reply's keys take: a stream starts with 4 kB
 
 local function read_charge(id)
@@ -31,10 +32,11 @@ local function drop_charge(id)
   redis.call('ZREM', reviews, id)
 end
 
--- Both keys last until the last review.
+-- Both keys last until the last review, and a while longer if that may find an open job.
 local function review_in(id, milliseconds)
   redis.call('ZADD', reviews, now + milliseconds, id)
   local last = redis.call('ZRANGE', reviews, -1, -1, 'WITHSCORES')[2]
+  if redis.call('EXISTS', jobs) == 1 then last = last + REVIEW_GRACE_MS end
   redis.call('PEXPIREAT', reviews, last)
   redis.call('PEXPIREAT', charges, last)
 end
