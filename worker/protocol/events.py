@@ -50,6 +50,8 @@ class UncheckedCall:
 
 @dataclass(slots=True, kw_only=True)
 class _Event:
+    """What every event has."""
+
     type: ClassVar[str]
     request_id: str
     # The client fills these two in as it reads.
@@ -175,6 +177,8 @@ class ResetResponse(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class _Final(_Event):
+    """What both kinds of final event have."""
+
     text: str = ""
     usage: Usage = Usage()
     seed: int | None = None

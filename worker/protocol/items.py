@@ -8,6 +8,8 @@ from worker.protocol.messages import ToolCall
 
 @dataclass(slots=True, kw_only=True)
 class _Item:
+    """What every item has."""
+
     index: int = 0
     """Its place in the order in which items began. A retracted item's index is not used again."""
     done: bool = False

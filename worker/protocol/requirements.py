@@ -5,8 +5,9 @@ A worker claims a job only if it meets all of them. A job that uses nothing new 
 """
 
 from collections.abc import Iterable, Iterator
+from typing import assert_never
 
-from worker.protocol.events import AttemptStarted, Event, RewrittenPromptResponse, TokenResponse
+from worker.protocol import events as ev
 from worker.protocol.messages import Message, ToolCall, ToolDefinition, media_in
 from worker.protocol.options import Grammar, SamplingParameters, WorkParameters
 from worker.protocol.requests import WorkRequest
@@ -39,18 +40,29 @@ def of_request(request: WorkRequest) -> set[str]:
     return required
 
 
-def of_event(event: Event) -> set[str]:
+def of_event(event: ev.Event) -> set[str]:
     """What a job requires once its log holds this event, which a worker without that would misread."""
-    if isinstance(event, RewrittenPromptResponse):
-        return _named("media", media_in(event.input)) | _of_fields(event.input)
-    if isinstance(event, AttemptStarted):
-        return {_MARKUP} if event.markup or event.constrained else set()
+    match event:
+        case ev.TokenResponse():
+            return _of_ending(event) if event.finish_reason else set()
+        case ev.RewrittenPromptResponse():
+            return _named("media", media_in(event.input)) | _of_fields(event.input)
+        case ev.AttemptStarted():
+            return {_MARKUP} if event.markup or event.constrained else set()
+        case ev.ReasoningResponse() | ev.ToolCallResponse() | ev.ToolResultResponse() | ev.ResetResponse():
+            return set()
+        case ev.PromptTokensResponse() | ev.GeneratedTextResponse() | ev.ErrorResponse():
+            return set()
+        case _:
+            assert_never(event)
+
+
+def _of_ending(ending: ev.TokenResponse) -> set[str]:
     required = set()
-    if isinstance(event, TokenResponse) and event.finish_reason:
-        if event.server_data or any(call.server_data for call in event.calls):
-            required.add("field:server_data")
-        if any(call.id for call in event.calls):
-            required.add(_CALL_IDS)
+    if ending.server_data or any(call.server_data for call in ending.calls):
+        required.add("field:server_data")
+    if any(call.id for call in ending.calls):
+        required.add(_CALL_IDS)
     return required
 
 

@@ -184,13 +184,14 @@ class ReplyState:
 
     def failure(self, error: ChatWorkerError) -> ev.ErrorResponse:
         """The final event for a reply that fails here."""
+        field = error.field if isinstance(error.field, str) else None  # A plugin's error may have its own.
         return ev.ErrorResponse(
             request_id=self.id,
             text=self.text,
             error=storable(str(error)),
             code=error.code,
             retryable=error.retryable,
-            field=error.field and storable(error.field),
+            field=field and storable(field),
             usage=self.usage,
             seed=self.attempt.seed if self.attempt else None,
         )
@@ -201,7 +202,7 @@ class ReplyState:
         return bool(self._first_digest and latest) and latest != self._first_digest
 
     def _turn(self, items: Sequence[Item], calls: Sequence[ToolCall], passes: int) -> Message:
-        """Only a turn with calls keeps its reasoning: models need that back, and drop an answered turn's."""
+        """One turn of the assistant. Only one with calls keeps its reasoning, since models drop the rest."""
         return Message(
             role="assistant",
             content=_joined(items, TextItem),

@@ -1,7 +1,7 @@
 """Runs one pass of the model to its end, through as many attempts as its backend needs."""
 
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from time import monotonic
 
 from loguru import logger
@@ -16,6 +16,8 @@ from worker.reply.monitor import BackendMonitor
 from worker.reply.recorder import PassPlan, PassRecorder, Recorded
 from worker.reply.watchdog import Timeouts, Watchdog
 from worker.telemetry import metrics
+
+BUSY_PROBE_TIMEOUT = 1.0
 
 
 class Generation:
@@ -64,7 +66,11 @@ class Generation:
         metrics.RETRIES.labels(error.code).inc()
         self.is_retrying = True
         await asyncio.sleep(delay)
-        await self._monitor.probe()  # A server that failed may be back with another model.
+        # A server that failed may be back with another model. One that is only busy gets little time to say.
+        if not isinstance(error, BackendOverloaded):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(BUSY_PROBE_TIMEOUT if self._monitor.is_up else None):
+                    await self._monitor.probe()
         self.is_retrying = False
 
     async def _attempt(self, recorder: PassRecorder) -> None:

@@ -458,3 +458,11 @@ async def test_a_server_that_turns_out_to_lack_tools_gets_them_in_the_prompt(wea
     job = await answer(asking(), backend, toolbox=weather)
     assert (results(job), job.final.text) == (["Sunny in Oslo"], "Done")
     assert [bool(sent.tools) for sent in backend.requests] == [True, False, False]
+
+
+async def test_without_parallel_calls_the_first_sound_one_counts(weather):
+    calls = tuple(UncheckedCall(name="weather", arguments=text) for text in ("{}", '{"city": "Rome"}'))
+    ending = [StreamDetails(generated_tokens=9, finish_reason="tool_calls", tool_calls=calls)]
+    backend = Script(lambda sent: ending if len(sent.inputs) == 1 else ["Done"], None, ("tools",), "messages")
+    job = await answer(asking(parallel_tool_calls=False), backend, toolbox=weather)
+    assert results(job) == ["Sunny in Rome"]

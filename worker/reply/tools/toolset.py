@@ -64,6 +64,8 @@ class Toolset:
         """
         if not self.offered(rounds):
             return None
+        if not self._parameters.parallel_tool_calls:
+            written = [next((call for call in written if not self.check(call, rounds, 0)[1]), written[0])]
         calls = tuple(
             UncheckedCall(
                 name=storable(call.name),
@@ -71,7 +73,7 @@ class Toolset:
                 server_data=call.server_data,
                 id=self._call_id(self._birth, rounds, index) if self._birth else "",
             )
-            for index, call in enumerate(written if self._parameters.parallel_tool_calls else written[:1])
+            for index, call in enumerate(written)
         )
         return () if can_remake and all(self.check(call, rounds, 0)[1] for call in calls) else calls
 
