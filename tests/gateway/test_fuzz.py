@@ -128,7 +128,7 @@ async def fuzz(rig, seeds):
         route = rng.choice(list(SOUND))
         data = damaged(SOUND[route], rng)
         answer = await rig.ask("POST", route, data=data)
-        assert answer.status in (400, 404, 422, 429), (seed, route, data, answer.text)
+        assert answer.status in (400, 403, 404, 422, 429), (seed, route, data, answer.text)
         assert len(answer.text) < 2000
         statuses.add(answer.status)
     return statuses

@@ -6,12 +6,16 @@ import json
 import re
 import secrets
 import tracemalloc
+from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
+import aiohttp
 import pytest
 
+from harness.gateway import gateway_process
 from harness.waiting import soon, until
-from tests.gateway.rig import CHAT, bearer, key
+from tests.gateway.rig import CHAT, MODEL, bearer, key
 from worker.gateway import bodies
 from worker.gateway.budget import MAX_BODIES_PER_TENANT
 
@@ -40,6 +44,20 @@ async def unsent_body(rig, api_key, size=MIB):
         yield code
     finally:
         writer.close()
+
+
+async def test_a_tenant_at_its_cap_is_refused_before_its_body_is_read(rig):
+    await rig.new_gateway(keys=[CAPPED])
+    body, headers = chat_of(MIB // 4), bearer(CAPPED) | {"Idempotency-Key": "once"}
+    first = await rig.ask("POST", REPLIES, body, headers=headers)
+    async with unsent_body(rig, CAPPED) as code:
+        assert await code() == "too_many_open_replies"
+
+    assert (await rig.ask("POST", REPLIES, body, headers=headers)).json == first.json
+    await rig.new_worker("other")
+    assert (await rig.ask("POST", REPLIES, body | {"model": "other"}, headers=bearer(CAPPED))).status == 201
+    await rig.client.cancel(first.json["id"])
+    assert (await rig.ask("POST", REPLIES, body, headers=bearer(CAPPED))).status == 201
 
 
 async def test_stalled_uploads_hold_up_only_their_own_tenants_large_requests(rig):
@@ -89,3 +107,51 @@ async def test_an_open_request_does_not_keep_its_body(rig, route):
         await until(lambda: parsed_bytes() < 2 * MIB)
     finally:
         tracemalloc.stop()
+
+
+async def test_copies_store_their_input_once_and_only_while_they_run(rig):
+    def stored():
+        return sum(rig.redis.call("MEMORY", "USAGE", name, "SAMPLES", 0) for name in rig.redis.keys("*"))
+
+    asking, first = await rig.begin(CHATS, chat_of(MIB) | {"n": 8})
+    assert MIB / 4 < stored() < 2 * MIB
+    for script in [first, *[await rig.claim() for _ in range(7)]]:
+        await script.end()
+    assert len((await asking).json["choices"]) == 8
+    assert stored() < MIB / 4
+
+
+async def test_many_prompts_cannot_multiply_a_large_option(rig):
+    body = {"prompt": ["Once"] * 32, "metadata": {"a": "x" * MIB}}
+    refused = await rig.ask("POST", "/v1/completions", body)
+    assert (refused.status, refused.json["error"]["param"], await rig.open_jobs()) == (413, "prompt", 0)
+
+
+async def test_a_flood_of_large_bodies_gets_refusals_in_bounded_memory_while_others_are_served(rig, tmp_path):
+    keys = tmp_path / "keys.toml"
+    keys.write_text(
+        "".join(
+            f'[[keys]]\nkey = "{it.key}"\ntenant = "{it.tenant}"\nmax_open = 1\n' for it in (CAPPED, OTHER)
+        )
+    )
+    data = json.dumps(chat_of(4_000_000)).encode()
+    async with (
+        gateway_process(rig.redis, keys_file=keys) as gateway,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as rig.http,
+    ):
+        rig.url = gateway.url
+        asking, script = await rig.begin(CHATS, CHAT | {"stream": True}, headers=bearer(OTHER))
+
+        async def send():
+            return (await rig.ask("POST", REPLIES, data=io.BytesIO(data), headers=bearer(CAPPED))).status
+
+        flood = asyncio.gather(*(send() for _ in range(150)))
+        await script.say("Unharmed")
+        await script.end()
+        assert "Unharmed" in (await asking).text
+        assert Counter(await flood) == {201: 1, 429: 149}
+        peak = re.search(
+            r"VmHWM:\s*(\d+) kB", await asyncio.to_thread(Path(f"/proc/{gateway.pid}/status").read_text)
+        )
+    assert int(peak[1]) < 400_000  # The bodies alone are 600 MB.
+    assert await rig.open_jobs(MODEL) == 1

@@ -80,11 +80,6 @@ class Submission(NamedTuple):
     echoes: bool = False
     """The response repeats the inputs, so its renderer keeps them."""
 
-    def options_for(self, copy: int) -> Json:
-        """The options of one copy. Each gets its own seed, or all would be the same."""
-        seed = self.options.get("seed")
-        return self.options if seed is None else {**self.options, "seed": (seed + copy) % 2**64}
-
 
 class RequestModel(BaseModel):
     """A body, or an object in one. Clients send an unset option as null, so a null counts as absent."""
@@ -142,8 +137,8 @@ class Options(RequestModel):
         options = self.model_dump(include={"priority", "deadline", "user", "metadata"}, exclude_none=True)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         options["stop"] = [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
-        if self.seed not in (None, -1):
-            options["seed"] = self.seed
+        if self.seed is not None and self.seed != -1:
+            options["seed"] = self.seed % 2**64
         for name, value in (self.model_extra or {}).items():
             if name in OPTIONS:
                 options[name] = value

@@ -42,15 +42,16 @@ class RequestContext:
         """Who sent the request. Raises `Unauthorized`."""
         return self.gateway.keyring.holder_of(self.api.read_key(self.request.headers))
 
-    async def submit(self, parse: Callable[[Json], Submission], *, may_repeat: bool) -> str:
-        """Queue the one reply that the body asks for, which outlives this request. Returns its id.
+    async def submit(self, parse: Callable[[Json], Submission], *, may_repeat: bool) -> ReplyInfo:
+        """Queue the one reply that the body asks for, which outlives this request.
 
         Give `may_repeat` if the request has an idempotency key.
         """
         with Intake(self.gateway, self.request, self.caller(), may_repeat=may_repeat) as intake:
             submission = await intake.read(parse)
             self._spellings = submission.spellings
-            return await self.gateway.service.submit(await intake.admit(submission))
+            async with self.gateway.service.submitted(await intake.admit(submission), bound=False) as ids:
+                return await self.gateway.service.info(ids[0])
 
     async def answer(self, parse: Parse) -> web.StreamResponse:
         """Respond, whole or as a stream, with the replies that the body asks for. They end with this request.
@@ -61,7 +62,7 @@ class RequestContext:
             submission, new_renderer = await intake.read(parse)
             self._spellings = submission.spellings
             submission = await intake.admit(submission)
-            async with self.gateway.service.bound_replies(submission) as ids:
+            async with self.gateway.service.submitted(submission, bound=True) as ids:
                 self.headers["X-Reply-Id"] = ids[0]
                 renderer = new_renderer(str(submission.model), ids)
                 # A reply can take minutes, for which thousands of requests must not each keep their body.

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic_core import to_json
 
-from worker.errors import InvalidRequest
+from worker.errors import InvalidRequest, TooManyOpenReplies
 from worker.gateway import history
 from worker.gateway.auth import Caller
 from worker.gateway.bodies import Json, Submission, parse_json
@@ -62,6 +62,12 @@ class Intake:
         caller, settings = self._caller, self._gateway.options
         model = await self._gateway.catalog.resolve(submission.model)
         caller.check_rights(submission)
+        prompts = len(submission.inputs)
+        if prompts > 1 and prompts * len(to_json(submission.options)) > settings.max_body:
+            problem = (
+                f"each prompt has its own copy of the options, and those may total {settings.max_body} bytes"
+            )
+            raise BodyTooLarge(problem, field="input")
         defaults = {
             "priority": min(0, caller.max_priority),
             "deadline": settings.default_deadline,
@@ -95,7 +101,9 @@ class Intake:
         if size > self._gateway.options.max_body:
             raise BodyTooLarge(f"The body is larger than {self._gateway.options.max_body} bytes.")
         if size > SMALL_REQUEST_BYTES and not self._reservation.size:
-            await self._reserve(most)
+            await self._refuse_at_cap()
+            if await self._reserve(most):
+                await self._refuse_at_cap()
 
     async def _reserve(self, size: int) -> bool:
         """Returns whether it had to wait."""
@@ -104,6 +112,16 @@ class Intake:
                 return await self._gateway.budget.reserve(self._reservation, size)
         except TimeoutError:
             raise GatewayBusy from None
+
+    async def _refuse_at_cap(self) -> None:
+        """Refuse a tenant that is at its cap for every model, since only the body says which it wants."""
+        tenant, cap = self._caller.tenant, self._caller.max_open
+        if cap is None or self._may_repeat or not (models := await self._gateway.catalog.names()):
+            return
+        for model in models:
+            if await self._gateway.service.open_replies(model, tenant) < cap:
+                return
+        raise TooManyOpenReplies(f"This tenant may have at most {cap} open replies.")
 
     async def _restored(self, chat: list[Json]) -> list[Json]:
         """The chat with what its latest replies stored, up to the size of another body."""

@@ -15,6 +15,7 @@ from worker.errors import ChatWorkerError, QueueUnavailable, ReplyNotFound
 from worker.gateway.bodies import Submission
 from worker.gateway.view import ReplyReader, Update
 from worker.protocol import Event, GeneratedTextResponse
+from worker.protocol.state import ReplyState
 from worker.queue.status import QueueStatus
 from worker.telemetry.traces import span, trace_headers
 
@@ -51,19 +52,32 @@ class ReplyService:
     async def info(self, reply_id: str) -> ReplyInfo:
         return await self._limited(self._client.follow(reply_id).info())
 
+    async def open_replies(self, model: str, tenant: str) -> int:
+        return await self._limited(self._client.open_replies(model, tenant))
+
     async def success(self, reply_id: str, tenant: str) -> GeneratedTextResponse | None:
         """The final event of a reply, if it is this tenant's, has succeeded, and is still kept."""
         try:
-            info = await self.info(reply_id)
-            if info.tenant != tenant or info.state != "ended":
+            if (await self.info(reply_id)).tenant != tenant:
                 return None
-            final = (await self.snapshot(reply_id))[-1]
+            final = await self._limited(self._client.follow(reply_id).final())
         except ReplyNotFound:
             return None
         return final if isinstance(final, GeneratedTextResponse) else None
 
-    async def snapshot(self, reply_id: str) -> list[Event]:
-        return await self._limited(self._client.follow(reply_id).snapshot())
+    async def progress(self, reply_id: str) -> tuple[Event | None, ReplyState]:
+        """A reply's last event and, unless that is the final one, its state.
+
+        A log can be far larger than its text, so only one page of it is held at a time.
+        """
+        reply, state = self._client.follow(reply_id), ReplyState(reply_id)
+        last: Event | None = await self._limited(reply.final())
+        if last is None:
+            async with aclosing(reply.pages()) as pages:
+                while (page := await self._limited(_next_page(pages))) is not None:
+                    for last in page:
+                        state.apply(last)
+        return last, state
 
     async def cancel(self, reply_id: str) -> None:
         await self._limited(self._client.cancel(reply_id))
@@ -71,29 +85,25 @@ class ReplyService:
     async def delete(self, reply_id: str) -> None:
         await self._limited(self._client.delete(reply_id))
 
-    async def submit(self, submission: Submission, number: int = 0) -> str:
-        """Queue one reply of an admitted submission. Replies are numbered input by input. Returns its id."""
-        index, copy = divmod(number, submission.copies)
-        model, options = submission.model, submission.options_for(copy)
-        with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=options["trace"]):
-            options = options | {"model": model, "trace": trace_headers() or options["trace"]}
-            return (await self._limited(self._client.submit(submission.inputs[index], **options))).id
-
     @asynccontextmanager
-    async def bound_replies(self, submission: Submission) -> AsyncIterator[list[str]]:
-        """The ids of all of a submission's replies, which are cancelled unless the block ends well."""
-        submits: list[asyncio.Task[str]] = []
+    async def submitted(self, submission: Submission, *, bound: bool) -> AsyncIterator[list[str]]:
+        """Queue an admitted submission, and yield the ids of its replies, input by input.
+
+        Unless the block ends well they are cancelled, since their caller gets an error or has left. Only a
+        reply with an idempotency key runs on: a repeat will find it, and an earlier request may have made it.
+        `bound` says that nobody will want the inputs once the replies have ended.
+        """
+        ids: list[str] = []
         left = asyncio.Event()
-        # Started now, so that `close` also waits for a request that has yet to notice its cancellation.
-        self._background.start(self._cancel_after(left, submits))
+        if submission.options.get("idempotency_key") is None:
+            # Started now, so that `close` also waits for a request that has yet to notice its cancellation.
+            self._background.start(self._cancel_after(left, ids))
         try:
-            for number in range(len(submission.inputs) * submission.copies):
-                submits.append(self._background.start(self.submit(submission, number)))
-                # A submit that is cancelled in flight may still queue its job, and we would not know its id.
-                await asyncio.shield(submits[-1])
+            for index in range(len(submission.inputs)):
+                ids += await self._submit(submission, index, bound)
             del submission
-            yield [submit.result() for submit in submits]
-            submits.clear()
+            yield list(ids)
+            ids.clear()
         finally:
             left.set()
 
@@ -112,6 +122,16 @@ class ReplyService:
                 return
             except QueueUnavailable:
                 await self._outlast_outage(partial(self.info, reply_id))
+
+    async def _submit(self, submission: Submission, index: int, bound: bool) -> list[str]:
+        """Queue the copies for one input. If this raises or is cancelled, the client withdraws them."""
+        model, trace = submission.model, submission.options["trace"]
+        with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=trace):
+            options = submission.options | {"model": model, "trace": trace_headers() or trace, "bound": bound}
+            submitting = self._client.submit_copies(
+                submission.inputs[index], copies=submission.copies, **options
+            )
+            return [reply.id for reply in await self._limited(submitting)]
 
     async def _limited(self, call: Coroutine[Any, Any, T]) -> T:
         """Run a call in its turn. If one finds Redis away, all that are waiting fail with it."""
@@ -137,11 +157,14 @@ class ReplyService:
                     raise
             await asyncio.sleep(RECONNECT_DELAY)
 
-    async def _cancel_after(self, left: asyncio.Event, submits: Sequence[asyncio.Task[str]]) -> None:
+    async def _cancel_after(self, left: asyncio.Event, ids: Sequence[str]) -> None:
         await left.wait()
-        for reply_id in await asyncio.gather(*submits, return_exceptions=True):
+        for reply_id in ids:
             try:
-                if isinstance(reply_id, str):
-                    await self._outlast_outage(partial(self.cancel, reply_id))
+                await self._outlast_outage(partial(self.cancel, reply_id))
             except ChatWorkerError as error:
                 logger.bind(reply_id=reply_id).warning("Its reader left, and cancelling it failed: {}", error)
+
+
+async def _next_page(pages: AsyncIterator[list[Event]]) -> list[Event] | None:
+    return await anext(pages, None)

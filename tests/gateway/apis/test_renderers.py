@@ -21,6 +21,7 @@ from worker.gateway.apis.tgi.request import GenerateBody
 from worker.gateway.view import ReplyReader, WholeReply
 from worker.net.sse import SseParser
 from worker.protocol import AttemptStarted, GeneratedTextResponse, ResetResponse, TokenResponse
+from worker.protocol.state import ReplyState
 
 INFO = ReplyInfo(id="r1", model="m", tenant="t", state="ended", submitted_at=0, position=None)
 
@@ -99,6 +100,10 @@ def whole(renderer, log):
     return renderer.whole([reply])
 
 
+def fetched(log):
+    return replies.progress(INFO, log[-1] if log else None, ReplyState("r1", log))
+
+
 def expected_stream(log):
     """The text that a client who cannot take any back ends with, and whether the reply contradicted it."""
     sent = text = ""
@@ -147,8 +152,8 @@ def assert_every_api_gives_the_final_text(log):
             text = ""
         elif event["type"] == "token":
             text += event["text"]
-    assert text == last["text"] == replies.progress(INFO, log)["text"] == final.text
-    assert replies.progress(replace(INFO, state="running"), log[:-1])["text"] == final.text
+    assert text == last["text"] == fetched(log)["text"] == final.text
+    assert fetched(log[:-1])["text"] == final.text
 
 
 def as_read(log):
@@ -226,7 +231,7 @@ async def test_a_broken_call_beside_the_callers_calls_is_named():
 @pytest.mark.parametrize("changed", [True, False])
 def test_every_api_says_when_the_prompt_changed(changed):
     log = [GeneratedTextResponse(request_id="r1", finish_reason="eos_token", prompt_changed=changed)]
-    shown = [replies.progress(INFO, log), streamed(replies.frames, log)[0][-1]]
+    shown = [fetched(log), streamed(replies.frames, log)[0][-1]]
     for api in APPEND_ONLY:
         shown += [whole(api.renderer(), log), streamed(api.renderer().frames, log)[0][-1]]
     assert [fields.get("prompt_changed") for fields in shown] == [changed or None] * 8

@@ -1,6 +1,7 @@
 """Replies that outlive their connection, their gateway and their worker."""
 
 import signal
+import tracemalloc
 
 import aiohttp
 import pytest
@@ -8,12 +9,19 @@ import pytest
 from harness.gateway import HI, events_of, gateway_process
 from harness.processes import worker
 from harness.redis_servers import RedisServer
-from harness.waiting import soon
-from tests.gateway.rig import CHAT, Rig
-from worker import Client
+from harness.waiting import soon, until
+from tests.gateway.rig import CHAT, MODEL, Rig
+from worker import Client, Reply
 from worker.coordinators.base import Interruption
-from worker.errors import BackendError
-from worker.protocol import ResetResponse, ToolCall, ToolCallResponse, ToolResultResponse
+from worker.errors import BackendError, QueueUnavailable
+from worker.protocol import (
+    ResetResponse,
+    ScoredToken,
+    TokenResponse,
+    ToolCall,
+    ToolCallResponse,
+    ToolResultResponse,
+)
 
 REPLIES = "/v1/replies"
 
@@ -136,6 +144,62 @@ async def test_without_redis_requests_get_503_and_open_streams_wait_for_it():
             await rig.client.cancel(script.id)
             events = (await asking).events
             assert (events[0]["choices"][0]["delta"]["content"], events[-1]) == ("One", "[DONE]")
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", REPLIES])
+async def test_a_request_that_got_503_does_not_run_once_redis_goes_on(route):
+    with RedisServer() as redis:
+        async with Rig(redis) as rig:
+            await rig.new_gateway(model=MODEL, client={"timeout": 0.3})
+            await rig.answered(route, CHAT)  # The gateway now has a connection, in which a submit can wait.
+            await rig.until_idle()
+            redis.freeze()
+            try:
+                refused = await rig.ask("POST", route, CHAT | {"user": "refused"})
+            finally:
+                redis.thaw()
+            assert refused.status == 503
+
+            _, request = await rig.answered(route, CHAT | {"user": "next"})
+            assert request.user == "next"
+            await rig.until_idle()
+
+
+async def test_a_reply_whose_creation_fails_after_its_submit_is_cancelled(rig, monkeypatch):
+    async def info(reply):
+        raise QueueUnavailable
+
+    monkeypatch.setattr(Reply, "info", info)
+    assert (await rig.ask("POST", REPLIES, CHAT)).status == 503
+    await until(lambda: rig.redis.keys("*:log:*"))
+    assert await rig.open_jobs() == 0
+
+
+async def test_fetching_a_long_reply_holds_one_page_of_it_at_a_time(rig, monkeypatch):
+    """The event loop gets a turn with each page, and a reply that has ended is not read at all."""
+    monkeypatch.setattr("worker.queue.history.MAX_ENTRIES_PER_READ", 256)
+    reply, script = await created(rig)
+    top = tuple(ScoredToken(text="other", log_prob=-1.0, token_id=rank) for rank in range(20))
+    for _ in range(3000):
+        await script.job.send(TokenResponse(request_id=script.id, text="x", top_tokens=top))
+    await script.say("!")
+    tracemalloc.start()
+    try:
+        fetched = (await rig.ask("GET", f"{REPLIES}/{reply['id']}")).json
+        _, peak = tracemalloc.get_traced_memory()
+        events = await rig.client.follow(script.id).snapshot()
+        whole, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert fetched["text"] == "x" * 3000 + "!"
+    assert len(events) == 3001
+    assert peak < whole / 2
+
+    await script.end()
+    await until(lambda: rig.client.follow(script.id).final())
+    before = rig.redis.info("stats")["total_net_output_bytes"]
+    assert (await rig.ask("GET", f"{REPLIES}/{reply['id']}")).json["status"] == "completed"
+    assert rig.redis.info("stats")["total_net_output_bytes"] - before < 100_000
 
 
 async def test_a_reply_survives_the_killing_of_both_its_gateway_and_its_worker(redis):

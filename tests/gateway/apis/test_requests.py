@@ -292,7 +292,7 @@ def test_any_value_in_any_field_gives_a_submission_or_a_refusal(kind, sound, dat
         submission = kind.read(sound | fields).submission()
     except InvalidRequest:
         return
-    assert submission.options_for(1).keys() <= {
+    assert submission.options.keys() <= {
         *OPTIONS,
         "prompt_logprobs",
         "priority",
@@ -363,9 +363,10 @@ async def test_a_configured_queue_waits_for_its_first_worker(rig):
         assert '"content":"Warm"' in await soon(response.text())
 
 
-async def test_a_full_queue_is_429_and_takes_back_the_copies_that_fitted(rig):
+async def test_a_full_queue_is_429_and_takes_back_the_prompts_that_fitted(rig):
     await rig.new_gateway(client={"max_waiting": 2})
-    three = await rig.ask("POST", CHATS, CHAT | {"n": 3})
+    assert (await rig.ask("POST", CHATS, CHAT | {"n": 3})).status == 429
+    three = await rig.ask("POST", COMPLETIONS, {"prompt": ["a", "b", "c"]})
     assert (three.status, three.headers["Retry-After"], three.json["error"]["code"]) == (
         429,
         "1",

@@ -116,6 +116,7 @@ async def test_a_disconnect_cancels_a_job_whose_submit_is_still_on_its_way(rig):
     await rig.answered(CHATS, CHAT)  # Redis now has the scripts, and the gateway its connections.
     await rig.new_gateway(model=MODEL)
     await rig.answered(CHATS, CHAT)
+    await rig.until_idle()
 
     def callers_that_left():
         labels = {"route": CHATS, "method": "POST", "status": "499"}
@@ -131,8 +132,13 @@ async def test_a_disconnect_cancels_a_job_whose_submit_is_still_on_its_way(rig):
     finally:
         rig.redis.call("CLIENT", "UNPAUSE")
 
-    await until(lambda: len(rig.redis.keys("*:log:*")) == 3)
-    await rig.until_idle()
+    later = await rig.ask("POST", "/v1/replies", CHAT)
+
+    async def only_one_is_open():
+        return await rig.open_jobs() == 1
+
+    await until(only_one_is_open)
+    assert (await rig.claim()).id == later.json["id"]
 
 
 async def test_one_failing_copy_fails_the_request_and_cancels_the_others(rig):

@@ -3,7 +3,7 @@
 Fields are listed one by one, because events also hold what only the next worker may see.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import assert_never
 
@@ -24,16 +24,14 @@ def frames(index: int, update: Update) -> Iterator[bytes]:
         yield frame({"type": event.type, **fields, "worker": event.worker}, id=event.cursor)
 
 
-def progress(info: ReplyInfo, events: Sequence[ev.Event]) -> Json:
-    """How a reply stands after these events, which are all that it has so far."""
-    last = events[-1] if events else None
+def progress(info: ReplyInfo, last: ev.Event | None, state: ReplyState) -> Json:
+    """How a reply stands after its `last` event. The `state` matters only while it is open."""
     about = {"created": int(info.submitted_at), "last_event_id": last and last.cursor}
     if isinstance(last, ev.ErrorResponse):
         return about | {"status": "failed"} | _ending(last)
     if isinstance(last, ev.GeneratedTextResponse):
         status = "cancelled" if last.finish_reason == "cancelled" else "completed"
         return about | {"status": status} | _ending(last)
-    state = ReplyState(info.id, events)
     so_far = {"text": state.text, "reasoning": state.reasoning}
     return about | {"status": info.state, "position": info.position} | so_far
 

@@ -25,15 +25,15 @@ async def create(context: RequestContext) -> web.Response:
         submission.spellings["idempotency_key"] = "Idempotency-Key"
         return submission
 
-    info = await context.gateway.service.info(await context.submit(parse, may_repeat=key is not None))
+    info = await context.submit(parse, may_repeat=key is not None)
     context.headers |= {"X-Reply-Id": info.id, "Location": f"/v1/replies/{info.id}"}
     return context.respond(_summary(context.caller(), info), 201)
 
 
 async def fetch(context: RequestContext) -> web.Response:
     caller, info = await _own_reply(context, reading=True)
-    events = await context.gateway.service.snapshot(info.id)
-    return context.respond(_summary(caller, info) | render.progress(info, events))
+    last, state = await context.gateway.service.progress(info.id)
+    return context.respond(_summary(caller, info) | render.progress(info, last, state))
 
 
 async def cancel(context: RequestContext) -> web.Response:
