@@ -1,11 +1,12 @@
 """The routes for OpenAI's clients, which TGI's clients use for chat too."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
 
-from worker.gateway.api import Api
+from worker.gateway.api import Api, Renderer
 from worker.gateway.apis.openai.render import FINGERPRINT, ChatRenderer, ClientQuirks, CompletionRenderer
 from worker.gateway.apis.openai.request import ChatBody, CompletionBody
 from worker.gateway.apis.tgi.routes import API as TGI
@@ -16,20 +17,15 @@ from worker.gateway.context import NewRenderer, RequestContext
 from worker.queue.status import QueueStatus
 
 
-async def chat_completions(context: RequestContext) -> web.StreamResponse:
+async def complete(
+    kind: type[ChatBody | CompletionBody], renderer: Callable[..., Renderer], context: RequestContext
+) -> web.StreamResponse:
+    """Answer a chat, or a completion."""
+
     def parse(given: Json) -> tuple[Submission, NewRenderer]:
         client = _recognize(context, given)
-        body = ChatBody.read(given)
-        return body.submission(), partial(ChatRenderer, body, client)
-
-    return await context.answer(parse)
-
-
-async def completions(context: RequestContext) -> web.StreamResponse:
-    def parse(given: Json) -> tuple[Submission, NewRenderer]:
-        client = _recognize(context, given)
-        body = CompletionBody.read(given)
-        return body.submission(), partial(CompletionRenderer, body, client)
+        body = kind.read(given)
+        return body.submission(), partial(renderer, body, client)
 
     return await context.answer(parse)
 
@@ -72,8 +68,8 @@ def _recognize(context: RequestContext, body: Json) -> ClientQuirks:
 
 API = Api(
     {
-        "/v1/chat/completions": {"POST": chat_completions},
-        "/v1/completions": {"POST": completions},
+        "/v1/chat/completions": {"POST": partial(complete, ChatBody, ChatRenderer)},
+        "/v1/completions": {"POST": partial(complete, CompletionBody, CompletionRenderer)},
         "/v1/models": {"GET": list_models},
         "/v1/models/{name:.+}": {"GET": show_model},
     }
