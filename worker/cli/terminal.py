@@ -115,7 +115,8 @@ class ReplyPrinter:
             case items.ItemDone(item=items.ResultItem(content=content)):
                 self._note(f"[result] {content}")
             case items.Retracted():
-                if any(isinstance(item, items.TextItem) for item in change.items):
+                # The blank line that parts two passes is no text to take back.
+                if any(isinstance(item, items.TextItem) and item.text.strip() for item in change.items):
                     self._note("[The answer starts again.]")
                 elif change.items:
                     _aside.print("\n")  # A blank line parts the abandoned thought from the next.

@@ -12,7 +12,7 @@ from loguru import logger
 from worker._util.background import Background
 from worker.client import Client, ReplyInfo
 from worker.errors import ChatWorkerError, QueueUnavailable, ReplyNotFound
-from worker.gateway.bodies import Submission
+from worker.gateway.bodies import Json, Submission
 from worker.gateway.view import ReplyReader, Update
 from worker.protocol import Event, GeneratedTextResponse
 from worker.protocol.state import ReplyState
@@ -127,7 +127,11 @@ class ReplyService:
         """Queue the copies for one input. If this raises or is cancelled, the client withdraws them."""
         model, trace = submission.model, submission.options["trace"]
         with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=trace):
-            options = submission.options | {"model": model, "trace": trace_headers() or trace, "bound": bound}
+            options: Json = submission.options | {
+                "model": model,
+                "trace": trace_headers() or trace,
+                "bound": bound,
+            }
             submitting = self._client.submit_copies(
                 submission.inputs[index], copies=submission.copies, **options
             )
