@@ -62,6 +62,7 @@ class Client:
         self._servers = Servers(RedisAddress.parse(url, password), math.inf if timeout is None else timeout)
         self._max_waiting = max_waiting
         self._readers: dict[Queue, LogReader] = {}
+        self._opening: dict[Queue, asyncio.Event] = {}
         self._feeds: set[FinishedFeed] = set()
         self._withdrawals = Background()
 
@@ -201,8 +202,15 @@ class Client:
 
     async def _reader(self, reply_id: str) -> LogReader:
         queue = Queue.of_reply(reply_id)
+        if queue in self._opening:
+            await self._opening[queue].wait()  # One check serves all the followers that start together.
         if queue not in self._readers:
-            await self._status_of(reply_id)  # Ids come from outside, and each reader holds a connection.
+            opened = self._opening.setdefault(queue, asyncio.Event())
+            try:
+                await self._status_of(reply_id)  # Ids come from outside, and each reader holds a connection.
+            finally:
+                self._opening.pop(queue, None)
+                opened.set()
         if queue in self._readers and self._readers[queue].is_broken:
             await self._readers.pop(queue).close()
         if queue not in self._readers:

@@ -8,7 +8,7 @@ import pytest
 
 from harness.waiting import SECOND, soon, until
 from tests.support.queues import claim, claims_nothing, events_of, finish, say, text_of, token
-from worker.coordinators.base import Interruption
+from worker.coordinators.base import Interruption, Slots
 from worker.coordinators.redis import writer
 from worker.errors import InvalidRequest, ReplyFailed, UnknownTool
 from worker.protocol import ReasoningResponse
@@ -197,9 +197,14 @@ async def test_unparseable_job_fails_alone_and_names_the_field(here, payload, na
 
 async def test_one_client_follows_two_thousand_replies_over_few_connections(here):
     replies = await submit_many(here, [{}] * 2000)
+    scripts_before = here.scripts_run()
     readers = [here.watch(reply) for reply in replies]
-    worker = await here.worker()
-    jobs = [await claim(worker) for _ in replies]
+    await until(lambda: sum(len(reader._followers) for reader in here.client._readers.values()) == 2000)
+    assert here.scripts_run() - scripts_before < 200
+    worker, slots, jobs = await here.worker(), Slots(2000), []
+    while slots.used < 2000:
+        jobs.append(await soon(worker.claim_within(slots)))
+        slots.used += 1
     for job in jobs:
         await job.send(token(job, job.request.id))
     await until(lambda: all(reader.events for reader in readers))

@@ -4,8 +4,8 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NoReturn
 
 from hiredis import pack_command
@@ -65,6 +65,7 @@ class Node:
         self._connections: set[AbstractConnection] = set()
         self._idle: list[AbstractConnection] = []
         self._exchanges = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._timeouts = 0
         self._replica_seen = -math.inf
         self._closed = False
 
@@ -146,7 +147,7 @@ class Node:
     async def _exchange(self, commands: Sequence[Command], timeout: float, *, required: int) -> list[Any]:
         """The replies. An error is raised for one of the first `required` commands, and else returned."""
         with self._translated():
-            async with asyncio.timeout(timeout), self._exchanges:
+            async with self._turn(), asyncio.timeout(timeout):
                 connection = self._idle.pop() if self._idle else self._new_connection()
                 try:
                     await self._maker.ensure_connection(connection)
@@ -167,6 +168,20 @@ class Node:
                 if isinstance(reply, Exception):
                     raise reply
             return replies
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Wait for a free connection. That has no timeout of its own, or a burst of calls would look like
+        an outage. Instead all the calls that wait fail when one that has a connection times out."""
+        timeouts_before = self._timeouts
+        async with self._exchanges:
+            if self._timeouts != timeouts_before:
+                raise TimeoutError
+            try:
+                yield
+            except (TimeoutError, exceptions.TimeoutError):
+                self._timeouts += 1
+                raise
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
