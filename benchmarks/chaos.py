@@ -2,6 +2,7 @@
 
 The run uses real worker and gateway processes, and Redis with a replica and Sentinel, all on loopback. One
 model is a TGI stand-in. The other, an OpenAI stand-in, reasons and calls a plugin's tools.
+A hostile tenant sends oversized schemas, huge messages and floods meanwhile.
 """
 
 import argparse
@@ -38,6 +39,11 @@ def main() -> int:
     for outcome in OUTCOMES:
         print(f"  {report.outcomes[outcome]:6}  {outcome}")
     print(f"{report.refusals} submits were refused while Redis was full or away, and repeated")
+    print("The hostile tenant's requests")
+    for (attack, ending), count in sorted(report.attacks.items()):
+        print(f"  {count:6}  {attack}: {ending}")
+    print(f"{report.unplanned_deaths} workers died of anything but a fault")
+    print(f"{report.largest_key_bytes} bytes in the largest key, once every job had ended")
     print(f"{len(report.keys_left)} keys left over", *report.keys_left[:10])
     print("PASSED" if report.passed else "FAILED")
     return not report.passed

@@ -2,9 +2,13 @@
 
 import asyncio
 import itertools
+import math
 import random
+import resource
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Mapping
+from time import monotonic
 
 from harness.chaos.readers import PLAIN, THINKING
 from harness.chaos.traffic import Traffic
@@ -18,6 +22,13 @@ from worker.protocol import ErrorResponse
 
 LEASE = 1.0
 WORKERS = {PLAIN: 3, THINKING: 2}
+MAX_PROCESS_BYTES = 2**30
+
+
+def cap_memory(process: Process) -> None:
+    """Make a worker or a gateway fail at its limit, as in a container, before it can fill this machine."""
+    if sys.platform == "linux":
+        resource.prlimit(process.pid, resource.RLIMIT_DATA, (MAX_PROCESS_BYTES, MAX_PROCESS_BYTES))
 
 
 class Faults:
@@ -60,8 +71,14 @@ class Faults:
             },
         }
 
+    @property
+    def unplanned_deaths(self) -> int:
+        return sum(worker.returncode is not None for workers in self._workers.values() for worker in workers)
+
     async def add_worker(self, model: str) -> None:
-        self._workers[model].append(await self._fleets[model].start())
+        worker = await self._fleets[model].start()
+        cap_memory(worker)
+        self._workers[model].append(worker)
 
     async def kill(self, dice: random.Random) -> None:
         model, worker = self._take_busy_worker(dice)
@@ -122,9 +139,11 @@ class Faults:
         await asyncio.to_thread(self._redis.call, "SCRIPT FLUSH")
 
     async def fill_memory(self, dice: random.Random) -> None:
+        self._traffic.full_until = math.inf
         await asyncio.to_thread(self._redis.call, "CONFIG SET", "maxmemory", 1)
         await asyncio.sleep(dice.uniform(0.3, 1.0))
         await asyncio.to_thread(self._redis.call, "CONFIG SET", "maxmemory", 0)
+        self._traffic.full_until = monotonic()
 
     async def restart_redis(self, dice: random.Random) -> None:
         master = self._redis.master

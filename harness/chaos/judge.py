@@ -16,7 +16,7 @@ from worker.protocol import (
 from worker.protocol.items import ReasoningItem, Retracted
 from worker.protocol.state import UNKNOWN_OUTCOME, ReplyState
 
-FAILURES = ("lost", "duplicated", "differing", "hanging", "tool ran twice")
+FAILURES = ("lost", "duplicated", "differing", "hanging", "tool ran twice", "turned away")
 OUTCOMES = (
     "identical",
     "thought again",

@@ -23,7 +23,10 @@ _QUEUE_ERRORS = ("queue_full", "queue_unavailable")
 
 
 class Refused(Exception):
-    """Redis was full or away. The caller asks again."""
+    """The queue was full, or Redis was away. The caller asks again."""
+
+    def __init__(self, code: str) -> None:
+        self.code = code
 
 
 @dataclass(eq=False, kw_only=True)
@@ -59,8 +62,8 @@ class Readers:
             chat.reply = await self._client.submit(
                 input, model=chat.model, tenant=chat.tenant, plugins=tools, max_new_tokens=MAX_TOKENS
             )
-        except QueueFull:
-            raise Refused from None
+        except QueueFull as error:
+            raise Refused(error.code) from None
         events = []
         async for event in chat.reply:
             events.append(event)
@@ -154,7 +157,7 @@ class _Page:
 async def _failure(response: aiohttp.ClientResponse) -> Shown:
     code = (await response.json())["error"]["code"]
     if code in _QUEUE_ERRORS:
-        raise Refused
+        raise Refused(code)
     return Shown(error=code)
 
 

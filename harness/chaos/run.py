@@ -11,8 +11,8 @@ from time import monotonic
 
 import aiohttp
 
-from harness.chaos import plugin
-from harness.chaos.faults import LEASE, WORKERS, Faults
+from harness.chaos import hostile, plugin
+from harness.chaos.faults import LEASE, WORKERS, Faults, cap_memory
 from harness.chaos.judge import FAILURES
 from harness.chaos.models import PIECES, TOKEN_DELAY, PlainModel, ThinkingModel
 from harness.chaos.readers import PLAIN, THINKING, Readers, key_of
@@ -24,6 +24,16 @@ from harness.waiting import until
 
 KEYS_EXPIRE_WITHIN = 10.0
 PROGRESS_EVERY = 20
+FAULTS_PER_ATTACK = 8
+MAX_KEY_BYTES = 2**20
+"""No key may be larger once every job has ended. A request that was refused must not stay in Redis."""
+_LARGEST_KEY = """
+local largest = 0
+for _, key in ipairs(redis.call('KEYS', '*')) do
+  largest = math.max(largest, redis.call('MEMORY', 'USAGE', key, 'SAMPLES', 0) or 0)
+end
+return largest
+"""
 # A worker's fault is what the project is about, so those come more often. A poison job is six kills.
 _WEIGHTS = {"kill -9": 4, "freeze": 4, "drain": 3}
 
@@ -39,17 +49,32 @@ class Report:
     taken_over: Counter[str]
     resumed: int
     refusals: int
+    attacks: Counter[tuple[str, str]]
+    """How the hostile tenant's requests ended, by attack and error code."""
+    unplanned_deaths: int
+    largest_key_bytes: int
     keys_left: list[str]
 
     @property
     def passed(self) -> bool:
-        return not self.keys_left and not any(self.outcomes[name] for name in FAILURES)
+        is_harmed = self.unplanned_deaths or any(self.outcomes[name] for name in FAILURES)
+        has_leaked = self.keys_left or self.largest_key_bytes > MAX_KEY_BYTES
+        return not (is_harmed or has_leaked or hostile.unexpected(self.attacks))
 
 
 def schedule(kinds: list[str], count: int, dice: random.Random) -> list[str]:
     """Every kind once, and then the rest by weight, in a random order."""
     rest = dice.choices(kinds, [_WEIGHTS.get(kind, 1) for kind in kinds], k=max(count - len(kinds), 0))
     return dice.sample([*kinds, *rest], count)
+
+
+def plan_attacks(names: list[str], faults: int) -> dict[int, list[str]]:
+    """The attacks that begin with each batch. They are evenly spread, and each comes at least once."""
+    count = max(len(names), faults // FAULTS_PER_ATTACK)
+    planned: dict[int, list[str]] = {}
+    for number in range(count):
+        planned.setdefault(number * faults // count, []).append(names[number % len(names)])
+    return planned
 
 
 async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
@@ -67,12 +92,16 @@ async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
             client = fleets[PLAIN].client
             readers = Readers(client, gateway)
             traffic = Traffic(client, readers, models, ledger)
+            enemy = hostile.HostileTenant(gateway)
             harm = Faults(fleets, redis, models, traffic)
             await asyncio.gather(*(harm.add_worker(name) for name in WORKERS for _ in range(WORKERS[name])))
             async with asyncio.TaskGroup() as outer:
                 saving = outer.create_task(traffic.keep_saving())
-                done = await _storm(traffic, harm, replies, faults, random.Random(seed))
-                await traffic.finish()
+                done = await _storm(traffic, harm, enemy, replies, faults, random.Random(seed))
+                await traffic.settle()
+                largest = redis.call("EVAL", _LARGEST_KEY, 0)
+                await traffic.delete_the_rest()
+                deaths = harm.unplanned_deaths
                 saving.cancel()
         # The workers were killed, so their keys have to expire.
         end = monotonic() + KEYS_EXPIRE_WITHIN
@@ -84,6 +113,9 @@ async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
             taken_over=traffic.taken_over,
             resumed=readers.resumed,
             refusals=traffic.refusals,
+            attacks=enemy.endings,
+            unplanned_deaths=deaths,
+            largest_key_bytes=largest,
             keys_left=redis.keys(),
         )
 
@@ -101,19 +133,27 @@ def _worker_settings(models: dict[str, PlainModel | ThinkingModel], ledger: str)
 async def _start_gateway(stack: AsyncExitStack, redis: RedisSentinel) -> aiohttp.ClientSession:
     """Start a gateway process with a key for each tenant, and return a session on it."""
     keys = stack.enter_context(tempfile.NamedTemporaryFile("w", buffering=1))  # noqa: SIM115
-    keys.write("".join(f'[[keys]]\nkey = "{key_of(name)}"\ntenant = "{name}"\n' for name in TENANTS))
+    tenants = [*TENANTS, hostile.TENANT]
+    keys.write("".join(f'[[keys]]\nkey = "{key_of(name)}"\ntenant = "{name}"\n' for name in tenants))
     gateway = await stack.enter_async_context(
-        gateway_process(redis, keys_file=keys.name, queue=list(WORKERS))
+        gateway_process(redis, keys_file=keys.name, queue=list(WORKERS), max_waiting=hostile.MAX_WAITING)
     )
+    cap_memory(gateway)
     session = aiohttp.ClientSession(gateway.url, connector=aiohttp.TCPConnector(limit=0))
     return await stack.enter_async_context(session)
 
 
 async def _storm(
-    traffic: Traffic, harm: Faults, replies: int, faults: int, dice: random.Random
+    traffic: Traffic,
+    harm: Faults,
+    enemy: hostile.HostileTenant,
+    replies: int,
+    faults: int,
+    dice: random.Random,
 ) -> Counter[str]:
     parts = {kind: part for part, kinds in harm.by_part.items() for kind in kinds}
     kinds = schedule(list(parts), faults, dice)
+    attacks = plan_attacks(list(enemy.attacks), faults)
     latest: dict[str, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as tasks:
         for number, kind in enumerate(kinds):
@@ -124,6 +164,9 @@ async def _storm(
                 print(f"{number} of {faults} faults, {traffic.outcomes.total()} replies", file=sys.stderr)
             size = replies * (number + 1) // faults - replies * number // faults
             await until(lambda size=size: len(traffic.open) <= size, deadline=2 * HANGING_AFTER)
+            for name in attacks.get(number, ()):
+                tasks.create_task(enemy.attack(name))
+                await asyncio.sleep(0.2)  # so that the batch meets the attack's jobs
             batch = [traffic.start(tasks, dice) for _ in range(size)]
             await until(
                 lambda batch=batch: any(chat.has_begun or chat not in traffic.open for chat in batch),

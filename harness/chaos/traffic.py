@@ -6,6 +6,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import aclosing, suppress
+from time import monotonic
 from typing import TextIO
 
 from harness.chaos.judge import FAILURES, ONLY_ONCE, Evidence, Shown, judge
@@ -45,6 +46,8 @@ class Traffic:
         """How many replies of each model had more than one writer."""
         self.refusals = 0
         self.failing_over = False
+        self.full_until = 0.0
+        """When Redis was last out of memory, by the monotonic clock. No other cause may fill a queue."""
         self._client = client
         self._readers = readers
         self._models = models
@@ -75,11 +78,8 @@ class Traffic:
                 with suppress(asyncio.InvalidStateError):  # at least once may be twice
                     self._saved[done.id].set_result(done.final)
 
-    async def finish(self) -> None:
-        """Look for calls that were repeated after their replies had ended, and delete the replies left over.
-
-        Those are from submits that the gateway gave up on while Redis was away.
-        """
+    async def settle(self) -> None:
+        """Wait until every job has ended, and look for calls that were repeated after their replies had."""
         late = [prompt for prompt in self._unharmed if self._runs_for(prompt)[ONLY_ONCE] > 1]
         self.outcomes.update(["tool ran twice"] * len(late))
 
@@ -87,6 +87,14 @@ class Traffic:
             return not any(queue.waiting or queue.running for queue in await self._client.status())
 
         await until(is_idle)
+
+    async def delete_the_rest(self) -> None:
+        """Delete the hostile tenant's replies, and any that a gateway gave up on while Redis was away."""
+        for model in self._models:  # Once the feed has given this last reply, it has given all.
+            last = await self._client.submit(
+                [{"role": "user", "content": "Last"}], model=model, max_new_tokens=1
+            )
+            await self._saved[last.id]
         for reply_id in self._saved.keys() - self._deleted:
             await self._client.delete(reply_id)
 
@@ -96,6 +104,8 @@ class Traffic:
                 outcome, details = await self._converse(chat, reader)
         except TimeoutError:
             outcome, details = "hanging", ""
+        except Refused:
+            outcome, details = "turned away", "The queue was full of another tenant's jobs."
         except ChatWorkerError as error:
             outcome, details = "failed by a failover" if chat.met_failover else "lost", repr(error)
         if outcome in FAILURES or outcome == "failed by a failover":
@@ -132,9 +142,12 @@ class Traffic:
         while True:
             # A new prompt for each try, so that the tools' runs for a refused one count apart.
             chat.prompt = f"Chat {next(self._numbers)}:"
+            began = monotonic()
             try:
                 return await getattr(self._readers, reader)(chat)
-            except Refused:
+            except Refused as refusal:
+                if refusal.code == "queue_full" and began > self.full_until:
+                    raise
                 self.refusals += 1
                 await asyncio.sleep(0.2)
 

@@ -1,7 +1,9 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from harness.chaos import hostile
 from harness.chaos.judge import Call, Evidence, Expected, Shown, judge
 from harness.chaos.run import run_chaos
 from harness.chaos.traffic import ROUTES
@@ -26,6 +28,12 @@ async def test_short_run_through_every_kind_of_fault_harms_no_reply():
     assert report.routes.keys() == ROUTES.keys()
     assert report.taken_over.total() > 0
     assert report.resumed > 0
+    assert {attack for attack, _ in report.attacks} == hostile.ALLOWED.keys()
+
+
+def test_an_oversized_schema_that_is_not_refused_fails_the_run():
+    endings = Counter([("deep schema", "invalid_request"), ("wide schema", "poison_job")])
+    assert hostile.unexpected(endings) == [("wide schema", "poison_job")]
 
 
 def reply_of(script, reason="eos_token", prompt_tokens=5):
