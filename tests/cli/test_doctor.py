@@ -6,8 +6,9 @@ from aiohttp.test_utils import TestServer
 
 from harness.models import DISTILGPT2
 from harness.oasst_server import OasstServer
-from harness.processes import run_to_end
+from harness.processes import run_to_end, worker
 from harness.tgi_server import TgiServer
+from tests.support.families import FAMILIES
 
 
 async def findings(**options):
@@ -25,6 +26,18 @@ async def test_a_working_set_up_passes_with_advice(redis):
     assert "appendonly" in found["coordinator", "warn"]
     assert "--chat-template" in found["model", "warn"]
     assert (found["tools", "ok"], "1024 tokens" in found["backend", "ok"]) == ("calculator", True)
+
+
+async def test_the_models_format_is_named_by_doctor_and_in_the_log(redis, tmp_path):
+    (tmp_path / "t.jinja").write_text(FAMILIES["think+glm"].source)
+    async with TgiServer() as tgi:
+        model = {"backend_url": tgi.url, "tokenizer": "none", "chat_template": tmp_path / "t.jinja"}
+        _, found = await findings(coordinator=redis.url, response_template="mistral-think", **model)
+        async with worker(coordinator=redis.url, **model) as process:
+            await process.says(
+                "Reasoning is read as think, and tool calls as glm, going by the chat template."
+            )
+    assert "as mistral-think, and tool calls as glm, going by --response-template." in found["model", "ok"]
 
 
 async def test_every_fault_is_found_in_one_run_and_says_what_to_change(redis):

@@ -182,14 +182,18 @@ async def test_a_long_thread_loses_its_oldest_whole_turns_and_keeps_room_to_answ
     assert kept == list(range(kept[0], 100))
     assert ("Be brief." in text, f"a{kept[0]}." in text, f"a{kept[0] - 1}." in text) == (True, True, False)
     assert 130 < prompt.tokens <= 150
-    assert prompt.room == 200 - prompt.tokens
+    assert prompt.max_new_tokens == 200 - prompt.tokens
 
 
 async def test_a_last_message_may_take_the_answers_room(smol):
     prompt = await build(
         smol, chat("old", "older", "word " * 160, system="S"), limits={"max_total_tokens": 200}
     )
-    assert (prompt.inputs.count("word"), "old" in prompt.inputs, prompt.room > 0) == (160, False, True)
+    assert (prompt.inputs.count("word"), "old" in prompt.inputs, prompt.max_new_tokens > 0) == (
+        160,
+        False,
+        True,
+    )
 
 
 @pytest.mark.parametrize("words", [500, 2_000_000])

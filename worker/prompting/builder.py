@@ -78,13 +78,13 @@ class PromptBuilder:
         self._arguments = self._escaper.data(arguments)
 
     def build(self) -> Prompt:
-        """Raises `InvalidRequest`, or its subclass `ContextOverflow`."""
+        """The prompt for this pass. Raises `InvalidRequest`, or its subclass `ContextOverflow`."""
         input = self._request.input
         prompt = self._raw(input) if isinstance(input, str) else self._chat(input)
         written = to_json([prompt.inputs, prompt.server_tools])
         prompt = replace(
             prompt,
-            room=math.inf if prompt.tokens is None else self._limits.total - prompt.tokens,
+            max_new_tokens=math.inf if prompt.tokens is None else self._limits.total - prompt.tokens,
             grammar=self._request.parameters.grammar,
             digest=hashlib.sha256(written).hexdigest()[:16],
             estimated_tokens=len(written) // _BYTES_PER_TOKEN,
@@ -215,7 +215,7 @@ class PromptBuilder:
         inputs = (
             prompt.inputs + text if isinstance(prompt.inputs, str) else cast(list[int], prompt.inputs) + ids
         )
-        return replace(prompt, inputs=inputs, room=prompt.room - len(ids))
+        return replace(prompt, inputs=inputs, max_new_tokens=prompt.max_new_tokens - len(ids))
 
     def _prepared(self, chat: Sequence[Message]) -> list[Message]:
         """The chat with its markers escaped, and with what the model has to know about tools."""

@@ -63,7 +63,7 @@ class Prompt:
 
     inputs: str | list[int] | list[Message]
     tokens: int | None = None
-    room: float = math.inf
+    max_new_tokens: float = math.inf
     """How many tokens can follow the prompt."""
     server_tools: tuple[ToolDefinition, ...] = ()
     """Tools that the backend's server presents to the model itself."""

@@ -38,7 +38,10 @@ class Prompter:
             thread.shutdown(wait=False, cancel_futures=True)
 
     async def build(self, request: PromptRequest, capabilities: Capabilities) -> Prompt:
-        """Raises `InvalidRequest`, or its subclass `ContextOverflow`. A cancel stops the thread too."""
+        """The prompt for one pass. Raises `InvalidRequest`, or its subclass `ContextOverflow`.
+
+        Cancelling the call also stops the work in its thread.
+        """
         limits, cancelled = TokenLimits.of(capabilities, *self._limits), threading.Event()
 
         def build() -> Prompt:

@@ -54,8 +54,9 @@ class Program:
             raise RenderError(f"{_sentence(error.message)} (line {error.lineno})") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        """Blocks. A template gets half a second of CPU time, and a little more for each message."""
-        seconds = min(0.5 + 0.002 * len(variables["messages"]), MAX_RENDER_SECONDS)
+        """The rendered text. It may take half a second of CPU time, and more for each message and tool."""
+        more = 0.002 * len(variables["messages"]) + 0.01 * len(variables["tools"] or ())
+        seconds = min(0.5 + more, MAX_RENDER_SECONDS)
         _DEADLINE.set(thread_time() + seconds)
         parts, size = [], 0
         try:

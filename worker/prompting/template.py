@@ -120,7 +120,7 @@ class ChatTemplate:
             text = self._renderer.render([probes.ASKING], tools)
         except RenderError:
             return False
-        return text != self._renderer.render([probes.ASKING])
+        return all(tool.name in text for tool in tools) and text != self._renderer.render([probes.ASKING])
 
     def with_thoughts(self, chat: Sequence[Message]) -> list[Message]:
         """The chat with the latest calls' reasoning in their text, if the template takes it only so."""

@@ -293,7 +293,7 @@ class ReplyRun:
         self, wanted: PromptRequest, prompt: Prompt, parameters: GenerateStreamParameters
     ) -> GenerateStreamRequest:
         spent = self._state.settled_tokens + self._journal.open_pass.thought_tokens
-        budget = min(parameters.max_new_tokens - spent, prompt.room)
+        budget = min(parameters.max_new_tokens - spent, prompt.max_new_tokens)
         changes: dict[str, object] = {"max_new_tokens": int(budget), "grammar": prompt.grammar}
         if wanted.tools or prompt.new_reader is not None:
             changes["stop"] = []  # A server would match them inside a call, or inside reasoning.

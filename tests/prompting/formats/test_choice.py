@@ -33,6 +33,10 @@ XML_RESPONSES = {
         "content": {"close": "<|over|>"},
     },
 }
+ONLY_LOOKS_AHEAD = {
+    "start_anchor": "\0",
+    "fields": {"thinking": {"open_pattern": r"(?=[\s\S]*?</think>)", "close": "</think>"}, "content": {}},
+}
 
 
 def with_own(responses):
@@ -47,6 +51,7 @@ def with_own(responses):
         (None, None, "think+hermes", "the chat template"),
         (XML_RESPONSES, None, "response-template+response-template", "the checkpoint"),
         (XML_RESPONSES, "mistral, mistral-think", "mistral-think+mistral", "--response-template"),
+        (ONLY_LOOKS_AHEAD, None, "think+hermes", "the checkpoint"),
         (None, "glm", "think+glm", "--response-template"),
         (None, "prompted,no-reasoning", "", "--response-template"),
     ],
@@ -72,6 +77,22 @@ def test_a_checkpoints_call_may_hold_its_closing_marker():
     reader = ResponseReader(ChatTemplate(tokenizers.knowing_tools()).format)
     tokens = cut('<|call|>{"name": "a", "arguments": {"b": "<|done|>"}}<|done|>', Random(0), special=True)
     assert read_tokens(reader, tokens) == ("", "", [("a", {"b": "<|done|>"})])
+
+
+def test_a_response_template_may_look_ahead_and_end_a_call_with_the_end_token():
+    call = {
+        "open_pattern": r'\{"use": "(?P<name>\w+)", "with":',
+        "close_pattern": r"\}<\|over\|>",
+        "content": "json",
+        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    thought = {"open_pattern": r"(?:<hm>\n?)?(?=[\s\S]*?</hm>)", "close_pattern": r"</hm>\s*"}
+    own = {"start_anchor": "\0", "fields": {"reasoning_content": thought, "tool_calls": call, "content": {}}}
+    format = template_of(PLAIN, with_own(own)).format
+    for ending in ("<|over|>", ""):
+        tokens = cut('<hm>Hm.</hm>\n{"use": "a", "with": {"b": {}}}' + ending, Random(0), special=True)
+        assert read_tokens(ResponseReader(format), tokens) == ("", "Hm.", [("a", {"b": {}})])
+    assert format.finished_thought("", "<hm>Hm") == "<hm>Hm</hm>"
 
 
 @pytest.mark.parametrize("content", [None, "{", "[]", '{"fields": {"content": {"colour": 1}}}'])

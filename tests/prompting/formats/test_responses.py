@@ -137,6 +137,14 @@ def test_an_unreadable_call_among_sound_ones_keeps_its_place(name):
     assert read(family, text) == ("", "", [TIDE, ("", None), TIDE])
 
 
+def test_a_model_that_calls_without_end_is_stopped():
+    family = FAMILIES["think+hermes"]
+    reader = new_reader(family)
+    for _ in range(1000):
+        reader.feed(family.writes("", TIDE), special=False)
+    assert reader.done
+
+
 def test_a_second_call_may_follow_a_few_words_but_not_a_made_up_result():
     family = FAMILIES["think+hermes"]
     call = family.writes("", TIDE)

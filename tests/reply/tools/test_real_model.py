@@ -1,11 +1,13 @@
 """The real model calls tools under the engine's grammars."""
 
 import asyncio
+import json
 
 import jsonschema_rs
 
 from harness.models import SMOLLM
 from tests.support import tokenizers
+from tests.support.families import template_of
 from tests.support.replies import MemoryJob, request, services
 from worker.backends.base import BackendOptions
 from worker.backends.local import LocalBackend
@@ -85,3 +87,22 @@ async def test_50_of_50_required_calls_are_valid_and_their_results_reach_the_nex
     assert ["17" in template.decode(ids).partition("<tool_response>\n")[2] for ids in backend.prompts] == [
         True
     ] * 50
+
+
+async def test_the_engine_constrains_an_answer_after_a_thought_and_a_successor_goes_on_with_it():
+    tokenizer = tokenizers.plain(SMOLLM)
+    # The model never closes a thought of its own accord, so it is closed where the model ends its turn.
+    template = template_of(tokenizer.chat_template + "<think>", tokenizer)
+    schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+    grammar = {"type": "json", "value": {**schema, "additionalProperties": False}}
+    asked = request("What is the capital of France?", grammar=grammar, do_sample=False, max_new_tokens=80)
+    async with LocalBackend(BackendOptions(model=SMOLLM, threads=1)) as backend:
+        shared = await services(backend, template=template, timeouts=Timeouts(first_token=300))
+        await ReplyRun(shared, whole := MemoryJob(asked)).run()
+        for history in (whole.events[:5], whole.events[:-4]):
+            await ReplyRun(shared, continued := MemoryJob(asked, history)).run()
+            assert (continued.final.text, continued.final.reasoning) == (
+                whole.final.text,
+                whole.final.reasoning,
+            )
+    assert (json.loads(whole.final.text), "Paris" in whole.final.reasoning) == ({"city": "Paris"}, True)

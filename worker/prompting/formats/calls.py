@@ -21,6 +21,8 @@ EXAMPLE_NAME, EXAMPLE_KEY, EXAMPLE_VALUE = "tool_name", "argument_name", "value"
 UNREADABLE = UncheckedCall(name="", arguments="")
 MAX_GAP_CHARS = 256
 """The most text between two calls. A model that writes more has made its calls, and is rambling."""
+_MAX_CALLS = 512
+"""More than a turn may make, so that the model is told of that limit. Past this it is in a loop."""
 _MAX_UNREADABLE_CALLS = 16
 # A model that writes one of these after a call is making up its result.
 RESULT_MARKERS = (
@@ -186,6 +188,8 @@ def read_calls(
     starts, closes = notation.pattern(*syntax.starts), notation.pattern(*syntax.closes)
     position, gap, unreadable = 0, MAX_GAP_CHARS, 0
     while unreadable < _MAX_UNREADABLE_CALLS:
+        if len(calls) >= _MAX_CALLS:
+            return calls, not unreadable and position < len(text)
         horizon = position + gap + notation.MAX_MARKUP_CHARS
         if not (start := start_or_end.search(text, position, horizon)) or start.start() > position + gap:
             return calls, not unreadable and len(text) > horizon

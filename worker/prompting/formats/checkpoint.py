@@ -4,6 +4,8 @@ The template says where each field begins and ends, and transformers parses a ca
 to our reader, which stays linear and finds a call's end even if a string in it holds the closing marker.
 """
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,8 +13,9 @@ from typing import Any
 import regex
 
 from worker.prompting.formats.calls import BareText, Call, CallSyntax, calls_in
-from worker.prompting.formats.notation import Pattern, Spelling
+from worker.prompting.formats.notation import TAG, Pattern, Spelling, plain
 from worker.prompting.formats.responses import ResponseFormat, ThoughtSyntax
+from worker.prompting.formats.values import read_json
 
 _NAME = "response-template"
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -29,17 +32,25 @@ class _FieldBody:
     def read(self, text: str, opening: "regex.Match[str]", closes: Pattern) -> tuple[list[Call], int]:
         from transformers.utils.chat_parsing.content_parsers import process_field
 
-        closings = [*islice(closes.finditer(text, opening.end()), _MAX_CLOSINGS_TRIED), None]
-        for closing in closings:
+        for body_end, closing in self._possible_ends(text, opening.end(), closes):
             captures = opening.groupdict() | (closing.groupdict() if closing else {})
-            body = text[opening.end() : closing.start() if closing else None]
+            body = text[opening.end() : body_end]
             try:
                 value = process_field(body, self.field, captures)
             except (ValueError, KeyError):
                 continue
             calls = [(name, self._untyped(arguments)) for name, arguments in calls_in(value)]
-            return calls, closing.end() if closing else len(text)
+            return calls, closing.end() if closing else body_end
         raise ValueError("no call could be read")
+
+    def _possible_ends(
+        self, text: str, start: int, closes: Pattern
+    ) -> Iterator[tuple[int, "regex.Match[str] | None"]]:
+        for closing in islice(closes.finditer(text, start), _MAX_CLOSINGS_TRIED):
+            yield closing.start(), closing
+        yield len(text), None
+        if self.field.content == "json":  # The closing may hold the end token, which some servers leave out.
+            yield read_json(text, start)[1], None
 
     def _untyped(self, arguments: Any) -> Any:
         is_typed = self.field.content in _TYPED_CONTENT or "value_parser_by" in self.field.content_args
@@ -55,14 +66,20 @@ def from_response_template(template: Any) -> ResponseFormat:
     fields = dict(load_response_template(template).fields)
     thought = calls = None
     reasoning = next((fields.pop(name) for name in _REASONING_FIELDS if name in fields), None)
-    if reasoning and reasoning.open_re and reasoning.close_re:
-        thought = ThoughtSyntax(name=_NAME, opens=_opens(reasoning), closes=_closes(reasoning))
+    if reasoning and reasoning.open_re and reasoning.close_re and (opens := _streamable(_opens(reasoning))):
+        thought = ThoughtSyntax(name=_NAME, opens=opens, closes=_closes(reasoning))
     if (field := fields.pop("tool_calls", None)) and field.open_re:
-        closes = (_closes(field),) if field.close_re else ()
-        calls = CallSyntax(name=_NAME, opens=(_opens(field),), body=_FieldBody(field), closes=closes)
+        endings = (_closes(field),) if field.close_re else ()
+        calls = CallSyntax(name=_NAME, opens=(_opens(field),), body=_FieldBody(field), closes=endings)
     skips = [_opens(field) for field in fields.values() if field.open_re]
     skips += [_closes(field) for field in fields.values() if field.close_re]
     return ResponseFormat(thought=thought, calls=calls, skips=tuple(skips))
+
+
+def _streamable(opens: Spelling) -> "Spelling | None":
+    """An opening that looks ahead for the thought's end cannot be streamed. Any tag before that has to do."""
+    before, lookahead, _ = plain(opens).partition("(?=")
+    return next(iter(re.findall(TAG, before)), None) if lookahead else opens
 
 
 def _opens(field: Any) -> Spelling:

@@ -53,7 +53,9 @@ def is_leading(spelling: Spelling) -> bool:
 
 def plain(spelling: Spelling) -> str:
     """The spelling as text, near enough to look for a marker in it."""
-    return spelling.removeprefix("^") if isinstance(spelling, str) else spelling.pattern.replace("\\", "")
+    if isinstance(spelling, str):
+        return spelling.removeprefix("^")
+    return re.sub(r"\\[sn][*+?]?", " ", spelling.pattern).replace("\\", "").strip()
 
 
 def markers(spellings: Iterable[Spelling]) -> set[str]:
