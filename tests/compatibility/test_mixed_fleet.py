@@ -13,6 +13,7 @@ from harness.waiting import soon, until
 from tests.compatibility import release
 from tests.compatibility.release import assert_runs_the_release, with_released_client
 from tests.compatibility.thinking_server import HELD_AFTER, ThinkingServer
+from tests.support.queues import QueueRig
 from worker import Client, protocol
 from worker.coordinators.redis.coordinator import RedisCoordinator
 from worker.errors import UnsupportedOption
@@ -156,21 +157,45 @@ async def test_released_worker_never_claims_a_job_that_needs_something_new(upgra
 
     async with RedisCoordinator(redis.url, model=MODEL, tools=["pay"]):
         from_the_start = await upgrade.submit("from-the-start", THOUGHTFUL, priority=100)
+        copies = await upgrade.fleet.client.submit_copies(ask(), model=MODEL, copies=2, plugins=["pay"])
     plain = await upgrade.submit("plain", ask(), priority=-100)
     assert_is_whole(await soon(plain.result()))
     assert {event.worker for event in await plain.snapshot()} == {old.id}
     assert await waits(widened)
-    assert await waits(from_the_start)
+    assert [await waits(reply) for reply in (from_the_start, *copies)] == [True] * 3
 
     await upgrade.start("new")
     for name, reply in (("widened", widened), ("from-the-start", from_the_start)):
         assert_is_whole(await soon(reply.result()))
         assert old.id not in {event.worker for event in await reply.snapshot()}
         assert [amount for amount, _ in upgrade.calls_of(name)] == ["1", "2"]
+    for reply in copies:
+        assert_is_whole(await soon(reply.result()))
 
 
 async def waits(reply):
     return (await reply.info()).state == "waiting"
+
+
+async def test_released_client_can_end_and_archive_replies_whose_input_is_shared_or_gone(redis):
+    body = """
+        for reply_id in given:
+            await client.cancel(reply_id)
+        feed = client.finished("archive")
+        return [[(done := await anext(feed)).tenant, done.metadata] for _ in range(3)]
+    """
+    async with QueueRig(redis) as site:
+        worker = await site.worker(retention=0.1)  # The shared input is reviewed after that time.
+        owner = {"tenant": "acme", "metadata": {"row": 1}}
+        copies = await site.client.submit_copies("Hi", model=site.model, copies=2, **owner)
+        await site.submit()  # It keeps the queue busy, so that its keys are not simply deleted.
+        await site.stop(worker)
+        site.redis.call("HSET", site.queue.prefix + "state", "retention", 3_600_000)
+        await site.client.cancel((await site.submit(bound=True, **owner)).id)
+        archived = await with_released_client(redis.url, body, [reply.id for reply in copies])
+        assert archived == [["acme", {"row": 1}]] * 3
+        await site.worker()
+        await until(lambda: not {"inputs", "copies"} & set(site.key_names()))
 
 
 async def test_repeated_submit_matches_across_releases_in_both_directions(redis):

@@ -85,7 +85,8 @@ local open = tonumber(redis.call('HGET', tenants, tenant)) or 0
 if open + #ids > (args.max_open or math.huge) then return {'tenant full'} end
 if not has_room_to_wait(open) then return {'full'} end
 local size_of_each = 2 * #owner + REPLY_OVERHEAD_BYTES
-local size = #request + #ids * size_of_each
+local request_size = math.ceil(#request * 1.25) -- Redis's allocator rounds up by as much as a quarter
+local size = request_size + #ids * size_of_each
 if args.memory and (tonumber(redis.call('HGET', charges, tenant)) or 0) + size > memory_limit(size) then
   local limit = memory_limit(size)
   review_charges()
@@ -98,13 +99,13 @@ for index, id in ipairs(ids) do store(index, id) end
 for _, stale in ipairs(args.identity and copies_of(stem) or {}) do retire(stale.id, 'lost') end
 for _, id in ipairs(ids) do
   job = enqueue(id)
-  add_charge(id, tenant, size_of_each + (#ids == 1 and #request or 0))
+  add_charge(id, tenant, size_of_each + (#ids == 1 and request_size or 0))
 end
 if #ids > 1 then
   redis.call('HSET', copies, stem, table.concat(ids, ' '))
   redis.call('HSET', inputs, stem, request)
   drop_charge(stem)
-  add_charge(stem, tenant, #request)
+  add_charge(stem, tenant, request_size)
 end
 redis.call('HSET', state, 'model', args.model)
 review_charges()
