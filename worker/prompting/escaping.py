@@ -1,6 +1,6 @@
 """Keeps text in a chat from passing for a turn marker."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import regex
@@ -23,21 +23,37 @@ class MarkerEscaper:
     """Breaks each marker in a text with an invisible character, since removing one could form another.
 
     With `by_shape`, the markers of the well-known chat formats are broken too. `tokens` are broken with
-    `TOKEN_BREAK`, so that a model that is given ids reads their text unchanged.
+    `TOKEN_BREAK`, so that a model that is given ids reads their text unchanged. `removed` is what the
+    template takes out of a text, such as a `/think` switch, which could join the halves of a marker.
     """
 
     def __init__(
-        self, markers: Iterable[str] = (), *, by_shape: bool = False, tokens: Iterable[str] = ()
+        self,
+        markers: Iterable[str] = (),
+        *,
+        by_shape: bool = False,
+        tokens: Iterable[str] = (),
+        removed: Sequence[str] = (),
     ) -> None:
-        self._marker_start = _start_of(markers, by_shape)
-        self._token_start = _start_of(tokens, False)
+        starts = ((_start_of(markers, by_shape), _ZERO_WIDTH_SPACE), (_start_of(tokens, False), TOKEN_BREAK))
+        self._fillers = [(start, filler) for start, filler in starts if start]
+        self._removed = removed
+        self._removed_start = _start_of(removed, False)
 
     def text(self, text: str) -> str:
         # `concurrent` lets go of the interpreter's lock, which other replies are waiting for.
         text = _RESERVED.sub("\ufffd", text, concurrent=True)
-        for start, filler in ((self._marker_start, _ZERO_WIDTH_SPACE), (self._token_start, TOKEN_BREAK)):
-            text = start.sub(rf"\g<0>{filler}", text, concurrent=True) if start else text
+        for start, filler in self._fillers:
+            text = start.sub(rf"\g<0>{filler}", text, concurrent=True)
+        if self._removed_start and self._hides_marker(text):
+            text = self._removed_start.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", text, concurrent=True)
         return text
+
+    def _hides_marker(self, text: str) -> bool:
+        rest = text
+        for removed in self._removed:
+            rest = rest.replace(removed, "")
+        return rest != text and any(start.search(rest, concurrent=True) for start, _ in self._fillers)
 
     def data(self, value: Any) -> Any:
         """A JSON value with every string escaped, keys included."""

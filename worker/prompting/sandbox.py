@@ -49,6 +49,7 @@ class Program:
             self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             self.constants = [it.value for it in tree.find_all(nodes.Const) if isinstance(it.value, str)]
             self.constants += [it.data for it in tree.find_all(nodes.TemplateData)]
+            self.removed = [*_removed_texts(tree)]
             self._template = _ENVIRONMENT.from_string(_Metering().visit(tree).set_environment(_ENVIRONMENT))
         except TemplateSyntaxError as error:
             raise RenderError(f"{_sentence(error.message)} (line {error.lineno})") from None
@@ -124,6 +125,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if function.__name__ in ("center", "ljust", "rjust", "zfill") and arguments:
                 _check_size(arguments[0])
         return _sized(super().call(context, function, *arguments, **named))
+
+
+def _removed_texts(tree: nodes.Template) -> Iterator[str]:
+    """The texts that the template replaces with nothing."""
+    for node in tree.find_all((nodes.Call, nodes.Filter)):
+        match node:
+            case (
+                nodes.Call(node=nodes.Getattr(attr="replace"), args=[old, new])
+                | nodes.Filter(name="replace", args=[old, new])
+            ) if isinstance(old, nodes.Const) and new == nodes.Const(""):
+                yield str(old.value)
 
 
 def _filtered(value: nodes.Node, name: str) -> nodes.Filter:

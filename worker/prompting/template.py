@@ -95,8 +95,9 @@ class ChatTemplate:
             marker for marker in markers if marker in probe.partition(probes.QUESTION)[2]
         )
         """The markers between turns."""
-        self.escaper = MarkerEscaper(markers, by_shape=self.tokenizer is None)
-        self.escaper_for_ids = MarkerEscaper(markers - control_tokens, tokens=control_tokens)
+        removed = list(dict.fromkeys([*renderer.program.removed, *renderer.tool_program.removed]))
+        self.escaper = MarkerEscaper(markers, by_shape=self.tokenizer is None, removed=removed)
+        self.escaper_for_ids = MarkerEscaper(markers - control_tokens, tokens=control_tokens, removed=removed)
         """An escaper after which `encode_chat` makes plain text of a control token."""
 
     def text(
