@@ -77,11 +77,15 @@ class LogWriter:
                         await self._urgent.wait()
 
     async def _write(self, leases: list[Lease]) -> None:
-        appends = _share_out([lease for lease in leases if lease.state != "closed"])
-        if not appends:
+        leases = [lease for lease in leases if lease.state != "closed"]
+        if not leases:
             return
-        durable = any(lease.awaits_replica for lease in appends)
-        is_cut_short = sum(lease.length - lease.stored for lease in appends) > MAX_ENTRIES_PER_WRITE
+        is_cut_short = sum(lease.length - lease.stored for lease in leases) > MAX_ENTRIES_PER_WRITE
+        if is_cut_short:
+            appends = _share_out(leases)
+        else:
+            appends = {lease: lease.next_append(MAX_ENTRIES_PER_WRITE) for lease in leases}
+        durable = any(lease.awaits_replica for lease in leases)
         results = await self._store.append(list(appends.values()), durable=durable)
         for (lease, append), result in zip(appends.items(), results, strict=True):
             if result == CLOSED:
