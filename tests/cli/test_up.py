@@ -85,7 +85,7 @@ async def test_no_process_is_left_behind(number):
 
 async def test_on_a_shared_redis_its_workers_hand_their_replies_over():
     with RedisServer() as redis:
-        async with up(coordinator=redis.url) as process, Client(redis.url) as client:
+        async with up(coordinator=redis.url, drain_timeout=1) as process, Client(redis.url) as client:
             reply = await client.submit(HI, model="lorem", ignore_eos=True, max_new_tokens=10**6)
             await soon(anext(aiter(reply)))
             process.signal(signal.SIGTERM)
