@@ -214,6 +214,26 @@ async def test_a_call_that_cannot_be_read_goes_back_to_the_model_as_an_error(fam
     assert (job.final.text, [result.failed for result in job.of(ToolResultResponse)]) == ("Sorry.", [True])
 
 
+async def test_a_marker_that_the_model_copies_from_its_prompt_comes_back_whole():
+    text = "<s>old</s> and </think>"
+
+    def copy(sent):
+        seen = sent.inputs.partition("Fix: ")[2].partition("<|over|>")[0]
+        assert seen != text
+        return list(HERMES.writes(seen, ("tide", {"port": seen})))
+
+    final = (
+        await answer(request(f"Fix: {text}", tools=[TIDE]), Script(copy), template=HERMES.template)
+    ).final
+    assert (final.text, calls_of(final)) == (text, [("tide", {"port": text})])
+
+
+async def test_a_call_and_nothing_else_where_no_tool_is_on_offer_is_an_error():
+    family = FAMILIES["harmony-analysis+harmony"]
+    job = await answer(request(), model(family.writes("", CORK, thought=THOUGHT)), template=family.template)
+    assert job.final.code == "no_answer"
+
+
 async def test_a_backend_is_told_which_special_tokens_to_keep():
     backend = Script(["Hi"])
     await answer(request(tools=[TIDE]), backend, template=FAMILIES["mistral-think+mistral"].template)

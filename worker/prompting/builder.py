@@ -15,6 +15,7 @@ from worker.interface import Capabilities
 from worker.prompting import fitting
 from worker.prompting.cancellation import checkpoint
 from worker.prompting.counting import MAX_TOKEN_CHARS, TokenCounter
+from worker.prompting.escaping import has_escapes
 from worker.prompting.fitting import TokenLimits
 from worker.prompting.formats import tools as tool_format
 from worker.prompting.formats.calls import CallSyntax, JsonCalls
@@ -88,6 +89,7 @@ class PromptBuilder:
             grammar=self._request.parameters.grammar,
             digest=hashlib.sha256(written).hexdigest()[:16],
             estimated_tokens=len(written) // _BYTES_PER_TOKEN,
+            has_escapes=any(has_escapes(it.content) for it in self._escaped.values()),
             is_prompted=self._strategy is ToolStrategy.PROMPTED,
             dropped_options=tuple(self._dropped_options),
         )

@@ -16,6 +16,8 @@ _ZERO_WIDTH_SPACE = "\u200b"
 TOKEN_BREAK = "\U000f0000"
 """transformers ends a token at this character when it encodes a chat, and leaves the character out."""
 _SHOWN_OF_A_CALL = ("id", "name", "arguments", "raw_arguments")
+_ESCAPE = regex.compile(rf"(?<=[<\[]){_ZERO_WIDTH_SPACE}")
+_ESCAPE_IN_JSON = regex.compile(rf"(?<=[<\[]|\\u003c)(?:{_ZERO_WIDTH_SPACE}|\\u200b)", regex.IGNORECASE)
 _RESERVED = regex.compile("[\U000f0000\U000f0001]")
 
 
@@ -53,7 +55,9 @@ class MarkerEscaper:
         rest = text
         for removed in self._removed:
             rest = rest.replace(removed, "")
-        return rest != text and any(start.search(rest, concurrent=True) for start, _ in self._fillers)
+        # The template may remove them in another order, so one that has formed anew is suspect too.
+        starts = [start for start, _ in self._fillers]
+        return rest != text and any(it.search(rest) for it in [*starts, self._removed_start] if it)
 
     def data(self, value: Any) -> Any:
         """A JSON value with every string escaped, keys included."""
@@ -82,6 +86,19 @@ class MarkerEscaper:
         ]
         changes = {"reasoning": self.text(message.reasoning), "tool_call_id": self.data(message.tool_call_id)}
         return message.map_text(self.text).model_copy(update={**changes, "tool_calls": calls})
+
+
+def has_escapes(text: str) -> bool:
+    return _ZERO_WIDTH_SPACE in text and _ESCAPE.search(text) is not None
+
+
+def unescaped(text: str, before: str = "") -> str:
+    """A text in which a model has copied broken markers, with those whole again. `before` precedes it."""
+    return _ESCAPE.sub("", before[-1:] + text)[len(before[-1:]) :]
+
+
+def unescaped_json(text: str) -> str:
+    return _ESCAPE_IN_JSON.sub("", text)
 
 
 def _start_of(markers: Iterable[str], by_shape: bool) -> "regex.Pattern[str] | None":

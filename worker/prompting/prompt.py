@@ -77,6 +77,8 @@ class Prompt:
     """The markup that the reader has to be given, even where it is special tokens."""
     markup: str = ""
     """Names how the response is read. Empty where the first release reads it alike."""
+    has_escapes: bool = False
+    """Some marker in it was broken, and the model may copy it so."""
     is_prompted: bool = False
     """Any tools are in the worker's own format, as neither the server nor the model has one."""
     dropped_options: tuple[str, ...] = ()

@@ -28,7 +28,8 @@ _TEMPLATE_HINT = _HINT | Trait.TEMPLATE | Trait.ADDED
 MAX_TEMPLATE_ARGUMENT_BYTES = 2**16
 # What transformers, the servers and the templates themselves take for the chat, its tools or its rendering.
 _RESERVED_ARGUMENT = re.compile(
-    r"(loop_)?messages|conversations?|(custom_|xml_|python_)?tools|documents|chat_template(_kwargs)?|self"
+    r"(loop_)?messages|system_message|conversations?|(available_|custom_|xml_|python_)?tools|documents"
+    r"|chat_template(_kwargs)?|self"
     r"|add_generation_prompt|continue_final_message|tokenize(r_kwargs)?|truncation|padding|max_length"
     r"|return_\w+|\w+_tokens?",
     re.IGNORECASE,

@@ -5,8 +5,10 @@ It depends on nothing but the tokens, so a worker that feeds it a log ends up wh
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from worker.interface import Token
+from worker.prompting.escaping import unescaped, unescaped_json
 from worker.prompting.formats.responses import ResponseReader
 from worker.protocol import UncheckedCall
 from worker.reply.stops import StopMatcher
@@ -20,7 +22,8 @@ class OutputParser:
     """Splits a pass's tokens into answer, reasoning and calls, and ends the answer at a stop sequence.
 
     With `by_sentence` it lets text go in whole sentences, for hooks that need to see some context.
-    With `muted` it shows no answer, because a constrained one is to follow.
+    With `muted` it shows no answer, because a constrained one is to follow. With `unescapes` it mends the
+    markers that the model copies from a prompt in which they were broken.
     """
 
     def __init__(
@@ -30,8 +33,12 @@ class OutputParser:
         *,
         by_sentence: bool,
         muted: bool = False,
+        unescapes: bool = False,
     ) -> None:
+        self.has_answered = False
         self._muted = muted
+        self._unescapes = unescapes
+        self._last_answer = ""
         self.stopped = False
         """A stop sequence has ended the pass."""
         self.is_thinking = False
@@ -42,9 +49,14 @@ class OutputParser:
         self._reader = new_reader() if new_reader else None
         self._sentences = (_Sentences(), _Sentences()) if by_sentence else None
 
-    @property
-    def calls(self) -> list[UncheckedCall]:
-        return self._reader.calls if self._reader else []
+    def calls(self, from_server: Sequence[UncheckedCall]) -> list[UncheckedCall]:
+        """The calls that a server has read, and those in the text. Call `finish` first."""
+        calls = [*from_server, *(self._reader.calls if self._reader else ())]
+        return (
+            [replace(it, arguments=unescaped_json(it.arguments)) for it in calls]
+            if self._unescapes
+            else calls
+        )
 
     def feed(self, token: Token) -> tuple[str, str]:
         """The answer and the reasoning that can be shown now."""
@@ -59,6 +71,7 @@ class OutputParser:
             self.ended, self.is_thinking = reader.done, was_thinking or reader.is_thinking or bool(reasoning)
             is_answer = not (self.is_thinking or reader.is_calling or self._muted)
             answer = "" if self._muted else answer
+        answer = self._mended(answer)
         if self._stops is not None:
             answer = self._stops.feed(answer)
             if token.special and is_answer:
@@ -73,13 +86,20 @@ class OutputParser:
     def finish(self) -> tuple[str, str]:
         """The answer and the reasoning that were held back, once no more tokens will come."""
         answer, reasoning = self._reader.finish() if self._reader else ("", "")
-        answer = "" if self._muted else answer
+        answer = "" if self._muted else self._mended(answer)
         if self._stops is not None:
             answer = self._stops.feed(answer) + self._stops.flush()
             self.stopped = self._stops.stopped
         if self._sentences is not None:
             return self._sentences[0].feed(answer, last=True), self._sentences[1].feed(reasoning, last=True)
         return answer, reasoning
+
+    def _mended(self, answer: str) -> str:
+        self.has_answered = self.has_answered or bool(answer.strip())
+        if not (self._unescapes and answer):
+            return answer
+        before, self._last_answer = self._last_answer, answer
+        return unescaped(answer, before)
 
 
 class _Sentences:

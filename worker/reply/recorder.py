@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from worker.errors import BackendError, StreamBroken
+from worker.errors import BackendError, NoAnswer, StreamBroken
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.protocol import (
     FinishReason,
@@ -205,13 +205,15 @@ class PassRecorder:
         cut_short = reason == "length" and not parser.ended
         answer, reasoning = parser.finish()
         event.text += answer
-        written = [*(details.tool_calls if details else ()), *parser.calls]
+        written = parser.calls(details.tool_calls if details else ())
         if parser.stopped and not (event.special and reason == "eos_token"):
             event.finish_reason = "stop_sequence"
         elif cut_short:
             event.finish_reason = "length"
         elif written and (calls := self._plan.accept_calls(written)) is not None:
             event.finish_reason, event.calls = "tool_calls", calls
+        elif written and not parser.has_answered:
+            raise NoAnswer("The model only called a tool, though none was on offer.")
         else:
             event.finish_reason = "stop_sequence" if reason == "stop_sequence" else "eos_token"
         return reasoning

@@ -266,7 +266,13 @@ class ReplyRun:
 
     def _new_parser(self, wanted: PromptRequest, prompt: Prompt) -> OutputParser:
         stops, by_sentence = wanted.parameters.stop, bool(self._services.hooks.on_text)
-        return OutputParser(stops, prompt.new_reader, by_sentence=by_sentence, muted=prompt.gate is not None)
+        return OutputParser(
+            stops,
+            prompt.new_reader,
+            by_sentence=by_sentence,
+            muted=prompt.gate is not None,
+            unescapes=prompt.has_escapes,
+        )
 
     def _plan(
         self,

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.families import ALL_FAMILIES, FAMILIES, MARKER, THINKING_FAMILIES, cut
+from worker.interface import Token
 from worker.prompting.formats import calls as call_reading
 from worker.prompting.formats import responses
-from worker.prompting.formats.known import CALL_SYNTAXES
+from worker.prompting.formats.known import CALL_SYNTAXES, THOUGHT_SYNTAXES
 from worker.prompting.formats.responses import ResponseFormat, ResponseReader
 from worker.protocol import Message, ToolDefinition
 
@@ -135,6 +136,47 @@ def test_an_unreadable_call_among_sound_ones_keeps_its_place(name):
     for sound, broken in (('"broken":', "broken"), ("<parameter=broken>", "broken"), ("broken:", "broken ")):
         text = text.replace(sound, broken)
     assert read(family, text) == ("", "", [TIDE, ("", None), TIDE])
+
+
+@pytest.mark.parametrize("name", ["think+qwen-xml", "think+glm"])
+def test_a_missing_closing_tag_never_makes_one_value_of_two(name):
+    family = FAMILIES[name]
+    value_end = family.template.format.calls.body.value_end
+    two_arguments = family.writes("", ("tide", {"port": "Cork", "days": 3}))
+    assert read(family, two_arguments.replace(value_end, "", 1)) == ("", "", [("", None)])
+    two_calls = family.writes("", TIDE, TIDE)
+    assert read(family, two_calls.replace(value_end, "", 1)) == ("", "", [("", None), TIDE])
+
+
+@pytest.mark.parametrize("name", ["think+hermes", "think+glm", "think+qwen-xml", "mistral-json", "mistral"])
+def test_a_sentence_that_mentions_a_calls_marker_is_no_call(name):
+    family = FAMILIES[name]
+    marker = family.template.format.calls.starts[0]
+    text = f"The tag `{marker}` opens one. Use {marker} tide"
+    assert read(family, family.writes(text), special=False) == (text, "", [])
+
+
+def test_where_special_tokens_mark_a_thought_its_text_may_spell_them_and_it_may_follow_the_answer():
+    opens, closes = (Token(text=it, special=True) for it in ("[THINK]", "[/THINK]"))
+    tokens = [
+        Token(text="So. "),
+        opens,
+        *cut("It ends in [/THINK] here.", Random(0)),
+        closes,
+        Token(text="42"),
+    ]
+    reader = new_reader(FAMILIES["mistral-think+mistral"])
+    assert read_tokens(reader, tokens) == ("So. 42", "It ends in [/THINK] here.", [])
+
+
+def test_an_answer_keeps_its_indentation_after_a_thought():
+    assert read(FAMILIES["think+hermes"], "<think>Hm</think>\n\n    pass") == ("    pass", "Hm", [])
+
+
+def test_a_model_that_calls_inside_its_thought_is_heard():
+    format = ResponseFormat(thought=THOUGHT_SYNTAXES["apertus"], calls=CALL_SYNTAXES["hermes"])
+    tokens = cut("<|inner_prefix|>Hm." + FAMILIES["think+hermes"].writes("", TIDE), Random(0))
+    assert read_tokens(ResponseReader(format), tokens) == ("", "Hm.", [TIDE])
 
 
 def test_a_model_that_calls_without_end_is_stopped():

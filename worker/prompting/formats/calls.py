@@ -100,12 +100,19 @@ class Tags:
             if not (end := value_end.search(text, found.end())):
                 raise ValueError("a value does not end")
             value = text[found.end() : end.start()]
+            if self._holds_a_key(value.rpartition(self.value_end)[2]):
+                raise ValueError("a closing tag is missing, so this value runs into the next")
             value = value.removeprefix("\n").removesuffix("\n") if self.is_padded else value
             arguments[found["key"].strip()] = BareText(value)
             position = skip_space(text, end.end())
-        if position < len(text) and not closes.match(text, position):
+        if not (closes.match(text, position) or (arguments and position == len(text))):
             raise ValueError("expected an argument")
         return [(opening["name"], arguments)], position
+
+    def _holds_a_key(self, text: str) -> bool:
+        """Whether an argument begins in the text. Where each has a line, one inside a line is only quoted."""
+        keys = notation.pattern(self.key).finditer(text)
+        return any(not self.is_padded or text.endswith("\n", 0, key.start()) for key in keys)
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,13 @@ _THOUGHT_SYNTAXES = (
         telltales=("<|START_THINKING|>",),
     ),
     ThoughtSyntax(
+        name="apertus",
+        opens="<|inner_prefix|>",
+        closes="<|inner_suffix|>",
+        telltales=("<|inner_prefix|>",),
+        holds_calls=True,
+    ),
+    ThoughtSyntax(
         name="apriel",
         opens="Here are my reasoning steps:\n",
         closes="[BEGIN FINAL RESPONSE]",

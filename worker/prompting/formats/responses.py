@@ -13,6 +13,8 @@ from worker.prompting.formats.notation import MAX_MARKUP_CHARS, Pattern, Spellin
 from worker.protocol import ToolDefinition, UncheckedCall
 
 _SLICE_CHARS = 256
+_PROSE = r"""(?:[`'".,;:)]| \p{L})"""
+"""What follows a call's marker in a sentence that only mentions it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,8 @@ class ThoughtSyntax:
     """Markup that is left out of the answer if a thought came before, and is plain text otherwise."""
     telltales: tuple[str, ...] = ()
     """Text that only a template or a tokenizer with this syntax has."""
+    holds_calls: bool = False
+    """The model makes its calls without closing its thought."""
     always_calls: bool = False
     """Calls are part of this markup, so they have to be read even where no tool is on offer."""
 
@@ -93,21 +97,27 @@ class _Place(enum.Enum):
 
 
 @cache
-def _rules(format: ResponseFormat, place: _Place, has_thought: bool) -> list[tuple[Pattern, _Place]]:
-    """The markup that counts in a place, and where each leads. Of two that match, the earlier wins."""
+def _rules(
+    format: ResponseFormat, place: _Place, has_thought: bool, thinks_in_tokens: bool
+) -> list[tuple[Pattern, _Place]]:
+    """The markup that counts in a place, and where each leads. Of two that match, the earlier wins.
+
+    What leads to `ANSWER` only looks like markup, and is shown.
+    """
     thought, rules = format.thought, []
+    starts = format.calls.starts if format.calls else ()
     if thought and place is not _Place.ANSWER:
         rules.append((notation.pattern(thought.closes), _Place.START))
-        if place is not _Place.THOUGHT:
-            rules.append((notation.pattern(thought.opens), _Place.THOUGHT_START))
-    if place in (_Place.THOUGHT_START, _Place.THOUGHT):
-        return rules
-    starts = format.calls.starts if format.calls else ()
+    if thought and place is not _Place.THOUGHT and (place is not _Place.ANSWER or thinks_in_tokens):
+        rules.append((notation.pattern(thought.opens), _Place.THOUGHT_START))
+    if thought and place in (_Place.THOUGHT_START, _Place.THOUGHT):
+        return [*rules, (notation.pattern(*starts), _Place.CALLS)] if thought.holds_calls else rules
+    tags = [it for it in starts if isinstance(it, str) and regex.fullmatch(notation.TAG, it)]
+    if tags and place is _Place.ANSWER:
+        rules.append((regex.compile(notation.source(*tags) + _PROSE), _Place.ANSWER))
     skips = (*(thought.skips if thought else ()), *(thought.wrapper if thought and has_thought else ()))
-    for spellings, target in [
-        (starts, _Place.CALLS),
-        *(((it,), _Place.START) for it in skips + format.skips),
-    ]:
+    targets = [(starts, _Place.CALLS), *(((it,), _Place.START) for it in skips + format.skips)]
+    for spellings, target in targets:
         if counting := [it for it in spellings if place is _Place.START or not notation.is_leading(it)]:
             rules.append((notation.pattern(*counting), target))
     return rules
@@ -116,7 +126,7 @@ def _rules(format: ResponseFormat, place: _Place, has_thought: bool) -> list[tup
 class ResponseReader:
     """Reads one pass of a model, token by token, in time that is linear in its text.
 
-    What it finds does not depend on how the text is split into tokens. `opening` is the markup with which
+    What it finds does not depend on how plain text is split into tokens. `opening` is the markup with which
     the prompt has begun the response.
     """
 
@@ -141,6 +151,8 @@ class ResponseReader:
         """White space that is shown only if text follows it."""
         self._follows_markup = False
         self._specials: set[str] = set()
+        self._thinks_in_tokens = False
+        """The model opens its thoughts with a special token, so text that spells a marker is only text."""
         self._call_text: list[str] = []
         self._call_chars = self._chars_at_next_reading = 0
         self._enter(_Place.START)
@@ -159,7 +171,9 @@ class ResponseReader:
         if self.done or (special and text not in self._format.markers):
             return "", ""
         if special:
-            self._specials.add(text)
+            self._note_special(text)
+        elif self._thinks_in_tokens and self._place is _Place.THOUGHT and not self._held:
+            return "", self._thought_text(text)
         if len(text) <= _SLICE_CHARS:
             return self._advance(self._held + text)
         # Each search for markup covers all of the text, so a long text goes in slices.
@@ -179,7 +193,14 @@ class ResponseReader:
     def _enter(self, place: _Place) -> None:
         self._place = place
         self.has_thought |= place is _Place.THOUGHT_START
-        self._rules = _rules(self._format, place, self.has_thought)
+        self._rules = _rules(self._format, place, self.has_thought, self._thinks_in_tokens)
+
+    def _note_special(self, spelling: str) -> None:
+        self._specials.add(spelling)
+        thought = self._format.thought
+        if thought and not self.is_thinking and notation.plain(thought.opens).startswith(spelling):
+            self._thinks_in_tokens = True
+            self._enter(self._place)
 
     def _advance(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         answer = reasoning = self._held = ""
@@ -202,6 +223,9 @@ class ResponseReader:
             if found.partial:
                 self._held = "" if is_last else text
                 return answer, reasoning
+            if target is _Place.ANSWER:
+                answer, text = answer + self._without_specials(found[0]), text[len(found[0]) :]
+                continue
             self._space, self._follows_markup = [], True
             self._enter(target)
             text = text if self.is_calling else text[len(found[0]) :]
@@ -219,7 +243,10 @@ class ResponseReader:
             if found is None or not found[0] or (found.partial and len(found[0]) > MAX_MARKUP_CHARS):
                 continue
             # At the end, markup that was cut short is text after all, unless it has a whole marker.
-            if found.partial and is_last and not found[0].startswith(tuple(self._format.markers)):
+            is_cut_short = is_last and found.partial
+            if is_cut_short and (
+                target is _Place.ANSWER or not found[0].startswith(tuple(self._format.markers))
+            ):
                 continue
             if first is None or found.start() < first.start():
                 first, first_target = found, target
@@ -232,7 +259,9 @@ class ResponseReader:
 
     def _begin_text(self) -> str:
         """Text has begun where markup could have. Returns the white space that belongs to it."""
-        space = "" if self._follows_markup else "".join(self._space)
+        space = "".join(self._space)
+        if self._follows_markup:  # Blank lines part the text from the markup, but indentation is its own.
+            space = space.rpartition("\n")[2] if "\n" in space and not self.is_thinking else ""
         self._space = []
         self._enter(_Place.THOUGHT if self.is_thinking else _Place.ANSWER)
         return space
