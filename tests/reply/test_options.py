@@ -42,7 +42,17 @@ async def test_template_options_are_dropped_by_name_where_no_template_gets_them(
 
 
 @pytest.mark.parametrize(
-    "name", ["messages", "Messages", "chat_template", "tools", "bos_token", "add_generation_prompt"]
+    "name",
+    [
+        "messages",
+        "Messages",
+        "chat_template",
+        "tools",
+        "bos_token",
+        "available_tools",
+        "system_message",
+        "add_generation_prompt",
+    ],
 )
 def test_template_arguments_cannot_replace_the_chat_or_its_template(name):
     with pytest.raises(ValidationError, match=f"{name} is the worker's to set"):

@@ -159,3 +159,19 @@ async def test_a_successor_with_another_prompt_says_so(template, changed, logs):
     )
     assert (job.final.text, job.final.prompt_changed) == ("ab", changed)
     assert any("a different prompt" in line for line in logs) == changed
+
+
+@pytest.mark.parametrize(
+    ("successor", "after", "changed"),
+    [
+        ({"limits": {"model_id": "small"}}, 2, False),
+        ({"limits": {"model_id": "large"}}, 2, True),
+        ({"fingerprint": "other"}, 2, True),
+        ({"fingerprint": "other"}, 1, False),
+    ],
+)
+async def test_a_successor_with_another_model_says_so(successor, after, changed, logs):
+    first = Script(["a", "b"], limits={"model_id": "small"})
+    job = await taken_over(request(), first, after=after, successor=Script(["a", "b"], **successor))
+    assert (job.final.text, job.final.model_changed) == ("ab", changed)
+    assert any("a different model" in line for line in logs) == changed

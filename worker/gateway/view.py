@@ -192,6 +192,7 @@ def notices(*finals: GeneratedTextResponse, dropped: Iterable[str] = ()) -> dict
     fields = {
         "dropped_options": sorted({*dropped, *(name for final in finals for name in final.dropped_options)}),
         "dropped_messages": max(final.dropped_messages for final in finals),
+        "model_changed": any(final.model_changed for final in finals),
         "prompt_changed": any(final.prompt_changed for final in finals),
     }
     return {name: value for name, value in fields.items() if value}

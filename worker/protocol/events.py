@@ -65,6 +65,8 @@ class AttemptStarted(_Event):
 
     type: ClassVar[str] = "attempt"
     fingerprint: str
+    model: str | None = None
+    """The backend's own name for its model."""
     seed: int | None = None
     prompt_tokens: int | None = None
     """Of this pass's prompt, by the worker's own count."""
@@ -201,6 +203,8 @@ class GeneratedTextResponse(_Final):
     """The last turn, where that is more than, or not quite, the end of `text`."""
     dropped_messages: int = 0
     """How many of the chat's oldest messages the model was not given, because they did not fit."""
+    model_changed: bool = False
+    """A worker with another model, or another kind of server, took the reply over after it had begun."""
     prompt_changed: bool = False
     """A worker took the reply over under another prompt, as its template, tools or context differed."""
 

@@ -69,7 +69,7 @@ class ReplyState:
         """For each pass, the open one included."""
         self._first_digest = ""
         """Of the prompt under which the open pass began."""
-        self._prompt_changed = False
+        self._prompt_changed = self._model_changed = False
         self._chars_to_resend = 0
         """How much settled text a reset took from readers of events, and the worker has yet to send again."""
 
@@ -93,6 +93,8 @@ class ReplyState:
             case ev.GeneratedTextResponse() | ev.ErrorResponse():
                 return self._end(event)
             case ev.AttemptStarted():
+                if self.attempt and self.tokens:
+                    self._model_changed |= not _has_same_model(self.attempt, event)
                 self.attempt = event
                 usage = self._usages[-1]
                 usage.prompt = event.prompt_tokens or usage.prompt
@@ -179,6 +181,7 @@ class ReplyState:
             steps=tuple(steps),
             last_turn=last if last.reasoning or last.server_data or is_parted else None,
             dropped_messages=self.attempt.dropped_messages if self.attempt else 0,
+            model_changed=self._model_changed,
             prompt_changed=self._prompt_changed or self._open_prompt_changed,
         )
 
@@ -283,6 +286,12 @@ class ReplyState:
         for call in final.tool_calls if isinstance(final, ev.GeneratedTextResponse) else ():
             changes += self._add_whole(CallItem(call=call, after_passes=len(self.endings), for_caller=True))
         return [*changes, Ended(final)]
+
+
+def _has_same_model(one: ev.AttemptStarted, other: ev.AttemptStarted) -> bool:
+    """Whether two attempts ran on one model. Those of the first release have only the fingerprint."""
+    names = {one.model, other.model} - {None}
+    return one.fingerprint == other.fingerprint and len(names) < 2
 
 
 def _joined(items: Iterable[Item], kind: type[GrowingItem]) -> str:

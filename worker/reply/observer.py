@@ -36,6 +36,8 @@ def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
             annotate({"error.type": final.code})
         else:
             logger.debug("Ended by {} after {} tokens", final.finish_reason, state.tokens)
+            if final.model_changed:
+                logger.warning("Another worker began this reply with a different model")
             if final.prompt_changed:
                 logger.warning("Another worker began this reply under a different prompt")
             metrics.REPLIES.labels(final.finish_reason).inc()

@@ -135,6 +135,7 @@ class ReplyRun:
             attempt = AttemptStarted(
                 request_id=request.id,
                 fingerprint=capabilities.fingerprint,
+                model=capabilities.model_id,
                 seed=parameters.seed,
                 dropped_options=(*dropped, *dropped_tools),
             )

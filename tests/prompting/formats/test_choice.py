@@ -12,7 +12,8 @@ from tests.support import tokenizers
 from tests.support.families import FAMILIES, cut, template_of
 from tests.support.replies import Script, answer, request
 from worker.errors import ConfigError
-from worker.prompting.formats.responses import ResponseReader
+from worker.prompting.formats.choice import choose_format
+from worker.prompting.formats.responses import ResponseFormat, ResponseReader
 from worker.prompting.template import ChatTemplate
 
 HERMES = FAMILIES["think+hermes"].source
@@ -148,3 +149,8 @@ async def test_tools_that_the_template_cannot_show_are_listed_in_the_models_own_
         True,
         True,
     )
+
+
+def test_a_named_thought_format_leaves_tags_that_the_user_asked_for_in_the_answer():
+    reader = ResponseReader(choose_format(ResponseFormat(), None, "think")[0])
+    assert reader.feed("<think>Hm</think><answer>42</answer>", special=False) == ("<answer>42</answer>", "Hm")

@@ -13,7 +13,8 @@ from worker.prompting.formats.responses import ResponseFormat
 # Each name sets one half of a format, and leaves the other as it was found.
 _BY_NAME: dict[str, dict[str, Any]] = {
     **{name: {"calls": syntax} for name, syntax in CALL_SYNTAXES.items()},
-    **{name: {"thought": syntax} for name, syntax in THOUGHT_SYNTAXES.items()},
+    # A wrapper such as `<answer>` is plain text, unless the model's own template has it.
+    **{name: {"thought": replace(syntax, wrapper=())} for name, syntax in THOUGHT_SYNTAXES.items()},
     "prompted": {"calls": None},
     "no-reasoning": {"thought": None},
 }
