@@ -90,7 +90,7 @@ class MemoryJob:
     async def interrupted(self):
         return await asyncio.shield(self._interruption)
 
-    async def release(self):
+    async def release(self, *, force=False):
         if self.can_reset:
             self.released = True
             self.interrupt(Interruption.LOST)

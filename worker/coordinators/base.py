@@ -68,10 +68,11 @@ class Job(Protocol):
         """Wait until the reply should stop early."""
         ...
 
-    async def release(self) -> bool:
+    async def release(self, *, force: bool = False) -> bool:
         """Hand the job to another worker, which interrupts it as lost. False if it stays here for now.
 
         While the worker drains, a job leaves only for a peer that has room, so ask again later.
+        With `force` it goes back to the queue even then.
         """
         ...
 

@@ -28,5 +28,5 @@ class MemoryJob:
         while True:
             await asyncio.Event().wait()
 
-    async def release(self) -> bool:
+    async def release(self, *, force: bool = False) -> bool:
         return False

@@ -81,6 +81,6 @@ class Heartbeat(NamedTuple):
     handed_over: int
     """How many of the waiting jobs another worker has begun."""
     peer_is_ready: bool
-    """Only a paused worker is told."""
+    """Only a paused or draining worker is told."""
     held: dict[str, str]
     """The reply of each attempt that Redis has this worker down for."""

@@ -86,10 +86,10 @@ class ReplyRun:
                 record(final)
                 await self._job.send(final)
 
-    async def hand_over(self) -> None:
+    async def hand_over(self, *, force: bool = False) -> None:
         """Leave the rest to another worker if the coordinator can, once no tool is running."""
         async with self._calling:
-            await self._job.release()
+            await self._job.release(force=force)
 
     async def _outcome(self) -> Final | None:
         """The final event, or `None` if the job is no longer this worker's."""

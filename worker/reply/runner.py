@@ -125,4 +125,4 @@ class Runner:
         self._coordinator.pause()
         for reply in self._replies if self._coordinator.peer_is_ready else ():
             if reply.is_retrying or (self._failed_probes >= MAX_FAILED_PROBES and not reply.is_calling):
-                self._background.start(reply.hand_over())
+                self._background.start(reply.hand_over(force=True))

@@ -63,3 +63,19 @@ async def test_any_crash_counts_against_the_job(here):
     await claim(await here.worker())
     with pytest.raises(ReplyFailed, match="kept dying"):
         await soon(reply.result())
+
+
+async def test_a_draining_worker_whose_backend_is_down_keeps_a_reply_until_a_peer_is_ready(here, monkeypatch):
+    monkeypatch.setattr("worker.reply.runner.PROBE_INTERVAL", 0.02)
+    backend = Script(["a", "b"], faults=[(1, HANG)])
+    runner, reply = await here.runner(backend, concurrency=1), await here.submit()
+    await until(lambda: backend.sent)
+    backend.down = BackendUnavailable("down")
+    await until(lambda: not runner.is_ready)
+    runner.drain()
+    await until(lambda: runner._failed_probes > 20 or runner.task.done())
+    assert (await reply.info()).state == "running"
+
+    await here.worker(concurrency=0)  # Ready, but with no room: only a forced release reaches it.
+    await soon(runner.task)
+    assert (await reply.info()).state == "waiting"

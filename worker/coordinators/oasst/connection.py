@@ -242,7 +242,7 @@ class OasstJob:
         await self._lost.wait()
         return Interruption.LOST
 
-    async def release(self) -> bool:
+    async def release(self, *, force: bool = False) -> bool:
         return False
 
     def lose(self) -> None:

@@ -225,12 +225,8 @@ class RedisCoordinator(Coordinator):
             return None
         waited = lease.claim.waited_ms / 1000
         return RedisJob(
-            request, history, loaded.stored.birth, waited, lease, self._writer, self._can_wait_for_room
+            request, history, loaded.stored.birth, waited, lease, self._writer, lambda: self._draining
         )
-
-    def _can_wait_for_room(self) -> bool:
-        """Whether replies are better off here than in the queue: the worker drains, and its backend is up."""
-        return self._draining and not self._paused
 
     async def _end(self, lease: Lease, verdict: Verdict) -> None:
         lease.release()

@@ -22,7 +22,7 @@ class RedisJob(Job):
     waited: float
     _lease: Lease
     _writer: LogWriter
-    _can_wait_for_room: Callable[[], bool]
+    _is_draining: Callable[[], bool]
     _kinds_shown: set[str] = field(default_factory=set)
     can_reset = True
 
@@ -60,8 +60,8 @@ class RedisJob(Job):
     async def interrupted(self) -> Interruption:
         return await self._lease.interrupted()
 
-    async def release(self) -> bool:
-        if not self._can_wait_for_room():
+    async def release(self, *, force: bool = False) -> bool:
+        if force or not self._is_draining():
             self._writer.release(self._lease)
             return True
         await self._writer.offer(self._lease)

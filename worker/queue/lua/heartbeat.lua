@@ -56,5 +56,5 @@ elseif now >= (tonumber(known[2]) or 0) then
 end
 tidy()
 
-local peer = activity == 'paused' and peer_is_ready()
+local peer = activity ~= 'ready' and peer_is_ready()
 return {redis.call('EXISTS', waiting, suspects), count_handed_over(), peer and 1 or 0, held_by(worker)}
