@@ -19,8 +19,8 @@ from worker.protocol import ErrorResponse, Event, Final, GeneratedTextResponse, 
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Closed, Servers
 from worker.queue.finished import FinishedFeed, FinishedReply
-from worker.queue.history import read_finals, read_shown
-from worker.queue.layout import JobState, Queue
+from worker.queue.history import MAX_ENTRIES_PER_PAGE, read_finals, read_shown
+from worker.queue.layout import VERDICT, JobState, Queue
 from worker.queue.log import Cursor
 from worker.queue.reader import LogReader
 from worker.queue.records import ReplyStatus
@@ -289,6 +289,16 @@ class Reply:
         for ending in (await store.read_endings([self.id])).values():
             return (await read_finals(store, {self.id: ending.last}))[self.id]
         raise ReplyNotFound
+
+    async def is_long_read(self) -> bool:
+        """Whether `final`, or `pages` while it is open, has to read several pages. Raises `ReplyNotFound`."""
+        status = await self._client._status_of(self.id)
+        if status.length <= MAX_ENTRIES_PER_PAGE:
+            return False
+        if status.state != "ended":
+            return True
+        endings = await self._client._store_of(self.id).read_endings([self.id])
+        return any(ending.last.kind == VERDICT for ending in endings.values())
 
     async def _events(self, after: Cursor) -> AsyncGenerator[Event, None]:
         reader = await self._client._reader(self.id)

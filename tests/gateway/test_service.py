@@ -1,8 +1,13 @@
 import asyncio
 
+import pytest
+
+from harness.redis_servers import RedisServer
 from harness.waiting import soon, until
+from tests.support.queues import QueueRig, say
 from worker.errors import QueueUnavailable
 from worker.gateway.service import MAX_CALLS_AT_ONCE, ReplyService
+from worker.queue.store import QueueStore
 
 
 class SlowClient:
@@ -38,3 +43,31 @@ async def test_those_in_line_do_not_each_wait_for_a_redis_that_is_away():
     )
     client.error = None
     assert await service.status("back") == "back"
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_few_long_logs_are_read_at_once_and_other_calls_pass_them(monkeypatch, is_cancelled):
+    reading, go_on, read_ranges = [], asyncio.Event(), QueueStore.read_ranges
+
+    async def held(store, ranges):
+        if len(ranges) > 1:
+            reading.append(ranges)
+            await go_on.wait()
+        return await read_ranges(store, ranges)
+
+    monkeypatch.setattr(QueueStore, "read_ranges", held)
+    with RedisServer() as redis:
+        async with QueueRig(redis) as rig:
+            (long, job), short = await rig.running(), await rig.submit()
+            await say(job, *["x"] * 300)
+            if is_cancelled:
+                await rig.client.cancel(long.id)
+            service = ReplyService(rig.client, outage_timeout=0)
+            reads = rig.start(asyncio.gather(*(service.progress(long.id) for _ in range(24))))
+            await until(lambda: len(reading) >= 2)
+            assert (await soon(service.progress(short.id)))[0] is None
+            assert await soon(service.success(long.id, "default")) is None
+            assert len(reading) == 2
+            go_on.set()
+            for last, state in await soon(reads):
+                assert (last if is_cancelled else state.success("length")).text == "x" * 300

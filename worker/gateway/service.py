@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from loguru import logger
 
 from worker._util.background import Background
-from worker.client import Client, ReplyInfo
+from worker.client import Client, Reply, ReplyInfo
 from worker.errors import ChatWorkerError, QueueUnavailable, ReplyNotFound
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.view import ReplyReader, Update
@@ -22,6 +22,7 @@ from worker.telemetry.traces import span, trace_headers
 T = TypeVar("T")
 
 MAX_CALLS_AT_ONCE = 12
+MAX_LONG_READS_AT_ONCE = 2
 RECONNECT_DELAY = 0.1
 
 
@@ -34,6 +35,7 @@ class ReplyService:
     def __init__(self, client: Client, *, outage_timeout: float) -> None:
         self._client = client
         self._places = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+        self._long_reads = asyncio.Semaphore(MAX_LONG_READS_AT_ONCE)
         self._outages = 0
         self._outage_timeout = outage_timeout
         self._background = Background()
@@ -60,7 +62,10 @@ class ReplyService:
         try:
             if (await self.info(reply_id)).tenant != tenant:
                 return None
-            final = await self._limited(self._client.follow(reply_id).final())
+            reply = self._client.follow(reply_id)
+            if await self._limited(reply.is_long_read()):  # A success takes one entry.
+                return None
+            final = await self._limited(reply.final())
         except ReplyNotFound:
             return None
         return final if isinstance(final, GeneratedTextResponse) else None
@@ -68,16 +73,11 @@ class ReplyService:
     async def progress(self, reply_id: str) -> tuple[Event | None, ReplyState]:
         """A reply's last event and, unless that is the final one, its state.
 
-        A log can be far larger than its text, so only one page of it is held at a time.
+        Long logs wait in a line of their own, which bounds their memory and lets other calls pass.
         """
-        reply, state = self._client.follow(reply_id), ReplyState(reply_id)
-        last: Event | None = await self._limited(reply.final())
-        if last is None:
-            async with aclosing(reply.pages()) as pages:
-                while (page := await self._limited(_next_page(pages))) is not None:
-                    for last in page:
-                        state.apply(last)
-        return last, state
+        reply = self._client.follow(reply_id)
+        is_long = await self._limited(reply.is_long_read())
+        return await self._limited(_progress(reply), self._long_reads if is_long else None)
 
     async def cancel(self, reply_id: str) -> None:
         await self._limited(self._client.cancel(reply_id))
@@ -137,11 +137,11 @@ class ReplyService:
             )
             return [reply.id for reply in await self._limited(submitting)]
 
-    async def _limited(self, call: Coroutine[Any, Any, T]) -> T:
+    async def _limited(self, call: Coroutine[Any, Any, T], places: asyncio.Semaphore | None = None) -> T:
         """Run a call in its turn. If one finds Redis away, all that are waiting fail with it."""
         outages_before = self._outages
         with closing(call):
-            async with self._places:
+            async with places or self._places:
                 if self._outages != outages_before:
                     raise QueueUnavailable("Redis did not answer in time.")
                 try:
@@ -170,5 +170,13 @@ class ReplyService:
                 logger.bind(reply_id=reply_id).warning("Its reader left, and cancelling it failed: {}", error)
 
 
-async def _next_page(pages: AsyncIterator[list[Event]]) -> list[Event] | None:
-    return await anext(pages, None)
+async def _progress(reply: Reply) -> tuple[Event | None, ReplyState]:
+    """Read a reply's progress in pages, since a log can be far larger than its text."""
+    state = ReplyState(reply.id)
+    last: Event | None = await reply.final()
+    if last is None:
+        async with aclosing(reply.pages()) as pages:
+            async for page in pages:
+                for last in page:
+                    state.apply(last)
+    return last, state
