@@ -105,7 +105,8 @@ class Client:
         `max_open` replies waiting or running for this model. `trace` is W3C headers, by default
         those of the current span. With `bound`, the input is dropped as soon as the reply ends.
 
-        A submit that raises, or is cancelled, leaves no job to run later.
+        A submit that raises, or is cancelled, is taken back as soon as Redis can be reached. The exception
+        is one with an `idempotency_key` whose job has begun by then: it runs on, and a repeat finds it.
         """
         place = {"priority": priority, "deadline": deadline, "idempotency_key": idempotency_key}
         owner = {"tenant": tenant, "user": user, "metadata": metadata, "trace": trace}
