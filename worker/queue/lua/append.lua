@@ -43,7 +43,7 @@ local function append(head, at, reply, log)
     if not add_entry(log, number, ARGV[entry], ARGV[entry + 1], ARGV[entry + 2]) then return damaged() end
     if ARGV[entry + 1] == 'token' then tokens = tokens + 1 end
   end
-  if size > 0 then change_charge(id, nil, size) end
+  if size > 0 then change_charge(id, nil, size + LOG_OVERHEAD_BYTES) end
   local stays = afterwards == 'offering' and not (job and can_be_handed_over(job))
   if afterwards == 'open' or stays then return before + count end
 

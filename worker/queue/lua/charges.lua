@@ -3,7 +3,8 @@
 -- charge again, since nothing announces that a reply has expired.
 local TOTAL = 'total'
 local REVIEW_GRACE_MS = 60000
-local REPLY_OVERHEAD_BYTES = 5000 -- about what a short reply's keys take: a stream starts with 4 kB
+local REPLY_OVERHEAD_BYTES = 1000 -- about what a reply's hash and its places in the queue take
+local LOG_OVERHEAD_BYTES = 4000 -- what a stream takes from its first entry on
 
 local function read_charge(id)
   local tenant, input, log = string.match(redis.call('HGET', charges, id) or '', '(%S+) (%d+) (%d+)')

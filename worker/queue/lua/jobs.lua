@@ -232,6 +232,7 @@ local function end_with_verdict(id, reply, log, verdict)
   local retention = queue_retention()
   local author = microseconds .. '<' .. last_attempt(log)
   if add_entry(log, redis.call('XLEN', log) + 1, author, VERDICT, verdict) then
+    if redis.call('XLEN', log) == 1 then change_charge(id, nil, LOG_OVERHEAD_BYTES) end
     retire(id, verdict)
     archive(id, reply, log, retention)
     if verdict == 'poison' then
