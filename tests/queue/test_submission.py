@@ -300,3 +300,55 @@ async def test_submit_that_arrives_after_its_withdrawal_is_refused(here):
     store = QueueStore(here.client._servers, here.queue)
     await store.withdraw(submission.ids, submission.nonce, round(time.time() * 1000) + 60_000)
     assert await store.submit(submission, 10) == ["late"]
+
+
+@pytest.mark.parametrize("begun", [0, 1])
+async def test_withdrawal_keeps_all_keyed_copies_if_one_has_begun(here, begun):
+    submission = Submission("Hi", {"model": here.model, "copies": 2, "idempotency_key": "k", "trace": {}})
+    store = QueueStore(here.client._servers, here.queue)
+    await store.submit(submission, 10)
+    worker = await here.worker()
+    jobs = {job.request.id: job for job in [await claim(worker), await claim(worker)]}
+    await say(jobs[submission.ids[begun]], "a")
+    await store.withdraw(submission.ids, submission.nonce, submission.not_after)
+    repeats = await copies(here, 2, idempotency_key="k")
+    assert [(await reply.info()).state for reply in repeats] == ["running"] * 2
+    assert len(await repeats[begun].snapshot()) == 1
+
+
+async def test_waiting_jobs_are_not_charged_for_logs_that_they_do_not_have(here):
+    def charged():
+        return int(here.redis.call("HGET", here.queue.prefix + "charges", "total"))
+
+    replies = [await here.submit() for _ in range(100)]
+    assert charged() < 2 * here.stored_bytes()
+    await say(await claim(await here.worker()), "a")
+    before = charged()
+    await here.client.cancel(replies[-1].id)
+    assert charged() - before > 3000
+
+
+@pytest.mark.parametrize(("count", "bound"), [(1, False), (1, True), (8, False), (8, True)])
+async def test_large_metadata_is_kept_once_for_a_request(here, count, bound):
+    replies = await copies(here, count, bound=bound, tenant="acme", user="ada", metadata={"a": LONG})
+    assert here.stored_bytes() < 3 * MEGABYTE
+    for reply in replies:
+        await here.client.cancel(reply.id)
+    assert here.stored_bytes() < 1.5 * MEGABYTE
+    assert all(here.redis.call("PTTL", key) > 0 for key in here.redis.keys("*"))
+    assert MEGABYTE < int(here.redis.call("HGET", here.queue.prefix + "charges", "total")) < 1.5 * MEGABYTE
+    async with aclosing(here.client.finished("store", models=[here.model])) as feed:
+        for _ in replies:
+            done = await soon(anext(feed))
+            assert (done.tenant, done.user, done.metadata) == ("acme", "ada", {"a": LONG})
+    for reply in replies:
+        await here.client.delete(reply.id)
+    assert here.key_names() == []
+
+
+async def test_shared_metadata_outlives_the_copy_that_is_deleted_first(anywhere):
+    first, second, _ = await copies(anywhere, 3, metadata={"a": LONG})
+    await anywhere.client.delete(first.id)
+    await anywhere.client.cancel(second.id)
+    async with aclosing(anywhere.client.finished("store", models=[anywhere.model])) as feed:
+        assert (await soon(anext(feed))).metadata == {"a": LONG}

@@ -126,13 +126,14 @@ class FinishedFeed:
 async def _load(store: QueueStore, reply_ids: Sequence[str]) -> dict[str, FinishedReply]:
     """Those of these finished replies that are still kept."""
     endings = await store.read_endings(reply_ids)
+    owners = await store.read_owners(list(endings))
     finals = await read_finals(store, {reply_id: ending.last for reply_id, ending in endings.items()})
     replies = {}
     for reply_id, ending in endings.items():
         # Not validated: a request that a worker refused as invalid still has an owner.
         owner: dict[str, Any] = {}
         with suppress(ValueError, TypeError):
-            owner = dict(json.loads(ending.owner))
+            owner = dict(json.loads(owners[reply_id]))
         replies[reply_id] = FinishedReply(
             id=reply_id,
             model=ending.model,

@@ -37,6 +37,7 @@ JOB_KEYS = (
 """A queue has these keys only while it has open jobs."""
 WORKER_KEYS = ("workers", "roster", "missing", "idle", "state")
 """These last while there are jobs, and otherwise until the last lease ends."""
+OWNER_KEY = "owner:"
 QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned", "charges", "reviews", "withdrawn")
 
 QUEUES_CHANNEL = f"{FORMAT}:queues"
@@ -119,6 +120,10 @@ class Queue:
 
     def log_key(self, reply_id: str) -> str:
         return f"{self.prefix}log:{reply_id}"
+
+    def owner_key(self, reply_id: str) -> str:
+        """The hash in which the copies of a request share its metadata, if that is large."""
+        return f"{self.prefix}{OWNER_KEY}{reply_id[:STEM_LENGTH]}"
 
 
 DIRECTORY = Queue("directory")

@@ -41,8 +41,6 @@ class StoredEnding(NamedTuple):
 
     last: Entry
     model: str
-    owner: bytes
-    """The request as JSON, or at least its tenant, user and metadata."""
 
 
 class Claim(NamedTuple):

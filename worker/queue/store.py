@@ -70,7 +70,7 @@ class QueueStore:
             "memory": memory or None,
             "memory_used": memory_used,
         }
-        payloads = [submission.payload, submission.owner]
+        payloads = [submission.payload, submission.owner, submission.shared_owner]
         return list(await self._run("submit", arguments, submission.ids, payloads, durable=True))
 
     async def withdraw(self, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:
@@ -120,24 +120,40 @@ class QueueStore:
         commands: list[Command] = []
         for reply, log in map(self.queue.reply_keys, reply_ids):
             commands += [
-                ("HMGET", reply, "finished", "model", "owner"),
+                ("HMGET", reply, "finished", "model"),
                 ("XREVRANGE", log, "+", "-", "COUNT", 1),
             ]
         results = await self._read_in_bulk(commands)
-        endings = {
-            reply_id: StoredEnding(Entry.from_stream(items[0]), model.decode(), owner or b"")
-            for reply_id, (finished, model, owner), items in zip(
-                reply_ids, results[::2], results[1::2], strict=True
-            )
+        return {
+            reply_id: StoredEnding(Entry.from_stream(items[0]), model.decode())
+            for reply_id, (finished, model), items in zip(reply_ids, results[::2], results[1::2], strict=True)
             if finished and items
         }
-        # An earlier release stored no owner apart from the request, which can be large.
-        ownerless = [reply_id for reply_id, ending in endings.items() if not ending.owner]
-        for start in range(0, len(ownerless), _MAX_REQUESTS_PER_READ):
-            batch = ownerless[start : start + _MAX_REQUESTS_PER_READ]
-            for reply_id, stored in zip(batch, await self.read_requests(batch), strict=True):
-                endings[reply_id] = endings[reply_id]._replace(owner=stored.request or b"")
-        return endings
+
+    async def read_owners(self, reply_ids: Sequence[str]) -> dict[str, bytes]:
+        """For each reply, JSON with at least its request's tenant, user and metadata. Empty if it is gone."""
+        commands: list[Command] = []
+        for reply_id in reply_ids:
+            reply, _ = self.queue.reply_keys(reply_id)
+            commands += [("HGET", reply, "owner"), ("HEXISTS", self.queue.owner_key(reply_id), reply_id)]
+        results = await self._read_in_bulk(commands)
+        owners: dict[str, bytes] = {}
+        places: dict[tuple[str, str], list[str]] = {}
+        for reply_id, owner, is_shared in zip(reply_ids, results[::2], results[1::2], strict=True):
+            if owner:
+                owners[reply_id] = owner
+            elif is_shared:
+                places.setdefault((self.queue.owner_key(reply_id), "owner"), []).append(reply_id)
+            else:
+                places[self.queue.reply_keys(reply_id)[0], "request"] = [reply_id]
+        # Whole requests and shared metadata can be large.
+        fields = list(places)
+        for start in range(0, len(fields), _MAX_REQUESTS_PER_READ):
+            batch = fields[start : start + _MAX_REQUESTS_PER_READ]
+            values = await self._read_in_bulk([("HGET", *place) for place in batch])
+            for place, value in zip(batch, values, strict=True):
+                owners |= dict.fromkeys(places[place], value or b"")
+        return owners
 
     async def read_ranges(self, ranges: Sequence[tuple[str, range]]) -> list[list[Entry]]:
         """For each reply and range of numbers, the entries that its log has there."""

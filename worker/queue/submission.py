@@ -16,6 +16,8 @@ from worker.queue.layout import Queue, digest
 
 MAX_PRIORITY = 100
 MAX_COPIES = 128
+MAX_REPEATED_OWNER_BYTES = 256 * 1024
+"""Up to this much in all, each copy has its own metadata, which is where the first release looks for it."""
 _OWNER_FIELDS = {"tenant", "user", "metadata"}
 
 
@@ -47,6 +49,11 @@ class Submission:
             self.required.add(routing.COPIES)
         self.payload = self.request.model_dump_json(exclude_defaults=True)
         self.owner = self.request.model_dump_json(include=_OWNER_FIELDS, exclude_defaults=True)
+        self.shared_owner = ""
+        """The owner with its metadata, if that is too large to repeat. `owner` then lacks the metadata."""
+        if self.place.copies > 1 and self.place.copies * len(self.owner.encode()) > MAX_REPEATED_OWNER_BYTES:
+            self.shared_owner = self.owner
+            self.owner = self.request.model_dump_json(include={"tenant", "user"}, exclude_defaults=True)
         self.nonce = secrets.token_hex(8)
         """Tells this call from another with the same idempotency key."""
         self.digest, self.identity = self._digests()

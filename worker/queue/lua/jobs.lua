@@ -25,6 +25,12 @@ local function stem_of(id)
   return string.sub(id, 1, STEM_LENGTH)
 end
 
+-- Large metadata that copies share, with a field for each copy that has not been deleted. The key is in
+-- the queue's slot. It is not among KEYS, because a script can end jobs that its caller never named.
+local function owner_key(id)
+  return prefix .. OWNER_KEY .. stem_of(id)
+end
+
 -- The open jobs that are copies of the same request as this one, itself included.
 local function copies_of(id)
   local found = {}
@@ -34,7 +40,7 @@ local function copies_of(id)
   return found
 end
 
--- Drops the input that copies share, once the last of them has ended.
+-- Drops the input that copies share, once the last of them has ended, and starts their metadata's retention.
 local function release_input(id)
   local stem = stem_of(id)
   local ids = redis.call('HGET', copies, stem)
@@ -44,7 +50,11 @@ local function release_input(id)
   end
   redis.call('HDEL', copies, stem)
   redis.call('HDEL', inputs, stem)
-  drop_charge(stem)
+  local owner = redis.call('HGET', owner_key(stem), 'owner')
+  if not owner then return drop_charge(stem) end
+  keep_for(owner_key(stem), queue_retention())
+  change_charge(stem, #owner)
+  review_in(stem, queue_retention())
 end
 
 -- Drops some charges for what has expired. It also finds what scripts of earlier releases have ended.
@@ -197,16 +207,27 @@ local function erase(id, reply, log)
   redis.call('ZREM', poisoned, id)
   drop_charge(id)
   redis.call('DEL', reply, log)
+  if redis.call('HDEL', owner_key(id), id) == 1 and redis.call('HLEN', owner_key(id)) == 1 then
+    redis.call('DEL', owner_key(id))
+    drop_charge(stem_of(id))
+  end
 end
 
 -- Starts the retention of a reply whose log has its last entry, and lists it as finished. Of a request
 -- that was refused, or bound to its caller's connection, only what says whose it was is kept.
 local function archive(id, reply, log, retention, is_refused)
+  local MAX_SPARE_OWNER_BYTES = 4096 -- a small owner stays, so that listing replies need not read their inputs
   local owner, bound = unpack(redis.call('HMGET', reply, 'owner', 'bound'))
   if owner and (bound or is_refused) then
     redis.call('HSET', reply, 'request', owner)
-    change_charge(id, 2 * #owner + REPLY_OVERHEAD_BYTES)
+    redis.call('HDEL', reply, 'owner')
+    change_charge(id, #owner + REPLY_OVERHEAD_BYTES)
+  elseif owner and #owner > MAX_SPARE_OWNER_BYTES then
+    redis.call('HDEL', reply, 'owner')
+    local _, input = read_charge(id)
+    change_charge(id, input and input - #owner)
   end
+  if redis.call('HEXISTS', copies, stem_of(id)) == 0 then keep_for(owner_key(id), retention) end
   if read_charge(id) then review_in(id, retention) end
   -- Only a notice: if Redis refuses it, the reply must still be listed.
   if redis.call('EXISTS', finished) == 0 then redis.pcall('PUBLISH', QUEUES_CHANNEL, finished) end

@@ -1,8 +1,9 @@
 -- Queues the jobs `args.ids`, all or none. ARGV[2] is their request, and ARGV[3] the part of it that says
--- whose it is. Returns a list that starts with 'queued' (now or before), 'late', 'conflict', 'tenant full',
+-- whose it is. ARGV[4], unless empty, is that part with metadata that is too large to store for each copy.
+-- Returns a list that starts with 'queued' (now or before), 'late', 'conflict', 'tenant full',
 -- 'full', 'memory' or 'unmet'. After 'unmet' comes what each live worker offers.
 local ids, priority, tenant = args.ids, args.priority, args.tenant
-local request, owner = ARGV[2], ARGV[3]
+local request, owner, shared_owner = ARGV[2], ARGV[3], ARGV[4]
 local TURNS_PER_PRIORITY = 1e12
 local MAX_SHARE_OF_FREE_MEMORY = 3
 
@@ -43,10 +44,10 @@ local function store(index, id)
   end
   -- A full Redis refuses a script's first write, and with it the whole script.
   redis.call(
-    'HSET', reply, 'request', #ids == 1 and request or owner, 'owner', owner, 'digest', args.digest,
+    'HSET', reply, 'request', #ids == 1 and request or owner, 'digest', args.digest,
     'nonce', args.nonce, 'model', args.model, 'tenant', args.tenant_name, 'submitted', now
   )
-  if #ids > 1 then redis.call('HSET', reply, 'copy', index - 1) end
+  if #ids > 1 then redis.call('HSET', reply, 'copy', index - 1) else redis.call('HSET', reply, 'owner', owner) end
   if args.bound then redis.call('HSET', reply, 'bound', 1) end
   if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
   if args.lifetime then
@@ -84,8 +85,8 @@ if refusal then return refusal end
 local open = tonumber(redis.call('HGET', tenants, tenant)) or 0
 if open + #ids > (args.max_open or math.huge) then return {'tenant full'} end
 if not has_room_to_wait(open) then return {'full'} end
-local size_of_each = 2 * #owner + REPLY_OVERHEAD_BYTES
-local request_size = math.ceil(#request * 1.25) -- Redis's allocator rounds up by as much as a quarter
+local size_of_each = #owner + REPLY_OVERHEAD_BYTES
+local request_size = math.ceil((#request + #shared_owner) * 1.25) -- Redis's allocator rounds up by as much as a quarter
 local size = request_size + #ids * size_of_each
 if args.memory and (tonumber(redis.call('HGET', charges, tenant)) or 0) + size > memory_limit(size) then
   local limit = memory_limit(size)
@@ -104,6 +105,11 @@ end
 if #ids > 1 then
   redis.call('HSET', copies, stem, table.concat(ids, ' '))
   redis.call('HSET', inputs, stem, request)
+  redis.call('DEL', owner_key(stem))
+  if shared_owner ~= '' then
+    redis.call('HSET', owner_key(stem), 'owner', shared_owner)
+    for _, id in ipairs(ids) do redis.call('HSET', owner_key(stem), id, 1) end
+  end
   drop_charge(stem)
   add_charge(stem, tenant, request_size)
 end
