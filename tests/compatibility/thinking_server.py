@@ -49,6 +49,8 @@ def _chunks(body):
     for delta in deltas:
         yield {"choices": [{"index": 0, "delta": delta}]}
     function = {"name": "pay", "arguments": json.dumps({"amount": amount})}
-    last = {"tool_calls": [{"index": 0, "id": f"call{amount}", "function": function}]} if amount else {}
+    # An id of vLLM's own form. Any other would have to go back to the server, which only a new worker does.
+    call = {"index": 0, "id": f"chatcmpl-tool-{amount or 0:032x}", "function": function}
+    last = {"tool_calls": [call]} if amount else {}
     choice = {"index": 0, "delta": last, "finish_reason": "tool_calls" if amount else "stop"}
     yield sse({"choices": [choice]}) + b"data: [DONE]\n\n"

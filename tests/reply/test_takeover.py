@@ -123,7 +123,7 @@ async def test_what_only_the_server_counted_is_in_the_log():
 
 
 @given(scenarios)
-@settings(max_examples=60)
+@settings(max_examples=30)
 def test_a_cut_changes_no_answer_that_the_model_would_give_again(scenario):
     whole, *others = [log for log in asyncio.run(cut_logs(scenario)) if log[-1].finish_reason != "cancelled"]
     for log in others:

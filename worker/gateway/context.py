@@ -132,6 +132,9 @@ class RequestContext:
                     if (data := take(index, update)) and self._stream is not None:
                         await self._stream.write(data)
 
+        if len(ids) == 1:  # A task for each of thousands of streams would cost megabytes.
+            await follow_one(0)
+            return
         try:
             async with asyncio.TaskGroup() as group:
                 for index in range(len(ids)):
