@@ -177,8 +177,8 @@ class ReplyRun:
         ending = state.endings[-1]
         if ending.finish_reason != "tool_calls":
             was_told_to_answer = self._rounds and not toolset.offered(self._rounds)
-            is_silent = not state.turns()[-1].content.strip()
-            if was_told_to_answer and is_silent and ending.finish_reason == "eos_token":
+            ended_by_itself = ending.finish_reason == "eos_token"
+            if was_told_to_answer and ended_by_itself and not state.turns()[-1].content.strip():
                 raise NoAnswer
             return state.success(ending.finish_reason or "eos_token")
         async with self._calling:
