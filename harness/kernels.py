@@ -11,6 +11,7 @@ from harness.engine import sequence
 from harness.tiny_models import make_model
 from worker._util import host
 from worker.engine import cache
+from worker.engine.batch import Batch
 from worker.engine.runners.native import build, library
 from worker.engine.runners.native.runner import NativeRunner
 from worker.engine.sequence import Chunk
@@ -81,9 +82,9 @@ def logits_of(runner, prompts, chunk_sizes):
         for each, size in zip(sequences, chunk_sizes, strict=True)
         if each.pending > 1
     ]:
-        for chunk, logits in zip(
-            chunks, runner.forward(chunks).split([c.length for c in chunks]), strict=True
-        ):
+        batch = Batch(chunks)
+        parts = runner.forward(batch).split([chunk.length for chunk in batch.chunks])
+        for chunk, logits in zip(batch.chunks, parts, strict=True):
             rows[chunk.sequence].append(logits)
             chunk.sequence.computed = chunk.end
     return [torch.cat(parts) for parts in rows.values()]

@@ -31,9 +31,9 @@ def before_each_step(backend, action):
     runner = engine_of(backend).runner
     forward = runner.forward
 
-    def watched(chunks):
-        action(chunks)
-        return forward(chunks)
+    def watched(batch):
+        action(batch.chunks)
+        return forward(batch)
 
     runner.forward = watched
 

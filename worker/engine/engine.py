@@ -7,8 +7,9 @@ import torch
 from loguru import logger
 
 from worker.engine import devices
+from worker.engine.batch import Batch
 from worker.engine.runners.base import ModelRunner
-from worker.engine.sampling.sampler import Draw, sample, score
+from worker.engine.sampling.sampler import Draw, score
 from worker.engine.scheduler import Scheduler
 from worker.engine.sequence import Chunk, Sequence
 from worker.errors import BackendError, BackendOverloaded, ChatWorkerError, InvalidRequest
@@ -65,9 +66,10 @@ class Engine:
         return failures
 
     def _run(self, chunks: list[Chunk]) -> list[StepResult]:
-        due = [chunk.sequence for chunk in chunks if chunk.yields_token]
+        batch = Batch(chunks)
+        due = [chunk.sequence for chunk in batch.chunks if chunk.yields_token]
         try:
-            draws = self._compute(chunks, due)
+            draws = self._compute(batch, due)
         except Exception as error:
             failure = self._diagnose(error)
         else:
@@ -77,12 +79,12 @@ class Engine:
         # Past the handler, the traceback no longer keeps the failed step's tensors alive.
         return self._retry_in_halves(chunks, failure)
 
-    def _compute(self, chunks: list[Chunk], due: list[Sequence]) -> list[Draw | None]:
-        logits = self.runner.forward(chunks)
+    def _compute(self, batch: Batch, due: list[Sequence]) -> list[Draw | None]:
+        logits, chunks = self.runner.forward(batch), batch.chunks
         if any(chunk.scored_tokens for chunk in chunks):
             parts = zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True)
             logits = torch.cat([_score_prompt(chunk, rows) for chunk, rows in parts])
-        return sample(logits, due) if due else []
+        return self.runner.sample(logits, due) if due else []
 
     def _record(self, sequence: Sequence, draw: Draw | None) -> StepResult:
         if draw is None:

@@ -14,5 +14,7 @@ class EngineOptions(BackendSettings, frozen=True):
     prefix_cache: bool = True
     prefill_tokens: int | None = Field(None, ge=1)
     """How many prompt tokens one step may compute. `None` leaves it to the runner."""
+    gpu_kernels: Literal["auto", "on", "off"] = "auto"
+    speculation: bool = True
     grammar_seconds: float = Field(1, gt=0, le=3600)
     """The CPU time that compiling a grammar may take, and that each of its tokens may take."""

@@ -1,25 +1,21 @@
-"""Attention over a paged cache, for the packed tokens of many sequences.
-
-The model sees one row of tokens. transformers lets us replace its attention function, and hands
-that function any extra argument of the forward call, which is how a step's `Batch` gets there.
+"""Attention over a paged cache in plain torch, which runs on any device.
 
 A slot is `page * page_size + offset`. A sequence reads only slots that it has written itself, even
 as padding. Masking would not be enough: a stale NaN times a weight of zero is still NaN.
 """
 
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
+from worker.engine.attention.base import Layer
+from worker.engine.batch import Batch
 from worker.engine.devices import upload
 from worker.engine.sequence import Chunk
-
-IMPLEMENTATION = "chat_worker_packed"
 
 # Bounds the copy of keys and values that a group of several sequences makes.
 _MAX_GROUP_TOKENS = 65_536
@@ -27,44 +23,6 @@ _MAX_GROUP_TOKENS = 65_536
 _FREE_PADDING_TOKENS = 256
 # Fused kernels want aligned masks, and some compile once per shape.
 _ALIGNMENT = 16
-
-
-class Layer(NamedTuple):
-    """How one attention layer scores its keys."""
-
-    number: int
-    scale: float
-    window: int | None
-    softcap: float | None
-
-
-class Attender(Protocol):
-    """Whatever computes attention in a forward pass. The model's layers each call it once."""
-
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Takes and returns tensors of shape [token, head, dim]."""
-        ...
-
-
-def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    attender: Attender,
-    scaling: float,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    layer = Layer(module.layer_idx, scaling, sliding_window, softcap)
-    output = attender.attend(layer, *(states[0].transpose(0, 1) for states in (query, key, value)))
-    return output[None], None
-
-
-AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 class _Reads(NamedTuple):
@@ -76,16 +34,16 @@ class _Reads(NamedTuple):
     """[chunk, 1, query, key], to be added to the scores."""
 
 
-class Batch:
-    """One step's chunks, packed so that those which share an attention call lie side by side."""
+class PortableAttender:
+    """One step's attention. It copies the keys and values that each group of chunks reads."""
 
-    def __init__(self, chunks: list[Chunk], cache: list[Tensor], page_size: int) -> None:
-        """Groups the chunks. `cache` has a tensor of [slot, key or value, head, dim] for each layer."""
+    def __init__(self, batch: Batch, cache: list[Tensor], page_size: int) -> None:
+        """`cache` has a tensor of [slot, key or value, head, dim] for each layer."""
+        self._batch = batch
         self._cache = cache
         self._page_size = page_size
-        self._groups = group_chunks(chunks)
+        self._groups = group_chunks(batch.chunks)
         self._group_sizes = [len(group) * group[0].length for group in self._groups]
-        self.chunks = [chunk for group in self._groups for chunk in group]
         # Layers on one device with one window share these, so each is made once a step.
         self._writes: dict[torch.device, Tensor] = {}
         self._reads: dict[tuple[int, torch.device, int | None], _Reads] = {}
@@ -94,7 +52,7 @@ class Batch:
         cache = self._cache[layer.number]
         device = cache.device
         if device not in self._writes:
-            self._writes[device] = upload(self._written_slots(), device)
+            self._writes[device] = upload(self._batch.slots(self._page_size), device)
         cache.index_put_((self._writes[device],), torch.stack((key, value), 1))
 
         outputs = []
@@ -108,14 +66,6 @@ class Batch:
             attend = _decode if group[0].length == 1 else _prefill
             outputs.append(attend(layer, queries, keys, values, reads.mask))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-    def _written_slots(self) -> list[int]:
-        size = self._page_size
-        return [
-            sequence.pages[position // size] * size + position % size
-            for sequence, start, end in self.chunks
-            for position in range(start, end)
-        ]
 
     def _plan_reads(self, group: list[Chunk], window: int | None, cache: Tensor) -> _Reads:
         device, size = cache.device, self._page_size
@@ -141,17 +91,17 @@ class Batch:
 
 
 def group_chunks(chunks: list[Chunk]) -> list[list[Chunk]]:
-    """The chunks of each attention call.
+    """The chunks of each attention call, from chunks in the order of a `Batch`.
 
     Single tokens share a call with others of a like context length. A longer chunk has one to itself.
     """
     groups: list[list[Chunk]] = []
-    for chunk in sorted((chunk for chunk in chunks if chunk.length == 1), key=lambda chunk: -chunk.end):
-        if groups and _fits(chunk, groups[-1]):
+    for chunk in chunks:
+        if groups and chunk.length == 1 and _fits(chunk, groups[-1]):
             groups[-1].append(chunk)
         else:
             groups.append([chunk])
-    return groups + [[chunk] for chunk in chunks if chunk.length > 1]
+    return groups
 
 
 def _fits(chunk: Chunk, group: list[Chunk]) -> bool:

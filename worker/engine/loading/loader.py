@@ -12,18 +12,14 @@ from worker._util import host
 from worker.engine import architectures, cache, devices
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
-from worker.engine.loading import checkpoint, generation_config
+from worker.engine.loading import checkpoint, generation_config, runners
 from worker.engine.options import EngineOptions
 from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.native.library import Kernel, Unavailable
 from worker.engine.runners.native.runner import NativeRunner, choose_kernel
-from worker.engine.runners.paged import PagedRunner
-from worker.engine.runners.plain import PlainRunner
 from worker.engine.sampling.grammar import GrammarCompiler
-from worker.engine.sampling.sampler import sample
-from worker.engine.sequence import Chunk, Sequence
 from worker.errors import ChatWorkerError, ConfigError
-from worker.interface import BackendOptions, GenerateStreamParameters
+from worker.interface import BackendOptions
 from worker.prompting.hub import explain_loading
 from worker.prompting.tokenizer import load_tokenizer
 
@@ -84,8 +80,14 @@ def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tu
     stated = [length for length in (architectures.context_length(config), options.max_context) if length]
     context = min(stated, default=_UNSTATED_CONTEXT)
     budget = cache.Budget(context, options.concurrency, options.kv_memory, settings.prefill_tokens)
-    runner = _make_runner(model, kernel, budget, options)
-    predicted_ids = _warm_up(runner)
+    runner: ModelRunner
+    if kernel is None:
+        runner = runners.choose_runner(name, model, budget, settings)
+    else:
+        runner = NativeRunner(model, kernel, int8=options.quantize == "int8", budget=budget)
+        placement = f"{options.quantize or 'bfloat16'} on the native {kernel.name} kernel"
+        runners.announce_batched(name, placement, runner, budget)
+    predicted_ids = runners.warm_up(runner)
 
     vocabulary = Vocabulary(tokenizer, generation_config.end_ids(model, predicted_ids))
     try:
@@ -113,42 +115,3 @@ def _native_kernel(config: Any, options: BackendOptions, wanted: str) -> Kernel 
     except Unavailable as reason:
         logger.info("Not using the native CPU kernel, because {}.", reason)
         return None
-
-
-def _make_runner(
-    model: Any, kernel: Kernel | None, budget: cache.Budget, options: BackendOptions
-) -> ModelRunner:
-    name, dtype = options.model, str(model.dtype).removeprefix("torch.")
-    places = dict.fromkeys(str(parameter.device) for parameter in model.parameters())
-    placement = f"{dtype} on {', '.join(places)}"
-    if reason := architectures.why_not_batched(model):
-        logger.warning("{} runs one request at a time ({}), because {}.", name, placement, reason)
-        if options.kv_memory is not None:
-            logger.warning("--kv-memory has no effect on this model, which keeps its own cache.")
-        return PlainRunner(model, context=budget.context)
-
-    runner: ModelRunner
-    if kernel is None:
-        runner = PagedRunner(model, budget=budget)
-    else:
-        runner = NativeRunner(model, kernel, int8=options.quantize == "int8", budget=budget)
-        placement = f"{options.quantize or dtype} on the native {kernel.name} kernel"
-    room = runner.limits.cache_tokens
-    logger.info("{} runs batched ({}), with a cache of {:,} tokens.", name, placement, room)
-    if room < budget.context:
-        logger.warning("The cache limits the context to {:,} tokens, of {:,}.", room, budget.context)
-    return runner
-
-
-@torch.inference_mode()
-def _warm_up(runner: ModelRunner) -> int:
-    """Runs one step, and returns the width of the logits.
-
-    A model that cannot run then fails at start, and the first request does not pay for lazy set-up.
-    """
-    parameters = GenerateStreamParameters(seed=0, top_p=0.5)
-    sequence = Sequence(tokens=[1, 1], prompt_length=2, max_length=4, parameters=parameters, pages=[0])
-    logits = runner.forward([Chunk(sequence, 0, 2)])
-    sample(logits, [sequence])
-    runner.forget(sequence)
-    return logits.shape[-1]

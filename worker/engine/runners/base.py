@@ -4,7 +4,9 @@ from typing import Protocol
 
 import torch
 
-from worker.engine.sequence import Chunk, RunnerLimits, Sequence
+from worker.engine.batch import Batch
+from worker.engine.sampling import sampler
+from worker.engine.sequence import RunnerLimits, Sequence
 
 
 class ModelRunner(Protocol):
@@ -13,12 +15,16 @@ class ModelRunner(Protocol):
     limits: RunnerLimits
     devices: frozenset[torch.device]
 
-    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Computes the chunks, and returns the rows of logits for their `outputs`, in order.
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """Computes the batch, and returns the logits of its `output_rows`, valid until the next call.
 
         If the limits allow several chunks or partial ones, a failed call must be safe to repeat.
         """
         ...
+
+    def sample(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[sampler.Draw | None]:
+        """Draws each sequence's next token from its row. The caller must append every token that is drawn."""
+        return sampler.sample(logits, sequences)
 
     def forget(self, sequence: Sequence) -> None:
         """Drops whatever is kept for the sequence besides its pages. By default there is nothing."""

@@ -1,17 +1,17 @@
 """The portable path: transformers' own model, with our attention over a paged cache."""
 
-from itertools import accumulate
-
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from worker.engine import cache
-from worker.engine.attention import portable
+from worker.engine.attention.base import IMPLEMENTATION, Attender, Layer
+from worker.engine.attention.portable import PortableAttender
+from worker.engine.batch import Batch
 from worker.engine.devices import upload
 from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.prepack import prepack_linears
-from worker.engine.sequence import Chunk
 
 # Per step. Enough to keep the device busy, and few enough that running chats keep flowing.
 _CUDA_PREFILL_TOKENS = 2048
@@ -24,7 +24,7 @@ class PagedRunner(ModelRunner):
     def __init__(self, model: PreTrainedModel, *, budget: cache.Budget) -> None:
         self._model = model
         self._device = model.get_input_embeddings().get_parameter("weight").device
-        model.set_attn_implementation(portable.IMPLEMENTATION)
+        model.set_attn_implementation(IMPLEMENTATION)
         prepack_linears(model)
         self._head = model.get_output_embeddings()
 
@@ -36,17 +36,16 @@ class PagedRunner(ModelRunner):
         self.cache = cache.allocate(probe.layers, self.limits.pages)
         self.devices = frozenset(layer.device for layer in probe.layers)
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        batch = portable.Batch(chunks, self.cache, self.limits.page_size)
-        tokens = [token for chunk in batch.chunks for token in chunk.tokens]
-        positions = [position for chunk in batch.chunks for position in range(chunk.start, chunk.end)]
-        ends = dict(zip(batch.chunks, accumulate(chunk.length for chunk in batch.chunks), strict=True))
-        rows = [row for chunk in chunks for row in range(ends[chunk] - chunk.outputs, ends[chunk])]
+    def forward(self, batch: Batch) -> Tensor:
+        attender = PortableAttender(batch, self.cache, self.limits.page_size)
+        rows = batch.output_rows
         # Not every kernel takes an empty input.
-        return self._call_model(tokens, positions, rows or [0], batch)[: len(rows)]
+        return self._call_model(batch.tokens, batch.positions, rows if len(rows) else [0], attender)[
+            : len(rows)
+        ]
 
     def _call_model(
-        self, tokens: list[int], positions: list[int], rows: list[int], attender: portable.Attender
+        self, tokens: ArrayLike, positions: ArrayLike, rows: ArrayLike, attender: Attender
     ) -> Tensor:
         """The logits of `rows`."""
 
@@ -68,7 +67,7 @@ class _Probe:
     def __init__(self) -> None:
         self.layers: list[cache.LayerShape] = []
 
-    def attend(self, layer: portable.Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if layer.number != len(self.layers) or key.shape != value.shape:
             raise ValueError("its attention layers do not fit the paged cache")
         _, heads, head_size = key.shape

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from worker.engine.architectures import has_length_dependent_rope
+from worker.engine.batch import Batch
 from worker.engine.devices import upload
 from worker.engine.runners.base import ModelRunner
-from worker.engine.sequence import Chunk, RunnerLimits, Sequence
+from worker.engine.sequence import RunnerLimits, Sequence
 
 
 @dataclass
@@ -33,8 +34,8 @@ class PlainRunner(ModelRunner):
         # The model owns the cache, so one nominal page stands for it, with room for an encoder's EOS.
         self.limits = RunnerLimits(sequences=1, pages=1, page_size=context + 1, prefill_tokens=None)
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        (chunk,) = chunks
+    def forward(self, batch: Batch) -> Tensor:
+        (chunk,) = batch.chunks
         sequence, start, end = chunk
         if start == 0 or self._state is None:
             # Where a key depends on the length at which it was made, retrace the original steps.

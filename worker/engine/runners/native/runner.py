@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from worker.engine import architectures, cache
+from worker.engine.batch import Batch
 from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.native import library
 from worker.engine.runners.native.weights import Arena, Packer
-from worker.engine.sequence import Chunk
 from worker.interface import BackendOptions
 
 # The kernel is at full speed with far fewer rows than torch needs, so running chats wait less.
@@ -74,16 +74,9 @@ class NativeRunner(ModelRunner):
         for layer, memory in zip(layers, self.cache, strict=True):
             layer.cache = memory.data_ptr()
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        rows: list[tuple[int, int, int]] = []
-        pages: list[int] = []
-        outputs: list[int] = []
-        for chunk in chunks:
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                rows.append((token, position, len(pages)))
-            pages += chunk.sequence.pages
-            outputs += range(len(rows) - chunk.outputs, len(rows))
-        arrays = [np.array(values, np.int32) for values in (rows, pages, outputs)]
+    def forward(self, batch: Batch) -> Tensor:
+        rows, outputs = np.stack([batch.tokens, batch.positions, batch.page_tables], 1), batch.output_rows
+        arrays = (rows, batch.pages, outputs)
         logits = torch.empty(len(outputs), self._model.head.outputs, dtype=torch.float32)
         addresses = [*(array.ctypes.data for array in arrays), logits.data_ptr()]
         step = library.Step(*addresses, len(rows), len(outputs), torch.get_num_threads())
