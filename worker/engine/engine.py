@@ -1,5 +1,7 @@
 """The engine's step: choose work, run the model, record the results."""
 
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Literal, NamedTuple
 
@@ -43,11 +45,15 @@ class Engine:
             sequence.constraint.close()
 
     @torch.inference_mode()
-    def step(self) -> list[StepResult]:
-        """Advance the running sequences. Raises `FatalError` if a device can no longer be used."""
+    def step(self, launched: Callable[[], None] = lambda: None) -> list[StepResult]:
+        """Advances the running sequences. Raises `FatalError` if a device can no longer be used.
+
+        `launched` is called after each forward pass has been launched, before anything waits for its
+        logits, so its work overlaps with a GPU's. A step may have no forward pass, or several.
+        """
         failures = self._receive_masks()
         if chunks := self.scheduler.schedule():
-            return failures + self._run(chunks)
+            return failures + self._run(chunks, launched)
         if late := [each.constraint.fileno() for each in self.scheduler.running if each.constraint]:
             # Only briefly, as a new request or a cancel may be waiting for the next step.
             wait(late, _MASK_PATIENCE)
@@ -65,11 +71,11 @@ class Engine:
                 failures.append((sequence, error))
         return failures
 
-    def _run(self, chunks: list[Chunk]) -> list[StepResult]:
+    def _run(self, chunks: list[Chunk], launched: Callable[[], None]) -> list[StepResult]:
         batch = Batch(chunks)
         due = [chunk.sequence for chunk in batch.chunks if chunk.yields_token]
         try:
-            draws = self._compute(batch, due)
+            draws = self._compute(batch, due, launched)
         except Exception as error:
             failure = self._diagnose(error)
         else:
@@ -77,10 +83,11 @@ class Engine:
                 self.scheduler.complete(chunk)
             return [self._record(sequence, draw) for sequence, draw in zip(due, draws, strict=True)]
         # Past the handler, the traceback no longer keeps the failed step's tensors alive.
-        return self._retry_in_halves(chunks, failure)
+        return self._retry_in_halves(chunks, failure, partial(self._run, launched=launched))
 
-    def _compute(self, batch: Batch, due: list[Sequence]) -> list[Draw | None]:
+    def _compute(self, batch: Batch, due: list[Sequence], launched: Callable[[], None]) -> list[Draw | None]:
         logits, chunks = self.runner.forward(batch), batch.chunks
+        launched()
         if any(chunk.scored_tokens for chunk in chunks):
             parts = zip(chunks, logits.split([chunk.outputs for chunk in chunks]), strict=True)
             logits = torch.cat([_score_prompt(chunk, rows) for chunk, rows in parts])
@@ -106,16 +113,18 @@ class Engine:
         logger.error("A step failed: {}: {}", type(error).__name__, devices.first_line(error))
         return BackendError(f"The model failed on this request ({type(error).__name__}).")
 
-    def _retry_in_halves(self, chunks: list[Chunk], failure: BackendError) -> list[StepResult]:
+    def _retry_in_halves(
+        self, chunks: list[Chunk], failure: BackendError, run: Callable[[list[Chunk]], list[StepResult]]
+    ) -> list[StepResult]:
         """Runs a failed step again in halves, which need less memory and single out a request at fault."""
         if len(chunks) > 1:
             half = len(chunks) // 2
-            return self._run(chunks[:half]) + self._run(chunks[half:])
+            return run(chunks[:half]) + run(chunks[half:])
         sequence, start, end = chunks[0]
         if isinstance(failure, BackendOverloaded) and end - start > 1 and self.runner.limits.prefill_tokens:
             middle = (start + end) // 2
             # The first half yields no token, so any outcome of it is the sequence's failure.
-            return self._run([Chunk(sequence, start, middle)]) or self._run([Chunk(sequence, middle, end)])
+            return run([Chunk(sequence, start, middle)]) or run([Chunk(sequence, middle, end)])
         self.remove(sequence)
         return [(sequence, failure)]
 
