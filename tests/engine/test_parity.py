@@ -4,9 +4,10 @@ import pytest
 import torch
 import transformers
 
+from harness.architectures import tiny
 from harness.engine import ask, ask_staggered, generate, random_prompts, serve
 from harness.models import DISTILGPT2, SMOLLM
-from harness.tiny_models import EOS, VOCABULARY, make_model, save_model, shape
+from harness.tiny_models import EOS, VOCABULARY, make_model, save_model
 from worker.engine.architectures import BATCHED
 from worker.prompting.tokenizer import load_tokenizer
 
@@ -15,29 +16,6 @@ TOPICS = [
     *("prime numbers, and how to find them quickly", "bread", "日本語", "bees", "sorting a list in Python"),
     *("chess", "a long walk " * 12, "glass", "the Nile and the people who live beside it", "🙂"),
 ]
-ALTERNATING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
-CHANGES = {
-    "CohereForCausalLM": {"use_qk_norm": True},
-    "GPT2LMHeadModel": {"head_dim": None, "scale_attn_by_inverse_layer_idx": True},
-    "Gemma2ForCausalLM": ALTERNATING | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
-    "Gemma3ForCausalLM": ALTERNATING | {"query_pre_attn_scalar": 8},
-    "GraniteForCausalLM": {"attention_multiplier": 0.5, "logits_scaling": 2.0},
-    "MistralForCausalLM": {"sliding_window": 7},
-    "MixtralForCausalLM": {"num_local_experts": 4, "sliding_window": 7},
-    "Phi3ForCausalLM": {"sliding_window": 7},
-    "Qwen2ForCausalLM": ALTERNATING | {"use_sliding_window": True},
-    "Qwen3MoeForCausalLM": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "SmolLM3ForCausalLM": {"no_rope_layer_interval": 2},
-    "Starcoder2ForCausalLM": {"sliding_window": 7},
-}
-
-
-def tiny(architecture):
-    if architecture != "Gemma3ForConditionalGeneration":
-        return make_model(architecture, **CHANGES.get(architecture, {}))
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = shape(**CHANGES["Gemma3ForCausalLM"])
-    return make_model(architecture, config=transformers.Gemma3Config(text_config=text, vision_config=vision))
 
 
 @pytest.mark.parametrize("name", [SMOLLM, DISTILGPT2])

@@ -31,10 +31,11 @@ class PagedRunner(ModelRunner):
         probe = _Probe()
         with torch.inference_mode():
             self._call_model([0], [0], [0], probe)
+        self.shapes = probe.layers
         prefill_tokens = _CUDA_PREFILL_TOKENS if self._device.type == "cuda" else _PREFILL_TOKENS
-        self.limits = cache.plan(probe.layers, budget, prefill_tokens)
-        self.cache = cache.allocate(probe.layers, self.limits.pages)
-        self.devices = frozenset(layer.device for layer in probe.layers)
+        self.limits = cache.plan(self.shapes, budget, prefill_tokens)
+        self.cache = cache.allocate(self.shapes, self.limits.pages)
+        self.devices = frozenset(layer.device for layer in self.shapes)
 
     def forward(self, batch: Batch) -> Tensor:
         attender = PortableAttender(batch, self.cache, self.limits.page_size)
@@ -47,16 +48,22 @@ class PagedRunner(ModelRunner):
     def _call_model(
         self, tokens: ArrayLike, positions: ArrayLike, rows: ArrayLike, attender: Attender
     ) -> Tensor:
-        """The logits of `rows`."""
+        """`_logits`, from numbers on the host."""
+        ids, position_ids = upload([tokens, positions], self._device)
+        return self._logits(ids, position_ids, upload(rows, self._device), attender)
+
+    def _logits(self, tokens: Tensor, positions: Tensor, rows: Tensor, attender: Attender) -> Tensor:
+        """The logits of `rows`. The three tensors have one dimension, and are on the model's first device."""
 
         # Not `logits_to_keep`: across GPUs, accelerate moves that to the first, away from the head.
         def keep_rows(_: object, arguments: tuple[Tensor]) -> Tensor:
             (hidden,) = arguments
-            return hidden.index_select(1, upload(rows, hidden.device))
+            return hidden.index_select(1, rows.to(hidden.device))
 
-        ids, position_ids = upload([[tokens], [positions]], self._device)
         with self._head.register_forward_pre_hook(keep_rows):
-            output = self._model(input_ids=ids, position_ids=position_ids, use_cache=False, attender=attender)
+            output = self._model(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, attender=attender
+            )
         logits: Tensor = output.logits[0]
         return logits
 
