@@ -154,15 +154,18 @@ async def test_released_worker_never_claims_a_job_that_needs_something_new(upgra
     await until(lambda: waits(widened))
     with pytest.raises(UnsupportedOption, match=r"need upgrading .* reasoning"):
         await upgrade.submit("refused", THOUGHTFUL)
+    with pytest.raises(UnsupportedOption, match=r"need upgrading .* count_only"):
+        await upgrade.submit("refused", ask(), count_only=True)
 
     async with RedisCoordinator(redis.url, model=MODEL, tools=["pay"]):
         from_the_start = await upgrade.submit("from-the-start", THOUGHTFUL, priority=100)
         copies = await upgrade.fleet.client.submit_copies(ask(), model=MODEL, copies=2, plugins=["pay"])
+        count = await upgrade.submit("count", ask(), count_only=True, priority=100)
     plain = await upgrade.submit("plain", ask(), priority=-100)
     assert_is_whole(await soon(plain.result()))
     assert {event.worker for event in await plain.snapshot()} == {old.id}
     assert await waits(widened)
-    assert [await waits(reply) for reply in (from_the_start, *copies)] == [True] * 3
+    assert [await waits(reply) for reply in (from_the_start, count, *copies)] == [True] * 4
 
     await upgrade.start("new")
     for name, reply in (("widened", widened), ("from-the-start", from_the_start)):

@@ -59,3 +59,13 @@ async def test_a_consumer_that_turns_slow_gives_back_the_rest_of_its_batch(here,
         monkeypatch.setattr(finished, "MAX_BATCH_SECONDS", 0)
         assert await read(slow, 2) == ids[7:9]
         assert await read(other, 6) == ids[9:]
+
+
+async def test_a_count_of_tokens_is_not_listed(anywhere):
+    count = await anywhere.submit(count_only=True)
+    await anywhere.client.cancel(count.id)
+    assert (await count.info()).state == "ended"
+    ids = await ended(anywhere, 1)
+    async with aclosing(feed_of(anywhere)) as feed:
+        assert await read(feed, 1) == ids
+    await anywhere.client.delete(count.id)

@@ -12,8 +12,9 @@ PIECES = st.lists(st.text(LETTERS, max_size=4), max_size=12)
 def expected(text, stops):
     for end in range(len(text) + 1):
         if matches := [stop for stop in stops if text[:end].endswith(stop)]:
-            return text[: end - max(map(len, matches))], True
-    return text, False
+            stop = max(matches, key=len)
+            return text[: end - len(stop)], stop
+    return text, None
 
 
 @given(PIECES, STOPS)
@@ -21,7 +22,7 @@ def expected(text, stops):
 def test_any_split_gives_the_text_before_the_first_completed_stop(pieces, stops):
     matcher = StopMatcher(stops)
     shown = "".join(map(matcher.feed, pieces)) + matcher.flush()
-    assert (shown, matcher.stopped) == expected("".join(pieces), stops)
+    assert (shown, matcher.matched) == expected("".join(pieces), stops)
 
 
 @given(PIECES, STOPS)
@@ -40,4 +41,4 @@ def test_only_what_could_begin_a_stop_is_held_back(pieces, stops):
 def test_a_special_token_matches_a_stop_that_begins_with_it(spelling, stops):
     matcher = StopMatcher(["<|user|>\n"])
     matcher.feed_special(spelling)
-    assert matcher.stopped is stops
+    assert matcher.matched == ("<|user|>\n" if stops else None)

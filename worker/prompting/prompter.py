@@ -1,9 +1,13 @@
 """Turns a job's input into what its backend takes, off the event loop."""
 
 import asyncio
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 
+from worker.errors import ContextOverflow
 from worker.interface import Capabilities
 from worker.prompting.builder import PromptBuilder
 from worker.prompting.cancellation import run_until
@@ -12,6 +16,8 @@ from worker.prompting.prompt import Prompt, PromptRequest
 from worker.prompting.template import ChatTemplate
 from worker.protocol import Message, WorkParameters
 
+MAX_COUNTED_TOKENS = 2**18
+"""The longest prompt that is counted, unless the model reads more. Tokenizing takes much memory."""
 _MAX_SHORT_INPUT_CHARS = 2**15
 
 
@@ -42,7 +48,20 @@ class Prompter:
 
         Cancelling the call also stops the work in its thread.
         """
-        limits, cancelled = TokenLimits.of(capabilities, *self._limits), threading.Event()
+        return await self._build(request, capabilities, TokenLimits.of(capabilities, *self._limits))
+
+    async def build_whole(self, request: PromptRequest, capabilities: Capabilities) -> Prompt:
+        """Like `build`, but with every message, for a caller who wants to know whether they would fit."""
+        limit = max(TokenLimits.of(capabilities, *self._limits).prompt, MAX_COUNTED_TOKENS)
+        uncut = replace(request, parameters=request.parameters.model_copy(update={"on_overflow": "error"}))
+        with suppress(ContextOverflow):
+            prompt = await self._build(uncut, capabilities, TokenLimits(limit, math.inf))
+            if not prompt.dropped_messages:
+                return prompt
+        raise ContextOverflow(f"a worker counts at most {limit:.0f} tokens.", field="input")
+
+    async def _build(self, request: PromptRequest, capabilities: Capabilities, limits: TokenLimits) -> Prompt:
+        cancelled = threading.Event()
 
         def build() -> Prompt:
             return PromptBuilder(self.template, request, capabilities, limits).build()

@@ -104,6 +104,8 @@ class TokenResponse(_Event):
     """The worker's own reader took the token for reasoning."""
     finish_reason: FinishReason | None = None
     """Set on the event that ended a pass of the model."""
+    stop_sequence: str | None = None
+    """The one that ended that pass, if any did."""
     unseen_tokens: int = 0
     """How many more tokens that pass had than events, as when a server sends several at once."""
     prompt_tokens: int | None = None
@@ -192,6 +194,8 @@ class GeneratedTextResponse(_Final):
 
     type: ClassVar[str] = "generated_text"
     finish_reason: FinishReason
+    stop_sequence: str | None = field(default=None, compare=False)
+    """The one that ended the reply, if any did. A worker of the first release does not say."""
     dropped_options: tuple[str, ...] = ()
     """Options that were asked for, and that the backend lacks."""
     reasoning: str = ""

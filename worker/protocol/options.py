@@ -138,6 +138,8 @@ class WorkParameters(GenerationControls):
     safety_level: int = declare(0, _UNIVERSAL, ge=0, le=9)
     on_overflow: Literal["error", "cut"] = declare("error", _UNIVERSAL)
     """What happens to a last message, or a raw prompt, that is too long by itself."""
+    count_only: bool = declare(False, _UNIVERSAL | Trait.ADDED)
+    """Generate nothing, and give the length of the whole prompt in the final event's usage."""
 
 
 OPTIONS = declarations(SamplingParameters, WorkParameters)

@@ -173,6 +173,7 @@ class ReplyState:
             request_id=self.id,
             text=self.text,
             finish_reason=reason,
+            stop_sequence=self.endings[-1].stop_sequence if self.endings else None,
             usage=self.usage,
             seed=self.attempt.seed if self.attempt else None,
             dropped_options=self.attempt.dropped_options if self.attempt else (),

@@ -65,6 +65,7 @@ class QueueStore:
             "priority": MAX_PRIORITY + 1 - place.priority,
             "lifetime": place.deadline and milliseconds(place.deadline),
             "bound": place.bound,
+            "unlisted": submission.request.parameters.count_only,
             "max_waiting": max_waiting,
             "max_open": place.max_open,
             "memory": memory or None,

@@ -39,8 +39,6 @@ class OutputParser:
         self._muted = muted
         self._unescapes = unescapes
         self._last_answer = ""
-        self.stopped = False
-        """A stop sequence has ended the pass."""
         self.is_thinking = False
         """The last token was part of reasoning that the reader found in the text."""
         self.ended = False
@@ -48,6 +46,11 @@ class OutputParser:
         self._stops = StopMatcher(stops) if stops else None
         self._reader = new_reader() if new_reader else None
         self._sentences = (_Sentences(), _Sentences()) if by_sentence else None
+
+    @property
+    def stop_sequence(self) -> str | None:
+        """The one that has ended the pass, if any has."""
+        return self._stops.matched if self._stops else None
 
     def calls(self, from_server: Sequence[UncheckedCall]) -> list[UncheckedCall]:
         """The calls that a server has read, and those in the text. Call `finish` first."""
@@ -77,7 +80,7 @@ class OutputParser:
             if token.special and is_answer:
                 self._stops.feed_special(token.text)
             if self._stops.stopped:
-                self.stopped = self.ended = True
+                self.ended = True
         if self._sentences is not None:
             is_over = bool(answer) or (self._reader is not None and self._reader.is_calling)
             return self._sentences[0].feed(answer), self._sentences[1].feed(reasoning, last=is_over)
@@ -89,7 +92,6 @@ class OutputParser:
         answer = "" if self._muted else self._mended(answer)
         if self._stops is not None:
             answer = self._stops.feed(answer) + self._stops.flush()
-            self.stopped = self._stops.stopped
         if self._sentences is not None:
             return self._sentences[0].feed(answer, last=True), self._sentences[1].feed(reasoning, last=True)
         return answer, reasoning

@@ -206,8 +206,8 @@ class PassRecorder:
         answer, reasoning = parser.finish()
         event.text += answer
         written = parser.calls(details.tool_calls if details else ())
-        if parser.stopped and not (event.special and reason == "eos_token"):
-            event.finish_reason = "stop_sequence"
+        if parser.stop_sequence and not (event.special and reason == "eos_token"):
+            event.finish_reason, event.stop_sequence = "stop_sequence", parser.stop_sequence
         elif cut_short:
             event.finish_reason = "length"
         elif written and (calls := self._plan.accept_calls(written)) is not None:

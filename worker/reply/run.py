@@ -25,6 +25,7 @@ from worker.protocol import AttemptStarted, Final, GeneratedTextResponse, Messag
 from worker.protocol.schema_size import check_schemas
 from worker.protocol.state import PASS_SEPARATOR
 from worker.reply import hooks
+from worker.reply.counting import count_prompt
 from worker.reply.gate import Gate
 from worker.reply.generation import Generation
 from worker.reply.journal import Journal
@@ -131,6 +132,9 @@ class ReplyRun:
         input = await hooks.before_prompt(services.hooks, self._journal, services.prompter.render)
         if lacking := media_in(input) - capabilities.media:
             raise UnsupportedOption(f"this model's backend takes no {min(lacking)}", field="input")
+        if request.parameters.count_only:
+            usage = await count_prompt(services.prompter, self._next_prompt(input, toolset), capabilities)
+            return replace(self._state.success("length"), usage=usage)
         while (final := await self._after_pass(toolset, parameters.max_new_tokens)) is None:
             attempt = AttemptStarted(
                 request_id=request.id,

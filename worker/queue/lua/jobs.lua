@@ -213,11 +213,21 @@ local function erase(id, reply, log)
   end
 end
 
+-- Adds a reply to the `finished` feed, and returns the id of its entry there.
+local function list_as_finished(id, retention)
+  -- Only a notice: if Redis refuses it, the reply must still be listed.
+  if redis.call('EXISTS', finished) == 0 then redis.pcall('PUBLISH', QUEUES_CHANNEL, finished) end
+  local oldest = string.format('%.0f', now - math.max(retention, redis.call('PTTL', finished)))
+  local entry = redis.call('XADD', finished, 'MINID', oldest, '*', 'id', id)
+  keep_for(finished, retention)
+  return entry
+end
+
 -- Starts the retention of a reply whose log has its last entry, and lists it as finished. Of a request
 -- that was refused, or bound to its caller's connection, only what says whose it was is kept.
 local function archive(id, reply, log, retention, is_refused)
   local MAX_SPARE_OWNER_BYTES = 4096 -- a small owner stays, so that listing replies need not read their inputs
-  local owner, bound = unpack(redis.call('HMGET', reply, 'owner', 'bound'))
+  local owner, bound, unlisted = unpack(redis.call('HMGET', reply, 'owner', 'bound', 'unlisted'))
   if owner and (bound or is_refused) then
     redis.call('HSET', reply, 'request', owner)
     redis.call('HDEL', reply, 'owner')
@@ -229,11 +239,8 @@ local function archive(id, reply, log, retention, is_refused)
   end
   if redis.call('HEXISTS', copies, stem_of(id)) == 0 then keep_for(owner_key(id), retention) end
   if read_charge(id) then review_in(id, retention) end
-  -- Only a notice: if Redis refuses it, the reply must still be listed.
-  if redis.call('EXISTS', finished) == 0 then redis.pcall('PUBLISH', QUEUES_CHANNEL, finished) end
-  local oldest = string.format('%.0f', now - math.max(retention, redis.call('PTTL', finished)))
-  redis.call('HSET', reply, 'finished', redis.call('XADD', finished, 'MINID', oldest, '*', 'id', id))
-  keep_for(finished, retention)
+  -- A count of tokens is no reply for the feed's readers to save. No entry has the id 0-0.
+  redis.call('HSET', reply, 'finished', unlisted and '0-0' or list_as_finished(id, retention))
   redis.call('PEXPIRE', reply, retention)
   redis.call('PEXPIRE', log, retention)
 end

@@ -49,6 +49,7 @@ local function store(index, id)
   )
   if #ids > 1 then redis.call('HSET', reply, 'copy', index - 1) else redis.call('HSET', reply, 'owner', owner) end
   if args.bound then redis.call('HSET', reply, 'bound', 1) end
+  if args.unlisted then redis.call('HSET', reply, 'unlisted', 1) end
   if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
   if args.lifetime then
     redis.call('HSET', reply, 'deadline', now + args.lifetime)
