@@ -39,10 +39,12 @@ class LocalBackend(Backend):
         self._loaded = thread, await thread.start()
         # Plain numbers, which are safe to read while the engine's thread steps. Pages that only hold a
         # cached prefix do not count as used.
-        scheduler = thread.engine.scheduler
+        engine, scheduler = thread.engine, thread.engine.scheduler
         metrics.KV_CACHE_USED.read = lambda: 1 - scheduler.pool.free / scheduler.pool.total
         metrics.PREFIX_HITS.read = lambda: scheduler.reused_tokens
         metrics.PREFIX_QUERIES.read = lambda: scheduler.prompt_tokens
+        metrics.DRAFTED.read = lambda: engine.drafted_tokens
+        metrics.ACCEPTED.read = lambda: engine.accepted_tokens
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:

@@ -34,8 +34,9 @@ class PagePool:
         return self.total - len(self._holders)
 
     def shortfall(self, sequence: Sequence) -> int:
-        """How many more pages the sequence needs for the tokens it has."""
-        return math.ceil(len(sequence.tokens) / self._page_size) - len(sequence.pages)
+        """How many more pages the sequence needs for the tokens it has, and for its draft."""
+        length = len(sequence.tokens) + len(sequence.draft)
+        return math.ceil(length / self._page_size) - len(sequence.pages)
 
     def admit(self, sequence: Sequence, *, spare: int) -> bool:
         """Give a sequence that holds none its pages, unless that would leave fewer than `spare` free."""

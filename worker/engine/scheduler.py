@@ -1,9 +1,11 @@
 """Chooses the work of each step."""
 
 from collections import deque
+from itertools import islice
 
 from worker.engine.pages import PagePool
 from worker.engine.sequence import Chunk, RunnerLimits, Sequence
+from worker.engine.speculation import choose_drafts
 
 
 class Scheduler:
@@ -14,9 +16,11 @@ class Scheduler:
     the cache, so the oldest always advances.
     """
 
-    def __init__(self, limits: RunnerLimits, *, share_prefixes: bool = True) -> None:
+    def __init__(self, limits: RunnerLimits, *, share_prefixes: bool = True, speculate: bool = False) -> None:
         self._limits = limits
         self._share_prefixes = share_prefixes
+        # A runner that cannot compute a prompt in parts cannot take a rejected token back either.
+        self._draft_rows = limits.speculation_rows if speculate and limits.prefill_tokens else 0
         self.pool = PagePool(limits.pages, limits.page_size)
         self.running: list[Sequence] = []
         """In order of admission."""
@@ -44,21 +48,32 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """One token of every sequence that is decoding, and a bounded share of prefill."""
+        """One token of every sequence that is decoding, a bounded share of prefill, and drafts."""
+        for sequence in self.running:
+            sequence.draft.clear()
         self._grow_running()
         followers = self._admit()
         ready = [sequence for sequence in self.running if not sequence.awaits_mask]
         lengths = dict.fromkeys(ready, 1)
         lengths |= self._share_prefill([sequence for sequence in ready if sequence.pending > 1], followers)
+        if (rows := sum(lengths.values())) < self._draft_rows:
+            self._draft([sequence for sequence in ready if sequence.pending == 1], rows)
         return [
-            Chunk(each, each.computed, each.computed + length) for each, length in lengths.items() if length
+            Chunk(each, each.computed, each.computed + length + len(each.draft))
+            for each, length in lengths.items()
+            if length
         ]
 
     def complete(self, chunk: Chunk) -> None:
-        """Record that the chunk's keys and values are in the cache."""
-        chunk.sequence.computed = chunk.end
+        """Record that the chunk's keys and values are in the cache.
+
+        A drafted position counts only once its token has been accepted, so no page that holds a rejected
+        token is offered to others. The next step writes over such a position.
+        """
+        sequence = chunk.sequence
+        sequence.computed = min(chunk.end, len(sequence.tokens))
         if self._share_prefixes:
-            self.pool.publish(*chunk)
+            self.pool.publish(sequence, chunk.start, sequence.computed)
 
     def audit(self) -> None:
         self.pool.audit(self.running)
@@ -95,6 +110,19 @@ class Scheduler:
                 self.prompt_tokens += len(sequence.tokens)
                 self.reused_tokens += sequence.computed
         return followers
+
+    def _draft(self, decoding: list[Sequence], rows: int) -> None:
+        """Gives drafts to the sequences that are likely to gain. No sequence is preempted for a draft."""
+        # The row of the last drafted token yields one more, which has to fit the reply's budget too.
+        guesses = [
+            islice(each.lookup.guesses(each.tokens), each.max_length - len(each.tokens) - 1)
+            for each in decoding
+        ]
+        for sequence, draft in zip(decoding, choose_drafts(guesses, rows, self._draft_rows), strict=True):
+            sequence.draft = draft
+            while draft and self.pool.shortfall(sequence) > self.pool.free:
+                draft.pop()
+            self.pool.grow(sequence)
 
     def _leader_of(self, sequence: Sequence) -> Sequence | None:
         """A running sequence whose prefill is about to cache more of this one's prompt."""

@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, Self
 
+from worker.engine.speculation import PromptLookup
 from worker.interface import GenerateStreamParameters
 
 
@@ -70,6 +71,9 @@ class Sequence:
     """The hashes of its full pages, as far as they have been needed. See pages.py."""
     cached_tokens: int | None = None
     """How many of its tokens were found in the cache, once it has been admitted."""
+    draft: list[int] = field(default_factory=list)
+    """The tokens that the current step guesses will follow `tokens`. See speculation.py."""
+    lookup: PromptLookup = field(default_factory=PromptLookup, init=False)
     _text_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
     _reply_counts: TokenCounts = field(default_factory=TokenCounts, init=False)
 
@@ -108,7 +112,10 @@ class Sequence:
 
 
 class Chunk(NamedTuple):
-    """The positions `start` to `end` of a sequence, to be computed in one step."""
+    """The positions `start` to `end` of a sequence, to be computed in one step.
+
+    The positions past the sequence's tokens are those of its draft.
+    """
 
     sequence: Sequence
     start: int
@@ -120,7 +127,11 @@ class Chunk(NamedTuple):
 
     @property
     def tokens(self) -> list[int]:
-        return self.sequence.tokens[self.start : self.end]
+        return self.sequence.tokens[self.start : self.end] + self.draft
+
+    @property
+    def draft(self) -> list[int]:
+        return self.sequence.draft[: max(0, self.end - len(self.sequence.tokens))]
 
     @property
     def outputs(self) -> int:
@@ -129,12 +140,12 @@ class Chunk(NamedTuple):
 
     @property
     def yields_token(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+        return self.end >= len(self.sequence.tokens)
 
     @property
     def scored_tokens(self) -> int:
         """How many of its outputs predict a token of the prompt, and so give a log-probability."""
-        return self.outputs - 1 if self.yields_token else self.outputs
+        return self.outputs - 1 - len(self.draft) if self.yields_token else self.outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +157,9 @@ class RunnerLimits:
     page_size: int
     prefill_tokens: int | None
     """How many tokens of prompts one step computes. `None` if a prompt cannot be computed in parts."""
+    speculation_rows: int = 12
+    """Drafts may fill a step up to this many rows. Set it to about twice the rows that the device computes
+    in the time that it takes to read the weights. The default suits a CPU."""
 
     @property
     def cache_tokens(self) -> int:

@@ -80,3 +80,5 @@ KV_CACHE_USED = Sampled(
 )
 PREFIX_HITS = Sampled(CounterMetricFamily, "prefix_cache_hit_tokens", "Prompt tokens found in the KV cache.")
 PREFIX_QUERIES = Sampled(CounterMetricFamily, "prefix_cache_query_tokens", "Prompt tokens looked for there.")
+DRAFTED = Sampled(CounterMetricFamily, "drafted_tokens", "Tokens that the local engine guessed ahead.")
+ACCEPTED = Sampled(CounterMetricFamily, "accepted_draft_tokens", "Guessed tokens that saved a step.")
