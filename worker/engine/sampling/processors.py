@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import WatermarkLogitsProcessor
 
 from worker.engine.devices import upload
 from worker.engine.sequence import Sequence
@@ -156,7 +155,10 @@ def _watermark(scores: Tensor, sequences: list[Sequence]) -> Tensor:
 
 
 @functools.cache
-def _watermarker(vocabulary: int) -> WatermarkLogitsProcessor:
+def _watermarker(vocabulary: int) -> Any:
+    # Importing transformers' generation code takes seconds, which the native path's start does without.
+    from transformers import WatermarkLogitsProcessor
+
     return WatermarkLogitsProcessor(vocabulary, "cpu")
 
 
