@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from worker.errors import QueueUnavailable
 from worker.gateway import metrics
-from worker.gateway.api import Api
+from worker.gateway.api import Api, Route
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import Forbidden, NoSuchRoute
 from worker.queue.metrics import show_queues
@@ -63,11 +63,11 @@ def _require_operator(context: RequestContext) -> None:
 
 API = Api(
     {
-        "/": {"GET": page},
-        "/static/{name}": {"GET": page},
-        "/v1/fleet": {"GET": fleet},
-        "/health": {"GET": health},
-        "/ready": {"GET": ready},
-        "/metrics": {"GET": scrape},
+        "/": {"GET": Route(page, "The chat page", response="text/html", needs_key=False)},
+        "/static/{name}": {"GET": Route(page, "A file of the chat page", response="text/*", needs_key=False)},
+        "/v1/fleet": {"GET": Route(fleet, "List the queues and their workers, for an operator")},
+        "/health": {"GET": Route(health, "Whether the gateway runs", response="text/plain", needs_key=False)},
+        "/ready": {"GET": Route(ready, "Whether it reaches Redis", response="text/plain", needs_key=False)},
+        "/metrics": {"GET": Route(scrape, "Prometheus's metrics, for an operator", response="text/plain")},
     }
 )

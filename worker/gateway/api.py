@@ -5,13 +5,14 @@ An API is a package under `apis`. Its `routes` module has an `Api` named `API`, 
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from aiohttp import web
+from pydantic import BaseModel
 
 from worker.gateway.auth import bearer_key
-from worker.gateway.errors import Failure, render_error
+from worker.gateway.errors import ErrorBody, Failure, render_error
 from worker.gateway.view import Update, WholeReply
 
 Handler = Callable[[Any], Awaitable[web.StreamResponse]]
@@ -19,17 +20,44 @@ Handler = Callable[[Any], Awaitable[web.StreamResponse]]
 
 
 @dataclass(frozen=True)
+class Route:
+    """A handler, with what `/openapi.json` says about it.
+
+    `response` and `events` are types that pydantic can describe, usually a `TypedDict`.
+    """
+
+    handler: Handler
+    summary: str
+    body: type[BaseModel] | None = None
+    response: Any = dict[str, Any]
+    """The type of its JSON, or a media type for other content. `None` if it only streams."""
+    events: Any = None
+    """The type of an event's data, if it can answer with a stream."""
+    query: Mapping[str, str] = field(default_factory=dict)
+    """What each query parameter means."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """What each request header means, apart from the key's."""
+    status: int = 200
+    needs_key: bool = True
+
+    def __call__(self, context: Any) -> Awaitable[web.StreamResponse]:
+        return self.handler(context)
+
+
+@dataclass(frozen=True)
 class Api:
     """One HTTP API. By default a key is a bearer token, and errors have OpenAI's shape."""
 
-    routes: Mapping[str, Mapping[str, Handler]]
-    """The handlers, by path and method."""
+    routes: Mapping[str, Mapping[str, Route]]
+    """By path and method."""
     read_key: Callable[[Mapping[str, str]], str] = bearer_key
     """Finds the API key in a request's headers, and gives an empty string if there is none."""
     render_error: Callable[[Failure], tuple[int, Any]] = render_error
     """Gives an error's status and body."""
     error_event: str | None = None
     """The name of the event that carries that body in a stream."""
+    error_body: Any = ErrorBody
+    """The type of that body, for `/openapi.json`."""
 
 
 class Renderer(Protocol):

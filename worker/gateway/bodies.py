@@ -2,7 +2,8 @@
 
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -17,13 +18,21 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 200_000
 MAX_JSON_FIELDS = 8192
 """The limit for one object. Validation reports every bad field, which takes long for many."""
+MAX_DROPPED_NAMES = 32
+_MAX_NAME_CHARS = 64
 
 Json = dict[str, Any]
+_Path = tuple[str | int, ...]
 UserName = Annotated[Name | None, BeforeValidator(lambda name: None if name == "" else name)]
 Copies = Annotated[int, Field(ge=1, le=MAX_COPIES)]
 
 # Routes ask for the prompt's tokens in their own way, and only for a prompt that the caller wrote.
 OPTIONS = OPTION_NAMES - {"sampling_parameters", "prompt_logprobs"}
+# How vLLM, SGLang and llama.cpp are told what form an answer must have.
+_OTHERS_GRAMMARS = (
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+    *("json_schema", "regex", "ebnf"),
+)
 
 
 def max_items(option: str) -> int:
@@ -82,9 +91,19 @@ class Submission(NamedTuple):
 
 
 class RequestModel(BaseModel):
-    """A body, or an object in one. Clients send an unset option as null, so a null counts as absent."""
+    """A body, or an object in one. Clients send an unset option as null, so a null counts as absent.
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    Clients add fields with every release, so one that a model does not declare is no error. The body lists
+    it in `dropped_options`, unless one of the class variables below says otherwise.
+    """
+
+    model_config = ConfigDict(allow_inf_nan=False, extra="allow")
+    without_effect: ClassVar[Collection[str]] = ()
+    """Fields that go unmentioned: they concern only the original service's storage, billing or speed."""
+    unsupported: ClassVar[Mapping[str, str]] = {}
+    """Fields that would change what the result means, each with the reason. An empty one is let pass."""
+    passed_on: ClassVar[Collection[str]] = ()
+    """Fields that are used, and checked elsewhere."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,10 +114,44 @@ class RequestModel(BaseModel):
 
     @classmethod
     def read(cls, body: Json) -> Self:
+        """The body as this model. Raises `InvalidRequest`, also for an `unsupported` field at any depth."""
         try:
-            return cls.model_validate(body, context=Counter())
+            model = cls.model_validate(body, context=Counter())
         except ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
+        _ = model.dropped_options
+        return model
+
+    @cached_property
+    def dropped_options(self) -> list[str]:
+        """The unknown fields at any depth, each once and without indexes, such as `tools.function.colour`."""
+        names: dict[str, None] = {}
+        for path in self._unknown(()):
+            if len(names) < MAX_DROPPED_NAMES:
+                names[".".join(step for step in path if isinstance(step, str))] = None
+        return list(names)
+
+    def refuse_unknown(self) -> None:
+        """Raise `InvalidRequest` for an unknown field of this object itself, with the nearest known name."""
+        for name, *inner in self._unknown(()):
+            if not inner:
+                advice = did_you_mean(str(name), {*self.passed_on, *type(self).model_fields})
+                raise InvalidRequest(f"there is no such field{advice}", field=str(name))
+
+    def _unknown(self, path: _Path) -> Iterator[_Path]:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported:
+                if value:
+                    raise InvalidRequest(self.unsupported[name], field=".".join(map(str, (*path, name))))
+            elif name not in self.without_effect and name not in self.passed_on:
+                yield (*path, name[:_MAX_NAME_CHARS])
+        for name, value in vars(self).items():
+            if isinstance(value, RequestModel):
+                yield from value._unknown((*path, name))
+            elif isinstance(value, list):
+                for index, item in enumerate(value):
+                    if isinstance(item, RequestModel):
+                        yield from item._unknown((*path, name, index))
 
 
 class Options(RequestModel):
@@ -107,11 +160,12 @@ class Options(RequestModel):
     Those that a subclass does not declare go as they are to `Client.submit`, which checks them.
     """
 
-    model_config = ConfigDict(extra="allow")
-    without_effect: ClassVar[tuple[str, ...]] = ()
-    """Fields that concern only the original service's storage, billing or speed."""
-    unsupported: ClassVar[Mapping[str, str]] = {}
-    """Fields that are refused, each with the reason."""
+    passed_on: ClassVar[Collection[str]] = OPTIONS
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "tenant": "the API key says whose a request is",
+        "prompt_logprobs": "use echo with logprobs, on /v1/completions",
+        **dict.fromkeys(_OTHERS_GRAMMARS, "use this API's own field for structured output"),
+    }
 
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Any = []
@@ -125,7 +179,7 @@ class Options(RequestModel):
 
         `translated` gives, by our name for an option, the API's name for it and its value, or `None`.
         """
-        options, spellings = self._passed_on(), {"input": input_field}
+        options, spellings = self._by_name(), {"input": input_field}
         for ours, (theirs, value) in translated.items():
             if ours not in options:
                 spellings[ours] = theirs
@@ -133,21 +187,13 @@ class Options(RequestModel):
                 raise InvalidRequest("the request also gives it under another name", field=ours)
         return options, spellings
 
-    def _passed_on(self) -> Json:
+    def _by_name(self) -> Json:
         options = self.model_dump(include={"priority", "deadline", "user", "metadata"}, exclude_none=True)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         options["stop"] = [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
         if self.seed is not None and self.seed != -1:
             options["seed"] = self.seed % 2**64
-        for name, value in (self.model_extra or {}).items():
-            if name in OPTIONS:
-                options[name] = value
-            elif name in self.unsupported:
-                if value:
-                    raise InvalidRequest(self.unsupported[name], field=name)
-            elif name not in self.without_effect:
-                advice = did_you_mean(name[:64], {*OPTIONS, *type(self).model_fields})
-                raise InvalidRequest(f"there is no such field{advice}", field=name[:64])
+        options |= {name: value for name, value in (self.model_extra or {}).items() if name in self.passed_on}
         if not isinstance(options.get("plugins", []), list):
             raise InvalidRequest("give a list of the names of tools", field="plugins")
         if isinstance(biases := options.get("logit_bias"), list):  # TGI's form: a bias for each token id

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from typing_extensions import TypedDict
+
 from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable, describe_problems
 
 
@@ -88,6 +90,21 @@ class Failure(NamedTuple):
     headers: dict[str, str]
 
 
+class ErrorDetails(TypedDict):
+    """What went wrong. `param` names the request's field, if one is at fault."""
+
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(TypedDict):
+    """An error in OpenAI's shape, which is the gateway's own too."""
+
+    error: ErrorDetails
+
+
 def describe(error: ChatWorkerError, spellings: Mapping[str, str] | None = None) -> Failure:
     """What to tell a caller about an error.
 
@@ -109,7 +126,7 @@ def describe(error: ChatWorkerError, spellings: Mapping[str, str] | None = None)
 
 
 def render_error(failure: Failure) -> tuple[int, Any]:
-    """The status and the body of an error in OpenAI's shape, which is the gateway's own too."""
+    """The status and the body of an error in OpenAI's shape."""
     status = failure.status
     kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     about = {"message": failure.message, "type": kind, "param": failure.field, "code": failure.code}

@@ -103,7 +103,9 @@ async def _answer(context: RequestContext, route: str, method: str) -> web.Strea
         if route not in _PROBES:
             context.gateway.origins.check(headers.get("Host", "localhost"), headers.get("Origin"))
         if not methods:
-            raise NoSuchRoute("There is no such route.")
+            raise NoSuchRoute(
+                f"There is no route {context.request.rel_url.raw_path[:256]}. See /openapi.json."
+            )
         if method == "OPTIONS":
             return _preflight(context.request, methods)
         if method not in methods:

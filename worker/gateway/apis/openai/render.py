@@ -30,7 +30,7 @@ class _Renderer(ABC):
 
     def __init__(self, body: OpenAiBody, client: ClientQuirks, head: Json, ids: Sequence[str]) -> None:
         self._head = head | {"created": int(time.time()), "system_fingerprint": FINGERPRINT}
-        self._client = client
+        self._client, self._dropped = client, body.dropped_options
         self._include_usage, self._n = body.stream_options.include_usage, body.n
         self._sent = [AppendOnly() for _ in ids]
         self._finals: dict[int, GeneratedTextResponse] = {}
@@ -58,7 +58,7 @@ class ChatRenderer(_Renderer):
     def __init__(self, body: ChatBody, client: ClientQuirks, model: str, ids: Sequence[str]) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, client, {"id": f"chatcmpl-{ids[0]}", "object": kind, "model": model}, ids)
-        self._scored, self._dropped = body.wants_logprobs, body.dropped_options
+        self._scored = body.wants_logprobs
         self._begun: set[int] = set()
 
     def whole(self, replies: Sequence[WholeReply]) -> Json:
@@ -127,7 +127,8 @@ class CompletionRenderer(_Renderer):
                 choice = self._choice(len(choices), reply.state, reply.final.text, reply.tokens)
                 choices.append(choice | _ending(reply.final, reply.state))
         finals = [reply.final for reply in replies]
-        return {**self._head, "choices": choices, "usage": _usage(finals, copies), **notices(*finals)}
+        totals = {"usage": _usage(finals, copies), **notices(*finals, dropped=self._dropped)}
+        return {**self._head, "choices": choices, **totals}
 
     def _chunks(self, index: int, update: Update, thought: str, tokens: list[ShownToken]) -> Iterator[Json]:
         for token in tokens:
@@ -135,7 +136,7 @@ class CompletionRenderer(_Renderer):
                 yield self._chunk(self._choice(index, update.state, token.text, [token]))
         if isinstance(final := update.event, GeneratedTextResponse):
             choice = self._choice(index, update.state, "", []) | _ending(final, update.state)
-            yield self._chunk(choice) | notices(final)
+            yield self._chunk(choice) | notices(final, dropped=self._dropped)
 
     def _chunk(self, choice: Json) -> Json:
         if self._client is ClientQuirks.OPENAI:

@@ -1,9 +1,9 @@
 """OpenAI's request bodies, as submissions. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from worker.errors import InvalidRequest
 from worker.gateway import bodies
@@ -13,7 +13,6 @@ from worker.protocol import Name
 
 MAX_MESSAGES = 4096
 COMPLETION_TOKENS = 16
-_MAX_DROPPED_NAMES = 16
 _CACHE_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
 
 
@@ -41,8 +40,6 @@ class _Tool(RequestModel):
 
 class _Reasoning(RequestModel):
     """`reasoning` as OpenRouter and Ollama take it, and `thinking` as Anthropic, DeepSeek and Z.ai do."""
-
-    model_config = ConfigDict(extra="allow")
 
     effort: str = ""
     enabled: bool | None = None
@@ -73,8 +70,9 @@ class OpenAiBody(Options):
 class ChatBody(OpenAiBody):
     """The body of `POST /v1/chat/completions`."""
 
-    without_effect: ClassVar[tuple[str, ...]] = ("store", "service_tier", "prediction", *_CACHE_FIELDS)
+    without_effect: ClassVar[Collection[str]] = ("store", "service_tier", "prediction", *_CACHE_FIELDS)
     unsupported: ClassVar[Mapping[str, str]] = {
+        **Options.unsupported,
         "audio": "only text is supported",
         "functions": "use tools",
         "function_call": "use tool_choice",
@@ -93,15 +91,6 @@ class ChatBody(OpenAiBody):
     reasoning_effort: str = ""
     reasoning: _Reasoning = _Reasoning()
     thinking: _Reasoning = _Reasoning()
-    verbosity: str | None = None
-
-    @property
-    def dropped_options(self) -> list[str]:
-        """Hints that no backend is given."""
-        names = [] if self.verbosity is None else ["verbosity"]
-        for field, given in (("reasoning", self.reasoning), ("thinking", self.thinking)):
-            names += [f"{field}.{name[:64]}" for name in given.model_extra or {}]
-        return names[:_MAX_DROPPED_NAMES]
 
     @property
     def wants_logprobs(self) -> bool:
@@ -149,7 +138,10 @@ class ChatBody(OpenAiBody):
 class CompletionBody(OpenAiBody):
     """The body of `POST /v1/completions`."""
 
-    unsupported: ClassVar[Mapping[str, str]] = {"suffix": "filling in the middle is not supported"}
+    unsupported: ClassVar[Mapping[str, str]] = {
+        **Options.unsupported,
+        "suffix": "filling in the middle is not supported",
+    }
 
     prompt: list[str] = Field(min_length=1, max_length=MAX_COPIES)
     max_tokens: int | None = None

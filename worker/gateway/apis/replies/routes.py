@@ -4,7 +4,7 @@ from aiohttp import web
 
 from worker.client import ReplyInfo
 from worker.errors import InvalidRequest, ReplyNotFound
-from worker.gateway.api import Api
+from worker.gateway.api import Api, Route
 from worker.gateway.apis.openai.request import ChatBody
 from worker.gateway.apis.replies import render
 from worker.gateway.auth import ANYONE, ApiKey, Caller
@@ -18,6 +18,7 @@ async def create(context: RequestContext) -> web.Response:
 
     def parse(given: Json) -> Submission:
         body = ChatBody.read(given)
+        body.refuse_unknown()
         if body.n > 1:
             raise InvalidRequest("create each reply by itself", field="n")
         submission = body.submission()
@@ -85,9 +86,9 @@ def _summary(caller: Caller, info: ReplyInfo) -> Json:
 
 API = Api(
     {
-        "/v1/replies": {"POST": create},
-        "/v1/replies/{id}": {"GET": fetch, "DELETE": delete},
-        "/v1/replies/{id}/events": {"GET": follow},
-        "/v1/replies/{id}/cancel": {"POST": cancel},
+        "/v1/replies": {"POST": Route(create, "Create a reply", body=ChatBody, status=201)},
+        "/v1/replies/{id}": {"GET": Route(fetch, "Fetch a reply"), "DELETE": Route(delete, "Delete a reply")},
+        "/v1/replies/{id}/events": {"GET": Route(follow, "Follow a reply", response=None, events=Json)},
+        "/v1/replies/{id}/cancel": {"POST": Route(cancel, "Cancel a reply")},
     }
 )

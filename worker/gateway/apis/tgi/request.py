@@ -44,6 +44,7 @@ class GenerateBody(RequestModel):
 
     def submission(self, *, stream: bool) -> Submission:
         given, copies = self.parameters, self.parameters.best_of
+        given.refuse_unknown()
         warpers = {name: value for name, value in (given.model_extra or {}).items() if name in _WARPERS}
         if stream and copies > 1:
             raise InvalidRequest("the best cannot be known while streaming", field="best_of")

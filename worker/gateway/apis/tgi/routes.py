@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from aiohttp import web
 
-from worker.gateway.api import Api
+from worker.gateway.api import Api, Route
 from worker.gateway.apis.tgi.render import GenerateRenderer, render_error
 from worker.gateway.apis.tgi.request import GenerateBody
 from worker.gateway.bodies import MAX_COPIES, Json, Submission, max_items
@@ -51,12 +51,17 @@ async def info(context: RequestContext) -> web.Response:
     )
 
 
+_EITHER = Route(generate, "Continue a prompt, as a stream or not", body=GenerateBody, events=Json)
+_WHOLE = Route(partial(generate, stream=False), "Continue a prompt", body=GenerateBody)
+_STREAM = Route(
+    partial(generate, stream=True), "Stream a prompt's continuation", GenerateBody, response=None, events=Json
+)
 API = Api(
     {
-        "/": {"POST": generate},
-        "/generate": {"POST": partial(generate, stream=False)},
-        "/generate_stream": {"POST": partial(generate, stream=True)},
-        "/info": {"GET": info},
+        "/": {"POST": _EITHER},
+        "/generate": {"POST": _WHOLE},
+        "/generate_stream": {"POST": _STREAM},
+        "/info": {"GET": Route(info, "Describe the default model")},
     },
     render_error=render_error,
 )

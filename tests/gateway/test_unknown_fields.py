@@ -1,0 +1,61 @@
+"""A field that the gateway does not know is listed, unless it would change what the result means."""
+
+import pytest
+
+from harness.gateway import HI
+from tests.gateway.rig import CHAT
+from worker.errors import InvalidRequest
+from worker.gateway.apis.openai.request import ChatBody
+from worker.gateway.bodies import MAX_DROPPED_NAMES
+
+CHATS = "/v1/chat/completions"
+TOOL = {"type": "function", "function": {"name": "f", "colour": "red"}}
+
+
+@pytest.mark.parametrize(
+    ("given", "dropped"),
+    [
+        ({"min_tokens": 5, "cache_prompt": False}, ["min_tokens", "cache_prompt"]),
+        ({"new": None, "store": True, "top_k": 5, "guided_json": {}}, []),
+        ({"tools": [TOOL, TOOL]}, ["tools.function.colour"]),
+        ({"stream_options": {"include_usage": True, "often": True}}, ["stream_options.often"]),
+        ({"messages": [HI[0] | {"mood": "glad"}]}, ["messages.mood"]),
+        ({"metadata": {"any": {"thing": 1}}}, []),
+        ({"x" * 1000: 1}, ["x" * 64]),
+    ],
+)
+def test_unknown_fields_are_listed_at_any_depth(given, dropped):
+    assert ChatBody.read(CHAT | given).dropped_options == dropped
+
+
+def test_the_list_has_a_limit_that_hides_no_refusal():
+    many = CHAT | {f"field_{number}": 1 for number in range(1000)}
+    assert len(ChatBody.read(many).dropped_options) == MAX_DROPPED_NAMES
+    with pytest.raises(InvalidRequest, match=r"^guided_regex: "):
+        ChatBody.read(many | {"guided_regex": "yes|no"})
+
+
+@pytest.mark.parametrize(("route", "body"), [(CHATS, CHAT), ("/v1/completions", {"prompt": "Once"})])
+async def test_a_response_lists_them_whole_or_streamed(rig, route, body):
+    whole, _ = await rig.answered(route, body | {"novel": 1}, "Yes")
+    streamed, _ = await rig.answered(route, body | {"novel": 1, "stream": True}, "Yes")
+    assert whole.json["dropped_options"] == streamed.events[-2]["dropped_options"] == ["novel"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/replies", CHAT | {"temprature": 1}),
+        ("/generate", {"inputs": "Once", "parameters": {"temprature": 1}}),
+    ],
+)
+async def test_our_own_routes_and_tgis_refuse_them_with_the_nearest_name(rig, route, body):
+    refused = await rig.ask("POST", route, body)
+    assert refused.status in (400, 422)
+    assert "Did you mean temperature?" in refused.text
+
+
+async def test_a_404_names_the_path(rig):
+    answer = await rig.ask("POST", "/v1/v1/chat/completions?token=secret", CHAT)
+    assert answer.status == 404
+    assert answer.json["error"]["message"] == "There is no route /v1/v1/chat/completions. See /openapi.json."
