@@ -97,7 +97,8 @@ def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tu
     except ValueError as error:
         logger.warning("Grammars do not work with this tokenizer: {}", devices.first_line(error))
         grammars = None
-    return Engine(runner, share_prefixes=settings.prefix_cache), ModelInfo(
+    engine = Engine(runner, share_prefixes=settings.prefix_cache, speculate=settings.speculation)
+    return engine, ModelInfo(
         vocabulary=vocabulary,
         grammars=grammars,
         predicted_ids=predicted_ids,
