@@ -36,7 +36,11 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Draw | None]:
     logits = logits.float()
     scores = on_rows(process(logits, sequences), sequences, "seed", _add_noise)
     # On a CPU, max() is vectorized and argmax() is not.
-    ids = scores.max(-1, keepdim=True).indices
+    return describe(logits, scores.max(-1, keepdim=True).indices, sequences)
+
+
+def describe(logits: Tensor, ids: Tensor, sequences: list[Sequence]) -> list[Draw | None]:
+    """The draws for the chosen `ids` of [row, 1], with their log-probabilities under float32 `logits`."""
     listed = [sequence.parameters.top_n_tokens or 0 for sequence in sequences]
     if any(listed):
         ids = torch.cat([ids, logits.topk(min(max(listed), logits.shape[-1])).indices], -1)
@@ -62,7 +66,7 @@ def score(logits: Tensor, token_ids: list[int]) -> list[float | None]:
 
 def _add_noise(scores: Tensor, sequences: list[Sequence]) -> Tensor:
     keys = upload([_noise_key(sequence) for sequence in sequences], scores.device, np.int32)
-    salts = _token_salts(scores.shape[-1], scores.device)
+    salts = token_salts(scores.shape[-1], scores.device)
     # Filters often leave only a few tokens. Counting them would make the host wait for a GPU.
     left = scores.numpy() > -math.inf if scores.device.type == "cpu" else None
     if left is not None and np.count_nonzero(left) < left.size // 4:
@@ -91,7 +95,7 @@ def _noise_key(sequence: Sequence) -> tuple[int, ...]:
 
 
 @functools.cache
-def _token_salts(vocabulary: int, device: torch.device) -> Tensor:
+def token_salts(vocabulary: int, device: torch.device) -> Tensor:
     """A fixed random number per token id, so that neighbouring ids get unrelated noise."""
     stream = hashlib.shake_128(b"token salts").digest(4 * vocabulary)
     return upload(np.frombuffer(stream, "<i4").copy(), device, np.int32)
