@@ -35,7 +35,7 @@ MODELS = [
     ("gpt-oss", _like("harmony-analysis+harmony"), "gpt_oss", "GptOssForCausalLM"),
     ("DeepSeek R1, distilled into Llama", _like("think+deepseek-v3"), "llama", "LlamaForCausalLM"),
     ("DeepSeek V3.1", _like("deepseek-v3.1", thought=THINK), "deepseek_v3", "DeepseekV3ForCausalLM"),
-    ("GLM 4.5 and later", _like("think+glm"), "glm4_moe", "Glm4MoeForCausalLM"),
+    ("GLM 4.5 to 4.7", _like("think+glm"), "glm4_moe", "Glm4MoeForCausalLM"),
     ("Kimi K2", _like("kimi"), "kimi_k2", "DeepseekV3ForCausalLM"),
     ("Gemma 3", _NO_TOOLS, "gemma3", "Gemma3ForConditionalGeneration"),
     ("Gemma 4", _like("gemma4-thought+gemma4"), "gemma4", "Gemma4ForConditionalGeneration"),

@@ -4,11 +4,15 @@ import pytest
 import torch
 import transformers
 
-from harness.architectures import tiny
-from harness.engine import ask, ask_staggered, generate, random_prompts, serve
+from harness.architectures import NAMES, tiny, wrapped
+from harness.engine import ask, ask_staggered, generate, random_prompts, sequence, serve
 from harness.models import DISTILGPT2, SMOLLM
 from harness.tiny_models import EOS, VOCABULARY, make_model, save_model
-from worker.engine.architectures import BATCHED
+from worker.engine import cache
+from worker.engine.attention import portable
+from worker.engine.batch import Batch
+from worker.engine.runners.paged import PagedRunner
+from worker.engine.sequence import Chunk
 from worker.prompting.tokenizer import load_tokenizer
 
 TOPICS = [
@@ -34,9 +38,25 @@ async def test_real_model_matches_generate_alone_and_among_16(name, logs):
     assert any("runs batched" in line for line in logs)
 
 
-@pytest.mark.parametrize("architecture", sorted(BATCHED))
-async def test_batched_architecture_matches_generate(architecture, tmp_path, logs):
-    model = tiny(architecture)
+def check_reply(model, prompt, reply, new_tokens=12):
+    """A random model may repeat one token whatever it attends to, but not with the same probability."""
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=new_tokens,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert reply.ids == output.sequences[0, len(prompt) :].tolist()
+    expected = torch.cat(output.logits).log_softmax(-1)[range(len(reply.ids)), reply.ids]
+    assert [token.logprob for token in reply.tokens] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_batched_architecture_matches_generate(name, tmp_path, logs):
+    model = tiny(name)
     # Only this implementation applies a soft cap.
     model.set_attn_implementation("eager")
     prompts = random_prompts(1, 16, 37, 300)
@@ -44,11 +64,45 @@ async def test_batched_architecture_matches_generate(architecture, tmp_path, log
         replies = await ask_staggered(backend, prompts)
     assert any("runs batched" in line for line in logs)
     for prompt, reply in zip(prompts, replies, strict=True):
-        assert reply.ids == generate(model, prompt)
-        # A random model may repeat one token whatever it attends to, but not with the same probability.
-        logits = model(torch.tensor([prompt + reply.ids])).logits[0, len(prompt) - 1 : -1]
-        expected = logits.log_softmax(-1)[range(len(reply.ids)), reply.ids]
-        assert [token.logprob for token in reply.tokens] == pytest.approx(expected.tolist(), abs=1e-3)
+        check_reply(model, prompt, reply)
+
+
+def prompt_logits(model, prompt):
+    """The portable path's logits after the prompt, which it computes in one step."""
+    runner = PagedRunner(model, budget=cache.Budget(context=len(prompt), concurrency=1))
+    text = sequence(prompt)
+    text.pages = list(range(runner.limits.pages))
+    with torch.inference_mode():
+        return runner, runner.forward(Batch([Chunk(text, 0, len(prompt))]))[0]
+
+
+def test_layers_that_share_keys_take_no_room_in_the_cache():
+    runner, _ = prompt_logits(tiny("Gemma4ForCausalLM"), [1])
+    assert [layer.head_size for layer in runner.shapes] == [12, 12, 24]
+
+
+def test_llama_4_is_batched_with_its_image_encoder_too():
+    """Its checkpoint loads as the text model alone."""
+    model, (prompt,) = tiny("Llama4ForConditionalGeneration"), random_prompts(50)
+    expected = model(torch.tensor([prompt])).logits[0, -1]
+    torch.testing.assert_close(prompt_logits(model, prompt)[1], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["Gemma2ForCausalLM", "GptOssForCausalLM"])
+def test_soft_caps_and_sinks_hold_a_bounded_number_of_scores(name, monkeypatch):
+    model, (prompt,) = tiny(name), random_prompts(100)
+    model.set_attn_implementation("eager")
+    expected = model(torch.tensor([prompt])).logits[0, -1]
+    sizes, weights = [], portable._weights
+
+    def measure(layer, scores, mask):
+        sizes.append(scores.numel())
+        return weights(layer, scores, mask)
+
+    monkeypatch.setattr(portable, "_weights", measure)
+    monkeypatch.setattr(portable, "_MAX_SCORES", 5000)
+    torch.testing.assert_close(prompt_logits(model, prompt)[1], expected, atol=1e-4, rtol=0)
+    assert max(sizes) <= 5000
 
 
 def t5():
@@ -62,6 +116,13 @@ def dynamic_rope():
     return make_model(rope_parameters=rope)
 
 
+def other_text_model():
+    """As Mistral Small 4 is built, with latent attention."""
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    latent = {"kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 4, "head_dim": None}
+    return wrapped("Mistral3ForConditionalGeneration", "Mistral4ForCausalLM", experts | latent)
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -69,8 +130,9 @@ def dynamic_rope():
         (lambda: make_model("MambaForCausalLM", intermediate_size=None), "MambaForCausalLM is not among"),
         (t5, "it is an encoder-decoder"),
         (dynamic_rope, "changes with the length"),
+        (other_text_model, "its text model, Mistral4Model, is not among"),
     ],
-    ids=["alibi", "recurrent", "encoder-decoder", "dynamic-rope"],
+    ids=["alibi", "recurrent", "encoder-decoder", "dynamic-rope", "other-text-model"],
 )
 async def test_other_model_runs_one_at_a_time_and_says_why(make, reason, tmp_path, logs):
     model = make()

@@ -1,10 +1,11 @@
 """What a model's class and configuration say about how it can be run."""
 
+import re
 from typing import Any
 
 # In these architectures, tokens meet only inside causal attention, and the attention function is told
 # everything that shapes the mask. Only reading a model's code establishes that, so the list is explicit: a
-# model with sinks, ALiBi or a recurrent layer would run on packed tokens too, and be silently wrong.
+# model with ALiBi or a recurrent layer would run on packed tokens too, and be silently wrong.
 # The tests compare every entry with `generate`.
 BATCHED = frozenset(
     {
@@ -14,12 +15,26 @@ BATCHED = frozenset(
         "Gemma2ForCausalLM",
         "Gemma3ForCausalLM",
         "Gemma3ForConditionalGeneration",
+        "Gemma4ForCausalLM",
+        "Gemma4ForConditionalGeneration",
+        "Gemma4UnifiedForCausalLM",
+        "Gemma4UnifiedForConditionalGeneration",
         "GemmaForCausalLM",
+        "Glm4ForCausalLM",
+        "Glm4MoeForCausalLM",
+        "GlmForCausalLM",
+        "GptOssForCausalLM",
         "GraniteForCausalLM",
+        "Llama4ForCausalLM",
+        "Llama4ForConditionalGeneration",
         "LlamaForCausalLM",
+        "Ministral3ForCausalLM",
+        "MinistralForCausalLM",
+        "Mistral3ForConditionalGeneration",
         "MistralForCausalLM",
         "MixtralForCausalLM",
         "Olmo2ForCausalLM",
+        "Olmo3ForCausalLM",
         "OlmoForCausalLM",
         "Phi3ForCausalLM",
         "PhiForCausalLM",
@@ -31,7 +46,7 @@ BATCHED = frozenset(
     }
 )
 _NATIVE_MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
-_FIXED_ROPE = frozenset({"default", "linear", "llama3", "yarn"})
+_FIXED_ROPE = frozenset({"default", "linear", "llama3", "proportional", "yarn"})
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 
 
@@ -44,7 +59,16 @@ def why_not_batched(model: Any) -> str | None:
         return "it runs its own code"
     if kind.__name__ not in BATCHED:
         return f"{kind.__name__} is not among the batched architectures"
+    # A multimodal class may wrap any text model.
+    decoder = type(model.get_decoder()).__name__
+    if model.config.get_text_config() is not model.config and _with_head(decoder) not in BATCHED:
+        return f"its text model, {decoder}, is not among the batched architectures"
     return _why_not_paged(model.config)
+
+
+def _with_head(decoder: str) -> str:
+    """The name of the class that adds a language-model head to the decoder of this name."""
+    return re.sub(r"(Text)?Model$", "ForCausalLM", decoder)
 
 
 def why_not_native(config: Any) -> str | None:
@@ -60,12 +84,23 @@ def why_not_native(config: Any) -> str | None:
 
 def _why_not_paged(config: Any) -> str | None:
     """What in its configuration keeps a model of a batched architecture off the paged cache."""
-    config = config.get_text_config()
     if has_length_dependent_rope(config):
         return "its position encoding changes with the length of the text"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+    if not is_causal(config):
         return "its attention is not causal"
     return None
+
+
+def is_causal(config: Any) -> bool:
+    """Whether no token of a text attends to a later one. Gemma 4's "vision" is about images alone."""
+    config = config.get_text_config()
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    return not is_bidirectional and getattr(config, "is_causal", True)
+
+
+def has_long_rope(config: Any) -> bool:
+    """Whether it uses LongRoPE as Phi does, computing a text again when it outgrows the short range."""
+    return bool(config.model_type == "phi3" and config.rope_parameters["rope_type"] == "longrope")
 
 
 def has_length_dependent_rope(config: Any) -> bool:

@@ -23,7 +23,7 @@ def choose_runner(name: str, model: Any, budget: cache.Budget, settings: EngineO
         logger.warning("{} runs one request at a time ({}), because {}.", name, placement, reason)
         if budget.kv_memory is not None:
             logger.warning("--kv-memory has no effect on this model, which keeps its own cache.")
-        return PlainRunner(model, context=budget.context)
+        return PlainRunner(model, context=budget.context, prefill_tokens=budget.prefill_tokens)
     runner = PagedRunner(model, budget=budget)
     announce_batched(name, placement, runner, budget)
     return runner

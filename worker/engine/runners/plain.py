@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from worker.engine.architectures import has_length_dependent_rope
+from worker.engine.architectures import has_length_dependent_rope, is_causal
 from worker.engine.batch import Batch
 from worker.engine.devices import upload
 from worker.engine.runners.base import ModelRunner
 from worker.engine.sequence import RunnerLimits, Sequence
+
+# Attention that is not fused holds a score for every head, token of the part, and token before it.
+_PREFILL_TOKENS = 512
 
 
 @dataclass
@@ -21,13 +25,16 @@ class _State:
     ids: Tensor
     arguments: dict[str, Any]
     """What `generate` carries between steps: the cache, the mask and an encoder's output."""
+    outputs: Any = None
+    """What the latest forward pass returned."""
 
 
 class PlainRunner(ModelRunner):
     """Runs any model that `generate` can run, for one sequence at a time, with the model's own cache."""
 
-    def __init__(self, model: Any, *, context: int) -> None:
+    def __init__(self, model: Any, *, context: int, prefill_tokens: int | None = None) -> None:
         self._model = model
+        self._prefill_tokens = prefill_tokens or _PREFILL_TOKENS
         self._state: _State | None = None
         self._replays = has_length_dependent_rope(model.config)
         self.devices = frozenset(parameter.device for parameter in model.parameters())
@@ -40,18 +47,47 @@ class PlainRunner(ModelRunner):
         if start == 0 or self._state is None:
             # Where a key depends on the length at which it was made, retrace the original steps.
             start = sequence.prompt_length if self._replays else end
-            self._state = self._prepare(sequence, start)
-            if "logits_to_keep" in self._state.arguments:
-                self._state.arguments["logits_to_keep"] = chunk.outputs
-            logits = self._advance(self._state, first=True)[-chunk.outputs :]
+            self._state, logits = self._prefill(sequence, start, chunk.outputs)
         for token in sequence.tokens[start:end]:
-            self._state.ids = torch.cat([self._state.ids, upload([[token]], self._state.ids.device)], 1)
-            logits = self._advance(self._state, first=False)[-1:]
+            logits = self._extend(self._state, [token], outputs=1)
         return logits
 
     def forget(self, sequence: Sequence) -> None:
         if self._state is not None and self._state.sequence is sequence:
             self._state = None
+
+    def _prefill(self, sequence: Sequence, length: int, outputs: int) -> tuple[_State, Tensor]:
+        """Computes the first `length` tokens, in parts if it can, with the logits of the last `outputs`."""
+        size = self._prefill_tokens
+        state = self._prepare(sequence, length)
+        if length <= size or not self._takes_parts(state):
+            return state, self._advance(state, None, outputs)
+
+        def outputs_before(end: int) -> int:
+            return max(0, end - (length - outputs))
+
+        state = self._prepare(sequence, size)
+        parts = [self._advance(state, None, outputs_before(size))]
+        for start in range(size, length, size):
+            end = min(start + size, length)
+            wanted = outputs_before(end) - outputs_before(start)
+            parts.append(self._extend(state, sequence.tokens[start:end], outputs=wanted))
+        return state, torch.cat(parts)
+
+    def _takes_parts(self, state: _State) -> bool:
+        """Whether a prompt in parts is known to give what it gives whole.
+
+        That holds for causal attention over cached keys. A recurrent layer may take several tokens for the
+        start of a new text, and drop its state.
+        """
+        cache = state.arguments.get("cache")
+        return (
+            type(self._model).__module__.startswith("transformers.models.")
+            and is_causal(self._model.config)
+            and not self._replays
+            and type(cache) is DynamicCache
+            and {type(layer) for layer in cache.layers} <= {DynamicLayer, DynamicSlidingWindowLayer}
+        )
 
     def _prepare(self, sequence: Sequence, length: int) -> _State:
         """Let `generate` set everything up for this architecture, and take over at its loop."""
@@ -90,15 +126,28 @@ class PlainRunner(ModelRunner):
         )
         return state
 
-    def _advance(self, state: _State, *, first: bool) -> Tensor:
-        model = self._model
-        whole = first or not state.arguments.get("use_cache")
-        inputs = model.prepare_inputs_for_generation(
-            state.ids, next_sequence_length=None if whole else 1, is_first_iteration=first, **state.arguments
+    def _extend(self, state: _State, tokens: list[int], *, outputs: int) -> Tensor:
+        """Adds tokens to the text, and returns the logits of the last `outputs` of them."""
+        state.ids = torch.cat([state.ids, upload([tokens], state.ids.device)], 1)
+        state.arguments = self._model._update_model_kwargs_for_generation(
+            state.outputs,
+            state.arguments,
+            is_encoder_decoder=self._model.config.is_encoder_decoder,
+            num_new_tokens=len(tokens),
         )
-        outputs = model(**inputs, return_dict=True)
-        state.arguments = model._update_model_kwargs_for_generation(
-            outputs, state.arguments, is_encoder_decoder=model.config.is_encoder_decoder
+        return self._advance(state, len(tokens), outputs)
+
+    def _advance(self, state: _State, new_tokens: int | None, outputs: int) -> Tensor:
+        """One forward pass, over the last `new_tokens` tokens. The first pass, over all, has `None`."""
+        if "logits_to_keep" in state.arguments:
+            state.arguments["logits_to_keep"] = max(1, outputs)  # Zero would keep them all.
+        inputs = self._model.prepare_inputs_for_generation(
+            state.ids,
+            next_sequence_length=new_tokens if state.arguments.get("use_cache") else None,
+            is_first_iteration=new_tokens is None,
+            **state.arguments,
         )
-        logits: Tensor = outputs.logits[0]
-        return logits
+        state.outputs = self._model(**inputs, return_dict=True)
+        logits: Tensor = state.outputs.logits[0]
+        # A view would keep the unwanted rows in memory.
+        return logits[len(logits) - outputs :].clone()
