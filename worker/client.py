@@ -127,7 +127,7 @@ class Client:
         """
         if arguments.get("trace") is None:
             arguments["trace"] = trace_headers()
-        submission = Submission(input, arguments | {"model": model, "copies": copies})
+        submission = await Submission.prepare(input, arguments | {"model": model, "copies": copies})
         store = QueueStore(self._servers, submission.queue)
         try:
             outcome = await store.submit(submission, self._max_waiting)

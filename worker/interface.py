@@ -1,6 +1,6 @@
 """What a backend is asked, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -10,6 +10,7 @@ from worker.errors import ConfigError, describe_validation
 from worker.protocol import (
     OPTIONS,
     GenerationControls,
+    ImagePart,
     JsonObject,
     Message,
     SamplingParameters,
@@ -26,6 +27,10 @@ from worker.protocol import (
 
 ANSWER_SHARE = 4
 """Old turns of a chat give way until the context divided by this is left for the answer."""
+IMAGE_TOKENS_GUESS = 750
+"""About how many tokens an image or a file has, where only a server knows."""
+IMAGE_MARK = "\U000f0002"
+"""Stands for an image in a prompt's text. No text of a chat can hold it."""
 
 _NEUTRAL_VALUES = {name: declared.neutral for name, declared in OPTIONS.items() if declared.neutral}
 _ONLY_FOR_SAMPLING = fields_with(Trait.SAMPLING, SamplingParameters, GenerationControls)
@@ -89,6 +94,11 @@ class GenerateStreamRequest:
 
     inputs: str | list[int] | list[Message]
     parameters: GenerateStreamParameters
+    images: tuple[ImagePart, ...] = ()
+    """The images of a chat that comes as text or ids, in order. Text has an `IMAGE_MARK` in the place of
+    each, and ids have the template's placeholder. Messages hold their images themselves."""
+    tenant: str = ""
+    """Whose request it is. A cache of prompts must not be shared between tenants."""
     generated: tuple[Token, ...] = ()
     """The reply so far, without reasoning. The backend goes on after it, and streams only what is new."""
     reasoning: tuple[Token, ...] = ()
@@ -184,7 +194,10 @@ class Capabilities:
     continues_reasoning: bool = False
     """Whether it goes on after a request's `reasoning`. If not, the model has to think again."""
     media: frozenset[str] = frozenset()
-    """The types of message parts that it takes besides text, such as `image`. They need messages as input."""
+    """The types of message parts that it takes besides text, which are `image` and `file`. Files need
+    messages as input."""
+    image_tokens: Callable[[ImagePart], int] | None = field(default=None, compare=False)
+    """How many tokens an image adds to a prompt's ids. It blocks, and raises `InvalidRequest`."""
     fingerprint: str = ""
     """Equal between backends whose token ids mean the same. A worker takes no jobs while it is changed."""
     model_id: str | None = None

@@ -6,13 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.pictures import image_part, picture
 from harness.waiting import soon, until
 from tests.support.queues import claim, claims_nothing, finish, say
 from worker.errors import UnknownTool, UnsupportedOption
 from worker.protocol import Message, RewrittenPromptResponse, requirements
 from worker.queue import routing
 
-PICTURE = Message(role="user", parts=[{"type": "image", "media_type": "image/png", "data": "AAAA"}])
+PICTURE = Message(role="user", parts=[image_part(picture())])
 
 
 def test_tools_are_stored_as_the_first_release_stored_them():

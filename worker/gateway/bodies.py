@@ -43,6 +43,8 @@ def max_items(option: str) -> int:
 def count_values(data: bytes) -> int:
     """Count the values in a JSON document's arrays and objects, without the cost of building them."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if (strings := unescaped.count(b'"') // 2) > 2 * MAX_JSON_VALUES:
+        return strings  # Too many, even if half of them are keys, and splitting would take gigabytes.
     marks = b"s".join(unescaped.split(b'"')[::2]).translate(None, b" \t\r\n")
     return sum(map(marks.count, (b",", b"[", b"{"))) - sum(map(marks.count, (b"[]", b"{}")))
 

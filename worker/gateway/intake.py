@@ -14,8 +14,10 @@ from worker.gateway.auth import Caller
 from worker.gateway.bodies import Json, Submission, parse_json
 from worker.gateway.budget import SMALL_REQUEST_BYTES, Reservation
 from worker.gateway.errors import BodyTooLarge, BodyTooSlow, GatewayBusy
+from worker.gateway.images import MAX_FETCHES_AT_ONCE
 from worker.gateway.shared import Gateway
 from worker.protocol import MAX_INT32
+from worker.protocol.attachments import attachments_in, with_parts
 
 T = TypeVar("T")
 
@@ -36,7 +38,7 @@ class Intake:
         self._gateway, self._request, self._caller = gateway, request, caller
         self._may_repeat = may_repeat
         self._reservation = Reservation(caller.tenant)
-        self._size = 0
+        self._size = self._body_size = 0
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +53,7 @@ class Intake:
     async def read(self, parse: Callable[[Json], T]) -> T:
         """What `parse` makes of the body's JSON. For a large body it runs in a thread."""
         data = await self._bytes()
-        self._size = len(data)
+        self._size = self._body_size = len(data)
         if self._size <= SMALL_REQUEST_BYTES:
             return parse(parse_json(data))
         async with self._gateway.parsing:
@@ -62,11 +64,10 @@ class Intake:
         caller, settings = self._caller, self._gateway.options
         model = await self._gateway.catalog.resolve(submission.model)
         caller.check_rights(submission)
-        prompts = len(submission.inputs)
-        if prompts > 1 and prompts * len(to_json(submission.options)) > settings.max_body:
-            problem = (
-                f"each prompt has its own copy of the options, and those may total {settings.max_body} bytes"
-            )
+        self._check_text_size(submission)
+        prompts, limit = len(submission.inputs), settings.max_text_bytes
+        if prompts > 1 and prompts * len(to_json(submission.options)) > limit:
+            problem = f"each prompt has its own copy of the options, and those may total {limit} bytes"
             raise BodyTooLarge(problem, field="input")
         defaults = {
             "priority": min(0, caller.max_priority),
@@ -74,7 +75,10 @@ class Intake:
             "max_new_tokens": settings.default_max_tokens or MAX_INT32,
         }
         ours = {"tenant": caller.tenant, "max_open": caller.max_open, "trace": _trace(self._request.headers)}
-        inputs = [it if isinstance(it, str) else await self._restored(it) for it in submission.inputs]
+        inputs = [
+            it if isinstance(it, str) else await self._restored(await self._loaded(it))
+            for it in submission.inputs
+        ]
         return submission._replace(model=model, inputs=inputs, options=defaults | submission.options | ours)
 
     async def _bytes(self) -> bytes:
@@ -82,7 +86,7 @@ class Intake:
         request, options = self._request, self._gateway.options
         declared = request.content_length or 0
         # A compressed or chunked body can turn out to have any size.
-        most = options.max_body if "Content-Encoding" in request.headers else declared or options.max_body
+        most = declared if declared and "Content-Encoding" not in request.headers else options.max_body_bytes
         await self._make_room(declared, most)
         data = bytearray()
         try:
@@ -98,8 +102,8 @@ class Intake:
 
     async def _make_room(self, size: int, most: int) -> None:
         """Once a body is known to be large, refuse it if it has no chance, or else wait for its room."""
-        if size > self._gateway.options.max_body:
-            raise BodyTooLarge(f"The body is larger than {self._gateway.options.max_body} bytes.")
+        if size > self._gateway.options.max_body_bytes:
+            raise BodyTooLarge(f"The body is larger than {self._gateway.options.max_body_bytes} bytes.")
         if size > SMALL_REQUEST_BYTES and not self._reservation.size:
             await self._refuse_at_cap()
             if await self._reserve(most):
@@ -123,9 +127,26 @@ class Intake:
                 return
         raise TooManyOpenReplies(f"This tenant may have at most {cap} open replies.")
 
+    def _check_text_size(self, submission: Submission) -> None:
+        """Refuse a body that has used the room for images and files for anything else."""
+        limit = self._gateway.options.max_text_bytes
+        attached = [it for chat in submission.inputs if isinstance(chat, list) for it in attachments_in(chat)]
+        # JSON may spell a slash or a line break in base64 with two characters, and a plus with six.
+        if self._body_size - sum(len(it.source) * 9 // 8 for it in attached) > limit:
+            raise BodyTooLarge(f"The body is larger than {limit} bytes, besides any images and files.")
+
+    async def _loaded(self, chat: list[Json]) -> list[Json]:
+        """The chat with its images and files fetched and checked. A URL counts as another body."""
+        if not (attachments := attachments_in(chat)):
+            return chat
+        if links := sum(attachment.is_link for attachment in attachments):
+            self._size += min(links, MAX_FETCHES_AT_ONCE) * self._gateway.options.max_text_bytes
+            await self._reserve(self._size)
+        return with_parts(chat, await self._gateway.media.load(attachments))
+
     async def _restored(self, chat: list[Json]) -> list[Json]:
         """The chat with what its latest replies stored, up to the size of another body."""
-        ids, finals, room = history.named_replies(chat), {}, self._gateway.options.max_body
+        ids, finals, room = history.named_replies(chat), {}, self._gateway.options.max_text_bytes
         while ids and room > 0:
             batch, ids = ids[:MAX_LOOKUPS_AT_ONCE], ids[MAX_LOOKUPS_AT_ONCE:]
             lookups = [self._gateway.service.success(reply_id, self._caller.tenant) for reply_id in batch]

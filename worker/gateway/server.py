@@ -54,6 +54,7 @@ async def listen(client: Client, options: GatewayOptions) -> AsyncIterator[Liste
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
             yield Listening(f"http://{f'[{host}]' if ':' in host else host}:{port}", gateway.catalog)
     finally:
+        await gateway.media.close()
         await gateway.service.close(_CANCEL_TIMEOUT)
 
 

@@ -6,6 +6,7 @@ from worker.client import Client
 from worker.gateway.auth import Keyring
 from worker.gateway.budget import BodyBudget
 from worker.gateway.catalog import Catalog
+from worker.gateway.images import MediaLoader
 from worker.gateway.options import GatewayOptions
 from worker.gateway.origins import Origins
 from worker.gateway.service import ReplyService
@@ -21,7 +22,8 @@ class Gateway:
         self.keyring = Keyring(options.keys)
         self.service = ReplyService(client, outage_timeout=options.outage_timeout)
         self.catalog = Catalog(self.service, options)
-        self.budget = BodyBudget(options.max_body)
+        self.budget = BodyBudget(options.max_text_bytes)
+        self.media = MediaLoader(options)
         self.parsing = asyncio.Lock()
         """Held while a thread parses a large body. More such threads would only starve the event loop."""
         self.resumable: set[EventStream] = set()

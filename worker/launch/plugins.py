@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from worker.errors import ConfigError
+from worker.net.policy import Policy
 from worker.plugins.loading import open_toolbox
-from worker.plugins.openapi.policy import Policy
 from worker.plugins.sources import read_sources
 from worker.plugins.toolbox import LoadedToolbox
 from worker.settings import Settings

@@ -7,14 +7,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from worker.errors import ConfigError
-from worker.plugins.openapi.policy import Policy
+from worker.net.policy import Policy
 from worker.plugins.sources import Plugin, Source
 from worker.plugins.toolbox import LoadedToolbox
 
 if TYPE_CHECKING:
     from aiohttp.abc import AbstractResolver
 
-    from worker.plugins.openapi.web import Web
+    from worker.net.web import Web
 
 
 @asynccontextmanager
@@ -31,7 +31,7 @@ async def open_toolbox(
 
         @cache
         def shared_web() -> "Web":
-            from worker.plugins.openapi.web import Web
+            from worker.net.web import Web
 
             web = Web(policy, resolver)
             stack.push_async_callback(web.close)

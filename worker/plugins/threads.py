@@ -1,46 +1,18 @@
 """Runs a plugin's code away from the worker's event loop, on threads that cannot hold up its exit."""
 
 import asyncio
-import contextvars
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-P = ParamSpec("P")
+from worker._util.threads import DAEMONS, in_thread
+
 T = TypeVar("T")
 
 MAX_THREADS = 64
 """The limit for each function. A thread cannot be stopped, so a call that hangs keeps its place."""
-
-
-class _DaemonExecutor(ThreadPoolExecutor):
-    """An executor with a daemon thread for each call. A pool's own threads would be joined at exit."""
-
-    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        future = Future[T]()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*args, **kwargs))
-            except StopIteration:  # An asyncio future cannot carry it.
-                future.set_exception(RuntimeError("the function raised StopIteration"))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, name="plugin call", daemon=True).start()
-        return future
-
-
-_DAEMONS = _DaemonExecutor()
-
-
-def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
-    """Run a function on a daemon thread of its own."""
-    return asyncio.get_running_loop().run_in_executor(_DAEMONS, contextvars.copy_context().run, function)
 
 
 class PluginLoop:
@@ -48,7 +20,7 @@ class PluginLoop:
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(_DAEMONS)
+        self._loop.set_default_executor(DAEMONS)
         self._closing = False
         threading.Thread(target=self._serve, name=f"plugin {name}", daemon=True).start()
 

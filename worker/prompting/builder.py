@@ -10,9 +10,9 @@ from typing import Literal, cast
 
 from pydantic_core import to_json
 
-from worker.errors import InvalidRequest
-from worker.interface import Capabilities
-from worker.prompting import fitting
+from worker.errors import InvalidRequest, UnsupportedOption
+from worker.interface import IMAGE_TOKENS_GUESS, Capabilities
+from worker.prompting import fitting, media
 from worker.prompting.cancellation import checkpoint
 from worker.prompting.counting import MAX_TOKEN_CHARS, TokenCounter
 from worker.prompting.escaping import has_escapes
@@ -23,7 +23,7 @@ from worker.prompting.formats.known import HERMES
 from worker.prompting.formats.responses import ResponseFormat, ResponseReader
 from worker.prompting.prompt import Prompt, PromptRequest, size_of
 from worker.prompting.template import ChatTemplate
-from worker.protocol import Message
+from worker.protocol import Message, media_of
 
 _BYTES_PER_TOKEN = 4
 _MAX_OPENING_TOKENS = 32
@@ -82,13 +82,13 @@ class PromptBuilder:
         """The prompt for this pass. Raises `InvalidRequest`, or its subclass `ContextOverflow`."""
         input = self._request.input
         prompt = self._raw(input) if isinstance(input, str) else self._chat(input)
-        written = to_json([prompt.inputs, prompt.server_tools])
+        written = to_json([prompt.inputs, prompt.server_tools, *prompt.images])
         prompt = replace(
             prompt,
             max_new_tokens=math.inf if prompt.tokens is None else self._limits.total - prompt.tokens,
             grammar=self._request.parameters.grammar,
             digest=hashlib.sha256(written).hexdigest()[:16],
-            estimated_tokens=len(written) // _BYTES_PER_TOKEN,
+            estimated_tokens=self._estimated_tokens(prompt, len(written)),
             has_escapes=any(has_escapes(it.content) for it in self._escaped.values()),
             is_prompted=self._strategy is ToolStrategy.PROMPTED,
             dropped_options=tuple(self._dropped_options),
@@ -98,7 +98,7 @@ class PromptBuilder:
 
     def ids(self, chat: Sequence[Message]) -> list[int]:
         """What the model will read, or our best guess where a server applies the template."""
-        return self._template.encode_chat(self._text(chat))
+        return self._template.encode_chat(media.without_marks(self._text(chat)))
 
     def estimate(self, chat: Sequence[Message], limit: float) -> float:
         size = size_of(chat) + self._request.tools_size
@@ -107,7 +107,7 @@ class PromptBuilder:
         # The texts alone may show that a chat is too long, and then it need not be escaped and rendered.
         if size > limit * 8 and self._counter.count((it.content for it in reversed(chat)), limit) > limit:
             return math.inf
-        return self._counter.count_chat(self._text(chat), limit)
+        return self._counter.count_chat(media.without_marks(self._text(chat)), limit)
 
     def may_fit(self, chat: Sequence[Message], limit: float) -> bool:
         if size_of(chat) + self._request.tools_size <= 2 * limit:
@@ -129,16 +129,18 @@ class PromptBuilder:
         parameters = self._request.parameters
         server_tools = tuple(self._tools) if self._strategy is ToolStrategy.SERVER else ()
         if self._template.tokenizer is None:
-            return Prompt(inputs=self._written(chat), server_tools=server_tools)
+            return replace(self._written(chat), server_tools=server_tools)
         if parameters.truncate and self._form != "messages":
+            if media_of(chat):
+                raise UnsupportedOption("a chat with images cannot be cut by tokens", field="truncate")
             characters = int(min(parameters.truncate, self._limits.prompt + 1)) * MAX_TOKEN_CHARS
             text = self._text(fitting.keep_ends(chat, characters))
             ids = self._ending_ids(text, parameters.truncate, "what `truncate` leaves")
             return self._from_ids(ids[-parameters.truncate :])
         answer, cut = parameters.sampling_parameters.max_new_tokens, parameters.on_overflow == "cut"
         fitted, ids = fitting.fit(chat, self, self._limits, answer=answer, cut=cut)
-        return Prompt(
-            inputs=ids if self._form == "ids" else self._written(fitted),
+        return replace(
+            Prompt(inputs=ids) if self._form == "ids" else self._written(fitted),
             tokens=len(ids),
             server_tools=server_tools,
             dropped_messages=len(chat) - len(fitted),
@@ -242,17 +244,28 @@ class PromptBuilder:
             self._escaped[id(message)] = escaped
         return escaped
 
-    def _written(self, chat: Sequence[Message]) -> str | list[Message]:
+    def _written(self, chat: Sequence[Message]) -> Prompt:
         if self._form == "messages":
-            return self._prepared(chat)
+            return Prompt(inputs=self._prepared(chat))
         if self._form == "ids":
             raise InvalidRequest("This backend takes token ids, and the worker has no tokenizer.")
-        return self._with_one_bos(self._text(chat))
+        text, images = media.placed(self._text(chat), media.images_of(chat))
+        return Prompt(inputs=self._with_one_bos(text), images=images)
 
     def _text(self, chat: Sequence[Message]) -> str:
+        """The rendered chat, with a numbered mark for each image unless a server is to render it."""
         if self._form == "messages":
             return self._template.text(tool_format.without_tool_roles(chat, self._tools))
-        return self._template.text(self._prepared(chat), self._template_tools, self._arguments)
+        return self._template.text(
+            media.with_marks(self._prepared(chat)), self._template_tools, self._arguments
+        )
+
+    def _estimated_tokens(self, prompt: Prompt, size: int) -> int:
+        """`size` is that of the prompt as JSON, in which an image's bytes say nothing of its tokens."""
+        chat = cast(list[Message], prompt.inputs) if self._form == "messages" else []
+        attached = [*prompt.images, *media_of(chat)]
+        of_text = prompt.tokens or (size - sum(len(part.data) for part in attached)) // _BYTES_PER_TOKEN
+        return of_text + IMAGE_TOKENS_GUESS * len(attached)
 
     def _from_ids(self, ids: list[int]) -> Prompt:
         return Prompt(inputs=ids if self._form == "ids" else self._template.decode(ids), tokens=len(ids))

@@ -5,6 +5,7 @@ from typing import Any
 
 import regex
 
+from worker.interface import IMAGE_MARK
 from worker.protocol import Message, ToolDefinition
 
 MARKER_SHAPES = (
@@ -18,7 +19,7 @@ TOKEN_BREAK = "\U000f0000"
 _SHOWN_OF_A_CALL = ("id", "name", "arguments", "raw_arguments")
 _ESCAPE = regex.compile(rf"(?<=[<\[]){_ZERO_WIDTH_SPACE}")
 _ESCAPE_IN_JSON = regex.compile(rf"(?<=[<\[]|\\u003c)(?:{_ZERO_WIDTH_SPACE}|\\u200b)", regex.IGNORECASE)
-_RESERVED = regex.compile("[\U000f0000\U000f0001]")
+_RESERVED = regex.compile(f"[\U000f0000\U000f0001{IMAGE_MARK}]")
 
 
 class MarkerEscaper:

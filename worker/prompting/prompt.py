@@ -12,7 +12,7 @@ from worker.prompting import fitting
 from worker.prompting.counting import MAX_TOKEN_CHARS
 from worker.prompting.formats import tools as tool_format
 from worker.prompting.formats.responses import ResponseReader
-from worker.protocol import Grammar, Message, ToolDefinition, WorkParameters
+from worker.protocol import Grammar, ImagePart, Message, ToolDefinition, WorkParameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,8 @@ class Prompt:
     """What a backend is given for one pass, and how to read what it writes."""
 
     inputs: str | list[int] | list[Message]
+    images: tuple[ImagePart, ...] = ()
+    """See `GenerateStreamRequest.images`."""
     tokens: int | None = None
     max_new_tokens: float = math.inf
     """How many tokens can follow the prompt."""
@@ -85,13 +87,15 @@ class Prompt:
     dropped_messages: int = 0
     """How many of the chat's oldest messages were left out, to make it fit."""
     estimated_tokens: int = 0
-    """A guess from its length, for where there is no tokenizer."""
+    """A guess, for where `tokens` is missing or leaves out what only a server can count."""
     digest: str = ""
     """Equal between prompts that the model reads alike."""
 
     @property
     def is_counted(self) -> bool:
-        """Whether `tokens` is exact. Where a server applies the template, it is a guess."""
+        """Whether `tokens` is exact. Where a server applies the template or reads images, it is a guess."""
+        if self.images and isinstance(self.inputs, str):
+            return False
         return self.tokens is not None and not any(isinstance(item, Message) for item in self.inputs[:1])
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from worker.errors import ContextOverflow
-from worker.interface import Capabilities
+from worker.interface import IMAGE_MARK, Capabilities
 from worker.prompting.builder import PromptBuilder
 from worker.prompting.cancellation import run_until
 from worker.prompting.fitting import TokenLimits
@@ -75,4 +75,6 @@ class Prompter:
     async def render(self, input: str | list[Message]) -> str:
         """The input as the text that the model would read."""
         request = PromptRequest(input=input, parameters=WorkParameters(on_overflow="cut"))
-        return str((await self.build(request, Capabilities(input="text"))).inputs)
+        return str((await self.build(request, Capabilities(input="text"))).inputs).replace(
+            IMAGE_MARK, "[image]"
+        )

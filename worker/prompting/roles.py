@@ -210,7 +210,7 @@ def _system_as_user(chat: Sequence[Message], start: int) -> list[Message]:
 
 def alternate(chat: Sequence[Message]) -> list[Message]:
     """The user begins, and user and assistant take turns. A turn that is missing is filled in."""
-    spoken = [it for it in chat if it.role != "assistant" or it.content or it.tool_calls]
+    spoken = [it for it in chat if it.role != "assistant" or it.content or it.parts or it.tool_calls]
     turns: list[Message] = []
     last = "assistant"
     for role, group in groupby(spoken, lambda it: "calls" if it.tool_calls else it.role):

@@ -1,11 +1,16 @@
 """The messages of a chat, and the tools that a model may call."""
 
+import base64
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from worker.protocol.values import JsonObject, Name, StoredModel, Text, Trait, declare
+
+MAX_PART_BYTES = 24 * 2**20
+"""The limit for one image or file."""
+MEDIA_TYPE = r"^[a-z]{1,32}/[a-zA-Z0-9_.+-]{1,128}$"
 
 
 class ToolCall(StoredModel):
@@ -50,16 +55,55 @@ class TextPart(StoredModel):
     text: Text
 
 
-class ImagePart(StoredModel):
+class _Media(StoredModel):
+    """What an image and a file have in common."""
+
+    type: str
+    media_type: Annotated[str, Field(pattern=MEDIA_TYPE)]
+    data: Annotated[
+        str, Field(max_length=MAX_PART_BYTES // 3 * 4, pattern=r"^[A-Za-z0-9+/]+={0,2}$", repr=False)
+    ]
+    """Its bytes, in base64."""
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str) -> Self:
+        [kind] = get_args(cls.model_fields["type"].annotation)
+        return cls(type=kind, media_type=media_type, data=base64.b64encode(data).decode())
+
+    def read(self) -> bytes:
+        return base64.b64decode(self.data)
+
+    @property
+    def size(self) -> int:
+        """How many bytes it has, to within two."""
+        return len(self.data) * 3 // 4
+
+    @property
+    def url(self) -> str:
+        """Its bytes as a data URL."""
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class ImagePart(_Media):
     """An image in a message. Only a backend whose `Capabilities.media` has `image` is given one."""
 
     type: Literal["image"]
-    media_type: Annotated[str, Field(pattern=r"^image/[\w.+-]{1,64}$")]
-    data: Annotated[Text, Field(pattern=r"^[A-Za-z0-9+/]+={0,2}$")]
-    """The image's bytes, in base64."""
+    media_type: Annotated[str, Field(pattern=r"^image/[A-Za-z0-9_.+-]{1,64}$")]
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+class CheckedImage(ImagePart):
+    """An image that `ImageChecker` has passed in this process, so that no later step decodes it again."""
+
+
+class FilePart(_Media):
+    """A file in a message, such as a PDF. Only a backend whose `Capabilities.media` has `file` gets one."""
+
+    type: Literal["file"]
+    filename: Annotated[str, Field(max_length=256)] = ""
+
+
+MediaPart = ImagePart | FilePart
+Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")]
 _PARTS = TypeAdapter(list[Part])
 
 
@@ -88,11 +132,20 @@ class Message(StoredModel):
             raise ValueError("its content is not the text of its parts. Give only one of them")
         return {**given, **fields}
 
+    @property
+    def media(self) -> list[MediaPart]:
+        """Its images and files, in order."""
+        return [part for part in self.parts if not isinstance(part, TextPart)]
+
+    def with_parts(self, parts: Iterable[Part | str]) -> Self:
+        """A copy that has these parts in place of its own text and media."""
+        typed = [TextPart(type="text", text=part) if isinstance(part, str) else part for part in parts]
+        return self.model_copy(update=_fields_of(typed))
+
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """A copy in which new `content` replaces the text parts too, so that no redacted text lives on."""
         if self.parts and update and "content" in update and "parts" not in update:
-            media = [part for part in self.parts if not isinstance(part, TextPart)]
-            update = {**update, **_fields_of([*media, TextPart(type="text", text=update["content"])])}
+            update = {**update, **_fields_of([*self.media, TextPart(type="text", text=update["content"])])}
         return super().model_copy(update=update, deep=deep)
 
     def map_text(self, change: Callable[[str], str]) -> Self:
@@ -122,8 +175,11 @@ def _fields_of(parts: list[Part]) -> dict[str, Any]:
     return {"content": "\n".join(texts), "parts": parts if len(texts) < len(parts) else []}
 
 
+def media_of(chat: str | Iterable[Message]) -> list[MediaPart]:
+    """A chat's images and files, in order."""
+    return [] if isinstance(chat, str) else [part for message in chat for part in message.media]
+
+
 def media_in(chat: str | Iterable[Message]) -> set[str]:
     """The types of the parts that are not text."""
-    if isinstance(chat, str):
-        return set()
-    return {part.type for message in chat for part in message.parts if not isinstance(part, TextPart)}
+    return {part.type for part in media_of(chat)}

@@ -1,15 +1,18 @@
 """A submit's arguments, checked and in the form in which they are stored. No I/O."""
 
+import asyncio
 import json
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from worker import errors
 from worker.errors import InvalidRequest
-from worker.protocol import OPTION_NAMES, Name, SamplingParameters, WorkRequest, requirements
+from worker.protocol import OPTION_NAMES, Name, SamplingParameters, WorkRequest, media_of, requirements
+from worker.protocol.attachments import check_totals
+from worker.protocol.chats import may_have_media, read_chat
 from worker.protocol.schema_size import check_schemas
 from worker.queue import routing
 from worker.queue.layout import Queue, digest
@@ -42,6 +45,7 @@ class Submission:
     def __init__(self, input: object, arguments: Mapping[str, Any]) -> None:
         self.place, self.request = _validate(input, arguments)
         check_schemas(self.request.parameters)
+        check_totals(media_of(self.request.input), field="input")
         self.queue = Queue.of_model(self.place.model)
         self.ids = self.queue.copy_ids(self.request.id, self.place.copies)
         self.required = requirements.of_request(self.request)
@@ -59,6 +63,13 @@ class Submission:
         self.digest, self.identity = self._digests()
         self.not_after: int | None = None
         """Once it has been sent: when Redis stops accepting it, in milliseconds by Redis's clock."""
+
+    @classmethod
+    async def prepare(cls, input: object, arguments: Mapping[str, Any]) -> Self:
+        """A submission that was made in a thread if it has images, since checking those takes a while."""
+        return (
+            await asyncio.to_thread(cls, input, arguments) if may_have_media(input) else cls(input, arguments)
+        )
 
     def refusal(self, outcome: list[Any], max_waiting: int) -> errors.ChatWorkerError | None:
         """The error for what submit.lua answered, or `None` if the jobs are queued."""
@@ -115,7 +126,7 @@ def _validate(input: object, arguments: Mapping[str, Any]) -> tuple[Placement, W
         tenant = arguments.get("tenant", "default")
         fields = {
             "id": Queue.of_model(place.model).new_reply_id(str(tenant), place.idempotency_key),
-            "input": input,
+            "input": read_chat(input),
             "parameters": {"sampling_parameters": sampling, **options},
             "tenant": tenant,
             "user": arguments.get("user"),

@@ -14,7 +14,7 @@ async def count_prompt(prompter: Prompter, wanted: PromptRequest, capabilities: 
     """
     if not prompter.can_count:
         raise UnsupportedOption("This model's workers cannot count tokens, because they have no tokenizer.")
-    if capabilities.input == "messages" and media_in(wanted.input):
+    if capabilities.input != "ids" and media_in(wanted.input):
         raise UnsupportedOption(
             "only the model's server can count the tokens of images and files", field="input"
         )

@@ -312,6 +312,8 @@ class ReplyRun:
             changes["ignore_eos"] = False
         return GenerateStreamRequest(
             inputs=prompt.inputs,
+            images=prompt.images,
+            tenant=self._job.request.tenant,
             parameters=parameters.model_copy(update=changes),
             unset=unset_options(self._job.request) if self._services.model_defaults else frozenset(),
             seed_is_ours=wanted.parameters.seed in (None, -1),
@@ -327,12 +329,11 @@ def _announced(
     attempt: AttemptStarted, prompt: Prompt, wanted: PromptRequest, whole: PromptRequest
 ) -> AttemptStarted:
     """The event that says which prompt a pass has. `wanted` is what was left of `whole` after refusals."""
-    estimate = prompt.tokens or prompt.estimated_tokens
     refused = 0 if isinstance(whole.input, str) else len(whole.input) - len(wanted.input)
     return replace(
         attempt,
         prompt_tokens=prompt.tokens if prompt.is_counted else None,
-        estimated_prompt_tokens=None if prompt.is_counted else estimate,
+        estimated_prompt_tokens=None if prompt.is_counted else prompt.estimated_tokens,
         prompt_digest=prompt.digest,
         markup=prompt.markup,
         constrained=wanted.thought is not None,

@@ -43,8 +43,13 @@ class GatewaySettings(Group, title="Gateway"):
     """The most tokens in the reply to a chat that sets no limit. By default, what the context allows."""
     default_deadline: Seconds | None = None
     """Seconds after which a reply fails, unless its request has a deadline."""
-    max_body: Bytes = 4 * 2**20
-    """The largest request body, such as 16MiB."""
+    max_body: Bytes | None = None
+    """The largest request body, such as 16MiB. By default 64MiB, of which all but 4MiB must be images or
+    files."""
+    allow_image_url: Items = Field([])
+    """Fetch the images and files that requests name by a URL under this one, or by any with *. Repeatable."""
+    allow_image_network: Items = Field([])
+    """A private address or network, such as 10.1.0.0/16, that those may be fetched from. Repeatable."""
     shutdown_timeout: Annotated[float, Field(gt=0, le=86400)] = 25.0
     """Seconds that a stopping gateway gives to the requests that cannot move to another."""
 

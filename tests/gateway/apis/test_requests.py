@@ -230,7 +230,7 @@ async def test_tgi_errors_name_the_field(rig):
 async def test_an_image_and_a_misspelt_field_are_refused_by_name(rig):
     image = await rig.ask("POST", CHATS, user([{"type": "image_url", "image_url": {"url": "data:,"}}]))
     misspelt = await rig.ask("POST", REPLIES, CHAT | {"temprature": 1})
-    assert "image_url" in image.json["error"]["message"]
+    assert image.json["error"]["param"] == "messages.0.content.0.image_url"
     assert misspelt.json["error"]["message"].endswith("Did you mean temperature?")
 
 

@@ -21,11 +21,11 @@ import yaml
 from yarl import URL
 
 from worker import ToolError
+from worker.net.policy import origin_of
 from worker.plugins.base import ToolSpec
 from worker.plugins.openapi.discovery import LIMITS
 from worker.plugins.openapi.documents import parse
 from worker.plugins.openapi.operations import MAX_SCHEMA_CHARS, OperationReader, Rules
-from worker.plugins.openapi.policy import origin_of
 from worker.plugins.openapi.requests import build_request, methods_by_path
 from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode
 from worker.protocol.argument_check import ArgumentCheck

@@ -32,11 +32,11 @@ from tests.plugins.helpers import (
 )
 from worker import ToolError
 from worker.errors import ConfigError
+from worker.net.policy import Policy
+from worker.net.web import AddressRefused
 from worker.plugins.loading import open_toolbox
 from worker.plugins.openapi import discovery, documents
 from worker.plugins.openapi.api import MAX_RESPONSE_BYTES
-from worker.plugins.openapi.policy import Policy
-from worker.plugins.openapi.web import AddressRefused
 from worker.plugins.sources import read_sources
 
 PRIVATE = """

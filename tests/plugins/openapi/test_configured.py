@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field
 from tests.plugins.helpers import api, json_body, loaded, redirect, responding, serving, use
 from worker import ToolError
 from worker.errors import ConfigError
+from worker.net.policy import Policy
 from worker.plugins.loading import open_toolbox
-from worker.plugins.openapi.policy import Policy
 from worker.plugins.sources import read_sources
 from worker.testing.scripted import call, run_reply
 

@@ -8,14 +8,14 @@ from itertools import islice
 
 from yarl import URL
 
+from worker._util.threads import in_thread
 from worker.errors import ToolError
+from worker.net.web import SAFE_METHODS, Site, Web, WebRequest, WebResponse, join
 from worker.plugins.base import CallContext, ToolSpec
 from worker.plugins.openapi import documents
 from worker.plugins.openapi.operations import MAX_DESCRIPTION_CHARS, Operation, OperationReader, Rules
 from worker.plugins.openapi.requests import build_request, methods_by_path
 from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode
-from worker.plugins.openapi.web import SAFE_METHODS, Site, Web, WebRequest, WebResponse, join
-from worker.plugins.threads import in_thread
 from worker.protocol import JsonObject
 
 MAX_RESPONSE_BYTES = 256 * 2**10

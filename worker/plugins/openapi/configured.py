@@ -11,11 +11,11 @@ from yarl import URL
 
 from worker.errors import ToolError
 from worker.net.endpoint import Endpoint, header_value, parse_url, printable
+from worker.net.policy import origin_of
+from worker.net.web import AddressRefused, Site, Web
 from worker.plugins.openapi.api import Description, LoadLimits
 from worker.plugins.openapi.operations import Rules
-from worker.plugins.openapi.policy import origin_of
 from worker.plugins.openapi.schemas import SchemaNode
-from worker.plugins.openapi.web import AddressRefused, Site, Web
 from worker.plugins.remote import RemoteOptions
 from worker.plugins.sources import Plugin, Source
 

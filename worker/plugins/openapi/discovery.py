@@ -11,10 +11,10 @@ from yarl import URL
 from worker._util.background import Background
 from worker.errors import ToolError
 from worker.net.endpoint import printable
+from worker.net.web import Web
 from worker.plugins.base import Tool
 from worker.plugins.openapi.api import Description, LoadLimits
 from worker.plugins.openapi.operations import Rules
-from worker.plugins.openapi.web import Web
 from worker.telemetry.logs import log_exception
 
 LIMITS = LoadLimits(seconds=10, bytes=2**20, documents=8, effort=200_000, operations=64)

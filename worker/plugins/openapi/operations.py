@@ -10,6 +10,7 @@ from yarl import URL
 
 from worker.errors import ToolError
 from worker.net.endpoint import HEADER_NAME
+from worker.net.web import join
 from worker.plugins.decorators import as_tool_name, unused_name
 from worker.plugins.openapi.schemas import (
     MAX_NOTE_CHARS,
@@ -19,7 +20,6 @@ from worker.plugins.openapi.schemas import (
     TooLarge,
     Unusable,
 )
-from worker.plugins.openapi.web import join
 from worker.plugins.remote import check_schema
 from worker.protocol import ToolDefinition
 

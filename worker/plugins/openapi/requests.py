@@ -8,10 +8,10 @@ from urllib.parse import parse_qs, quote, unquote, urlencode
 from yarl import URL
 
 from worker.errors import ToolError
+from worker.net.policy import leaves_its_place
+from worker.net.web import WebRequest
 from worker.plugins.openapi.operations import FORM, METHODS, PLACEHOLDER, Operation, Parameter
-from worker.plugins.openapi.policy import leaves_its_place
 from worker.plugins.openapi.schemas import SchemaNode
-from worker.plugins.openapi.web import WebRequest
 
 MAX_FILLED_PATH_CHARS = 8192
 _SEPARATORS = {"spaceDelimited": " ", "pipeDelimited": "|"}

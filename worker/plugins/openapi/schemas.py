@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from yarl import URL
 
 from worker.errors import ToolError
-from worker.plugins.openapi.web import join
+from worker.net.web import join
 
 MAX_CHAINED_REFS = 32
 MAX_NOTE_CHARS = 256

@@ -114,6 +114,8 @@ def results_as_text(chat: Sequence[Message]) -> list[Message]:
 
 def result_as_text(result: Message) -> Message:
     message = result.model_copy(update={"role": "user", "tool_call_id": None})
+    if message.parts:
+        return message.with_parts([RESULT_START, *message.parts, RESULT_END])
     return message.map_text(lambda text: f"{RESULT_START}\n{text}\n{RESULT_END}")
 
 

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import to_json
 
 from worker.errors import InvalidRequest
 from worker.gateway.bodies import MAX_JSON_VALUES, Json, RequestModel, count_values, parse_json
-from worker.protocol import Name
+from worker.protocol import Name, attachments
 
 MAX_CALLS = 8192
 """The limit for a whole chat. Each call has a message with its result, so no real chat comes near it."""
@@ -52,6 +52,15 @@ class _ToolCall(RequestModel):
     function: _Call
     server_data: Json = Field({})
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_our_shape(cls, given: Any) -> Any:
+        """`Client` gives a call's name and arguments without a `function` around them."""
+        if not isinstance(given, dict) or "function" in given or "name" not in given:
+            return given
+        arguments = given.get("raw_arguments") or given.get("arguments")
+        return given | {"type": "function", "function": {"name": given["name"], "arguments": arguments}}
+
     def ours(self, call_id: str) -> Json:
         name, arguments = self.function.name, self.function.arguments
         kind = "raw_arguments" if isinstance(arguments, str) else "arguments"
@@ -62,17 +71,21 @@ class ChatMessage(RequestModel):
     """A message of the chat. Unknown fields are passed over, since callers send back all that they got."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
+    content: Any = None
+    parts: list[Any] = Field([])
+    """Our own field for images and files, as a message that was saved from `Client` has it."""
     tool_calls: list[_ToolCall] = Field([], fail_fast=True)
     tool_call_id: str = Field("", coerce_numbers_to_str=True)
     reasoning: Any = None
     reasoning_content: Any = None
     server_data: Json = Field({})
 
-    @field_validator("content", mode="before")
+    @field_validator("content")
     @classmethod
-    def _joined(cls, content: Any) -> Any:
-        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+    def _text_or_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("give a string, or a list of parts")
+        return content
 
     @field_validator("tool_calls", mode="before")
     @classmethod
@@ -82,6 +95,16 @@ class ChatMessage(RequestModel):
             if info.context["calls"] > MAX_CALLS:
                 raise ValueError(f"a chat may have at most {MAX_CALLS} calls")
         return calls
+
+    def our_content(self, field: str) -> Json:
+        """The `content` of our message, with `parts` if it has images or files."""
+        if not self.parts and not isinstance(self.content, list):
+            return {"content": self.content or ""}
+        name = "parts" if self.parts else "content"
+        ours = attachments.content(attachments.read_parts(getattr(self, name), field=f"{field}.{name}"))
+        if self.parts and self.content not in (None, ours["content"]):
+            raise InvalidRequest("its content is not the text of its parts. Give only one", field=field)
+        return ours
 
     @property
     def thought(self) -> str:
@@ -95,12 +118,12 @@ def our_chat(messages: Sequence[ChatMessage]) -> list[Json]:
     chat: list[Json] = []
     unnamed: deque[str] = deque()
     for index, message in enumerate(messages):
-        if message.content is None and message.role != "assistant":
+        if message.content is None and not message.parts and message.role != "assistant":
             raise InvalidRequest("Field required", field=f"messages.{index}.content")
         if message.tool_calls and message.role != "assistant":
             raise InvalidRequest("only the assistant calls tools", field=f"messages.{index}.tool_calls")
         role = "system" if message.role == "developer" else message.role
-        ours: Json = {"role": role, "content": message.content or ""}
+        ours: Json = {"role": role, **message.our_content(f"messages.{index}")}
         if role == "assistant":
             calls, unnamed = [], deque()
             for number, call in enumerate(message.tool_calls):
@@ -120,13 +143,3 @@ def _shortened(call_id: str) -> str:
     if len(call_id) <= _MAX_ID_CHARS:
         return call_id
     return "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]
-
-
-def _text_of(part: Any) -> str:
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
-        raise ValueError("each part must be an object with a type")
-    if kind not in ("text", "refusal"):
-        raise ValueError(f"parts of type {kind[:32]} are not supported: only text is")
-    if not isinstance(text := part.get(kind), str):
-        raise ValueError(f"a {kind} part needs a string as its {kind}")
-    return text

@@ -1,4 +1,4 @@
-"""Which URLs end users may name, and which addresses a plugin may reach. No I/O."""
+"""Which URLs end users may name, and which addresses may be reached on their behalf. No I/O."""
 
 import re
 from collections.abc import Iterable
@@ -22,17 +22,20 @@ _NOT_PUBLIC = [
 
 
 class Policy:
-    """The operator's limits on plugins. Raises `ConfigError` for one that cannot be read.
+    """The operator's limits on plugins, or on image URLs. Raises `ConfigError` for one that cannot be read.
 
     `urls` are the prefixes that end users may name, or `*`. `networks` are the private ones that are allowed.
+    `subject` is the word in the names of their flags.
     """
 
-    def __init__(self, urls: Iterable[str] = (), networks: Iterable[str] = ()) -> None:
+    def __init__(
+        self, urls: Iterable[str] = (), networks: Iterable[str] = (), *, subject: str = "plugin"
+    ) -> None:
         urls = list(urls)
         self.allows_some_url = bool(urls)
         self._allows_every_url = "*" in urls
         self._prefixes = [
-            parse_url(url, name="flag --allow-plugin-url", schemes=("http", "https"))
+            parse_url(url, name=f"flag --allow-{subject}-url", schemes=("http", "https"))
             for url in urls
             if url != "*"
         ]
@@ -40,7 +43,7 @@ class Policy:
             self._networks = [ip_network(network.strip(), strict=False) for network in networks]
         except ValueError:
             advice = "give an address, or a network like 10.1.0.0/16."
-            raise ConfigError(f"--allow-plugin-network: {advice}") from None
+            raise ConfigError(f"--allow-{subject}-network: {advice}") from None
 
     def allows_url(self, url: URL) -> bool:
         return self._allows_every_url or any(_is_under(url, prefix) for prefix in self._prefixes)

@@ -1,4 +1,4 @@
-"""HTTP to servers that we do not trust. Every request of an OpenAPI plugin goes through here."""
+"""HTTP to servers that we do not trust. Those of OpenAPI plugins, and of callers' image URLs."""
 
 import asyncio
 import errno
@@ -11,9 +11,9 @@ import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
+from worker._util.threads import in_thread
 from worker.errors import ToolError
-from worker.plugins.openapi.policy import Policy, origin_of
-from worker.plugins.threads import in_thread
+from worker.net.policy import Policy, origin_of
 
 CONNECT_TIMEOUT = 10.0
 MAX_REDIRECTS = 5
@@ -23,7 +23,7 @@ _CHARSETS = ("iso-8859-1", "iso-8859-15", "windows-1252", "utf-16", "shift_jis",
 
 
 class AddressRefused(ToolError):
-    """The policy does not let a plugin reach the address that a URL resolves to."""
+    """The policy does not allow the address that a URL resolves to."""
 
     default_message = "Its address is private, and is not allowed."
 
@@ -72,7 +72,7 @@ class WebResponse:
 
 
 class Web:
-    """The HTTP client of all OpenAPI plugins, which connects only where the policy allows.
+    """An HTTP client that connects only where the policy allows.
 
     The caller owns the timeout. No message raised from here names an address or holds a credential.
     """

@@ -1,0 +1,112 @@
+"""Turns the images and files of a request, in any API, into the parts that are stored.
+
+An API's parser notes each with `image` or `file`, and makes a message of them with `content`. `Intake` then
+has a `MediaLoader` fetch and check them. So no URL is ever stored, and none reaches a model server.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from yarl import URL
+
+from worker.errors import InvalidRequest, ToolError
+from worker.gateway.options import GatewayOptions
+from worker.net.policy import Policy
+from worker.net.web import Web, WebRequest, join
+from worker.protocol import MAX_PART_BYTES, MediaPart
+from worker.protocol.attachments import (
+    MAX_CHAT_BYTES,
+    Attachment,
+    AttachmentLoader,
+    content,
+    file,
+    image,
+    too_large,
+    too_large_together,
+)
+
+__all__ = ["Attachment", "MediaLoader", "content", "file", "image"]
+
+MAX_FETCHES_AT_ONCE = 4
+"""The limit for one request."""
+MAX_DECODES_AT_ONCE = 2
+"""The limit for the gateway. The largest image takes some hundred megabytes while it is decoded."""
+
+
+class MediaLoader:
+    """Fetches and checks attachments, for all of a gateway's requests. Raises `ConfigError`."""
+
+    def __init__(self, options: GatewayOptions) -> None:
+        self._policy = Policy(options.allow_image_url, options.allow_image_network, subject="image")
+        self._web = Web(self._policy) if self._policy.allows_some_url else None
+        self._timeout = options.fetch_timeout
+        self._threads = ThreadPoolExecutor(MAX_DECODES_AT_ONCE, "images")
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._web is not None:
+            await self._web.close()
+
+    async def load(self, attachments: Sequence[Attachment]) -> dict[Attachment, MediaPart]:
+        """The part for each of one chat's attachments. Raises `InvalidRequest`."""
+        fetched = await self._fetch_all([attachment for attachment in attachments if attachment.is_link])
+        loader, loop = AttachmentLoader(), asyncio.get_running_loop()
+        # One at a time, so that a chat with hundreds lets other requests take turns.
+        return {
+            it: await loop.run_in_executor(self._threads, loader.load, fetched.pop(it, it))
+            for it in attachments
+        }
+
+    async def _fetch_all(self, links: Sequence[Attachment]) -> dict[Attachment, Attachment]:
+        """Each link's attachment with its bytes. None is fetched unless all are allowed."""
+        urls = {link: self._allowed_url(link) for link in links}
+        fetched: dict[Attachment, Attachment] = {}
+        places = asyncio.Semaphore(MAX_FETCHES_AT_ONCE)
+
+        async def fetch(link: Attachment) -> None:
+            async with places:
+                fetched[link] = await self._fetch(link, urls[link])
+            if sum(len(it.source) for it in fetched.values()) > MAX_CHAT_BYTES:
+                raise too_large_together(link.field)
+
+        try:
+            async with asyncio.timeout(self._timeout), asyncio.TaskGroup() as group:
+                for link in links:
+                    group.create_task(fetch(link))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        except TimeoutError:
+            late = next((link for link in links if link not in fetched), links[-1])
+            raise _not_fetched(late, f"It did not arrive within {self._timeout:g} s.") from None
+        return fetched
+
+    def _allowed_url(self, link: Attachment) -> URL:
+        try:
+            url = join(URL(), str(link.source))
+        except ToolError:
+            raise InvalidRequest("it is not a valid URL", field=link.field) from None
+        if not self._policy.allows_url(url):
+            problem = "this gateway does not fetch that URL (--allow-image-url). Send the data, in base64"
+            raise InvalidRequest(problem, field=link.field)
+        return url
+
+    async def _fetch(self, link: Attachment, url: URL) -> Attachment:
+        assert self._web is not None
+        try:
+            response = await self._web.send(
+                WebRequest(url=url), max_bytes=MAX_PART_BYTES, permits=self._policy.allows_url
+            )
+        except ToolError as error:
+            raise _not_fetched(link, str(error)) from None
+        if response.status != 200:
+            raise _not_fetched(link, f"Its server answered HTTP {response.status}.")
+        if response.is_cut:
+            raise too_large(link)
+        filename, media_type = link.filename or url.name, link.media_type or response.content_type
+        return replace(link, source=response.body, filename=filename, media_type=media_type)
+
+
+def _not_fetched(link: Attachment, reason: str) -> InvalidRequest:
+    return InvalidRequest(f"the {link.kind} cannot be fetched. {reason}", field=link.field)
