@@ -4,7 +4,13 @@ import subprocess
 import sys
 
 failed = False
-for name, *arguments in (("relay",), ("takeover",), ("gateway",), ("engine", *sys.argv[1:])):
+for name, *arguments in (
+    ("relay",),
+    ("takeover",),
+    ("gateway",),
+    ("speculation",),
+    ("engine", *sys.argv[1:]),
+):
     print(f"\n## {name}", flush=True)
     failed |= subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments]).returncode != 0
 sys.exit(failed)

@@ -13,7 +13,7 @@ MAX_DRAFT_TOKENS = 15
 # The lengths of the n-grams that are indexed, longest first.
 _NGRAM_SIZES = (3, 2, 1)
 # How often a guess is right after a match of 1, 2, ... tokens, until a reply has shown its own rates.
-_USUAL_HIT_RATES = (0.1, 0.25, 0.4, 0.55, 0.65, 0.7, 0.75, 0.85)
+_USUAL_HIT_RATES = (0.15, 0.4, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9)
 _LONG_MATCH = len(_USUAL_HIT_RATES)
 # The weight of the latest guess in a hit rate.
 _LEARNING_RATE = 0.1
