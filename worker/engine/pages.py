@@ -120,5 +120,6 @@ class PagePool:
         hashes, size = sequence.page_hashes, self._page_size
         for known in range(len(hashes), index + 1):
             tokens = array("i", sequence.tokens[known * size : (known + 1) * size]).tobytes()
-            hashes.append(hashlib.sha256(hashes[-1] + tokens if hashes else tokens).digest())
+            before = hashes[-1] if hashes else bytes([sequence.is_long])
+            hashes.append(hashlib.sha256(before + tokens).digest())
         return hashes[index]

@@ -37,6 +37,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > self._limits.cache_tokens:
             raise ValueError("the sequence could outgrow the whole cache")
+        self._check_range(sequence)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -51,6 +52,7 @@ class Scheduler:
         """One token of every sequence that is decoding, a bounded share of prefill, and drafts."""
         for sequence in self.running:
             sequence.draft.clear()
+            self._check_range(sequence)
         self._grow_running()
         followers = self._admit()
         ready = [sequence for sequence in self.running if not sequence.awaits_mask]
@@ -77,6 +79,14 @@ class Scheduler:
 
     def audit(self) -> None:
         self.pool.audit(self.running)
+
+    def _check_range(self, sequence: Sequence) -> None:
+        """Drops the keys of a sequence that has outgrown the short range, so that they are computed again."""
+        short_range = self._limits.short_range
+        if short_range and len(sequence.tokens) > short_range and not sequence.is_long:
+            sequence.is_long = True
+            sequence.page_hashes.clear()
+            self.pool.release(sequence)
 
     def _grow_running(self) -> None:
         served = 0
@@ -113,16 +123,20 @@ class Scheduler:
 
     def _draft(self, decoding: list[Sequence], rows: int) -> None:
         """Gives drafts to the sequences that are likely to gain. No sequence is preempted for a draft."""
-        # The row of the last drafted token yields one more, which has to fit the reply's budget too.
-        guesses = [
-            islice(each.lookup.guesses(each.tokens), each.max_length - len(each.tokens) - 1)
-            for each in decoding
-        ]
+        guesses = [islice(each.lookup.guesses(each.tokens), self._draft_room(each)) for each in decoding]
         for sequence, draft in zip(decoding, choose_drafts(guesses, rows, self._draft_rows), strict=True):
             sequence.draft = draft
             while draft and self.pool.shortfall(sequence) > self.pool.free:
                 draft.pop()
             self.pool.grow(sequence)
+
+    def _draft_room(self, sequence: Sequence) -> int:
+        """The most tokens that the sequence's draft may have."""
+        # The row of the last drafted token yields one more, which has to fit the reply's budget too.
+        end = sequence.max_length - 1
+        if self._limits.short_range and not sequence.is_long:
+            end = min(end, self._limits.short_range)
+        return end - len(sequence.tokens)
 
     def _leader_of(self, sequence: Sequence) -> Sequence | None:
         """A running sequence whose prefill is about to cache more of this one's prompt."""

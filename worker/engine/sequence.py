@@ -69,6 +69,8 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
     """The hashes of its full pages, as far as they have been needed. See pages.py."""
+    is_long: bool = False
+    """Whether its pages are for a text that has outgrown `RunnerLimits.short_range`."""
     cached_tokens: int | None = None
     """How many of its tokens were found in the cache, once it has been admitted."""
     draft: list[int] = field(default_factory=list)
@@ -157,6 +159,8 @@ class RunnerLimits:
     page_size: int
     prefill_tokens: int | None
     """How many tokens of prompts one step computes. `None` if a prompt cannot be computed in parts."""
+    short_range: int | None = None
+    """The length past which all of a text's positions are encoded in another way. See rotary.py."""
     speculation_rows: int = 12
     """Drafts may fill a step up to this many rows. Set it to about twice the rows that the device computes
     in the time that it takes to read the weights. The default suits a CPU."""
