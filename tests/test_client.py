@@ -97,3 +97,47 @@ async def test_closing_wakes_its_readers_and_leaves_no_task_or_connection(redis)
         await client.submit("Hi", model="m")
     await until(lambda: asyncio.all_tasks() == before)
     await until(lambda: redis.info("clients")["connected_clients"] == 1)
+
+
+def test_one_client_serves_one_event_loop_after_another_and_leaves_no_connection(redis):
+    client = Client(redis.url)
+
+    async def view(earlier):
+        reply = await client.submit("Hi", model="m")
+        await client.cancel(reply.id)
+        await soon((earlier or reply).result())
+        return client.follow(reply.id)
+
+    reply = None
+    for _ in range(3):
+        reply = asyncio.run(view(reply))
+        asyncio.run(until(lambda: redis.info("clients")["connected_clients"] == 1))
+
+
+async def test_a_loop_in_another_thread_closes_only_its_own_connections(client):
+    async def elsewhere():
+        async with client:
+            await client.cancel(reply.id)
+
+    reply = await client.submit("Hi", model="m")
+    final, _ = await soon(asyncio.gather(reply.result(), asyncio.to_thread(asyncio.run, elsewhere())))
+    assert final.finish_reason == "cancelled"
+    assert await client.models() == []
+
+
+def test_a_task_that_the_end_of_its_loop_cancels_can_still_use_the_client(redis):
+    client, replies, tasks = Client(redis.url), [], []
+
+    async def chat():
+        replies.append(await client.submit("Hi", model="m"))
+        try:
+            await replies[0].result()
+        finally:
+            await client.cancel(replies[0].id)
+
+    async def main():
+        tasks.append(asyncio.create_task(chat()))
+        await until(lambda: replies)
+
+    asyncio.run(main())
+    assert asyncio.run(soon(replies[0].result())).finish_reason == "cancelled"

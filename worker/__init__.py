@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from worker.plugins.base import CallContext
     from worker.plugins.decorators import hook, tool
     from worker.protocol import Message, ToolCall, WorkRequest
+    from worker.sync_client import SyncClient, SyncReply
 
 __all__ = [
     "CallContext",
@@ -16,6 +17,8 @@ __all__ = [
     "Message",
     "Refusal",
     "Reply",
+    "SyncClient",
+    "SyncReply",
     "ToolCall",
     "ToolError",
     "WorkRequest",
@@ -30,6 +33,7 @@ _HOMES = {
     "plugins.base": ("CallContext",),
     "plugins.decorators": ("hook", "tool"),
     "protocol": ("Message", "ToolCall", "WorkRequest"),
+    "sync_client": ("SyncClient", "SyncReply"),
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.

@@ -7,7 +7,6 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Self
 
-from worker._util.background import Background
 from worker.errors import (
     ConfigError,
     InvalidRequest,
@@ -18,20 +17,21 @@ from worker.errors import (
 from worker.protocol import ErrorResponse, Event, Final, GeneratedTextResponse, Message
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Closed, Servers
-from worker.queue.finished import FinishedFeed, FinishedReply
+from worker.queue.finished import FinishedFeed, FinishedPage, FinishedReply, read_page
 from worker.queue.history import MAX_ENTRIES_PER_PAGE, read_finals, read_shown
 from worker.queue.layout import VERDICT, JobState, Queue
 from worker.queue.log import Cursor
 from worker.queue.reader import LogReader
 from worker.queue.records import ReplyStatus
+from worker.queue.resources import LoopResources
 from worker.queue.status import QueueStatus
 from worker.queue.store import QueueStore, find_queues, served_models
 from worker.queue.submission import MAX_PRIORITY as MAX_PRIORITY
 from worker.queue.submission import Submission
 from worker.telemetry.traces import trace_headers
 
-WITHDRAW_TIMEOUT = 1.0
-"""How long a client that closes waits for Redis to take back the submits that failed."""
+DEFAULT_TIMEOUT = 30.0
+DEFAULT_MAX_WAITING = 100_000
 HIGHEST_PRIORITY = MAX_PRIORITY  # Its released name.
 
 
@@ -54,34 +54,32 @@ class Client:
 
     While Redis is away a call keeps trying for `timeout` seconds, and then raises
     `QueueUnavailable`. `submit` raises `QueueFull` when `max_waiting` jobs are waiting.
+
+    Each event loop has its own connections, which close when `async with` or `asyncio.run` ends.
     """
 
     def __init__(
-        self, url: str, *, password: str | None = None, timeout: float = 30.0, max_waiting: int = 100_000
+        self,
+        url: str,
+        *,
+        password: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        max_waiting: int = DEFAULT_MAX_WAITING,
     ) -> None:
-        self._servers = Servers(RedisAddress.parse(url, password), math.inf if timeout is None else timeout)
+        self._address = RedisAddress.parse(url, password)
+        self._timeout = math.inf if timeout is None else timeout
         self._max_waiting = max_waiting
-        self._readers: dict[Queue, LogReader] = {}
-        self._opening: dict[Queue, asyncio.Event] = {}
-        self._feeds: set[FinishedFeed] = set()
-        self._withdrawals = Background()
+        self._by_loop: dict[asyncio.AbstractEventLoop, LoopResources] = {}
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        try:
-            await asyncio.gather(
-                self._withdrawals.wait(WITHDRAW_TIMEOUT), *(feed.close() for feed in self._feeds)
-            )
-        finally:
-            await self._withdrawals.stop()
-            await self._servers.close()
-            while self._readers:
-                await self._readers.popitem()[1].close()
+        await self._resources.close()
 
     async def submit(
         self,
+        /,
         input: str | Sequence[Message | Mapping[str, Any]],
         *,
         model: str,
@@ -118,7 +116,13 @@ class Client:
         return reply
 
     async def submit_copies(
-        self, input: str | Sequence[Message | Mapping[str, Any]], *, model: str, copies: int, **arguments: Any
+        self,
+        /,
+        input: str | Sequence[Message | Mapping[str, Any]],
+        *,
+        model: str,
+        copies: int,
+        **arguments: Any,
     ) -> "list[Reply]":
         """Queue several replies to one request, all or none. `arguments` are those of `submit`.
 
@@ -135,7 +139,7 @@ class Client:
                 outcome = await store.submit(submission, self._max_waiting)
         except (QueueUnavailable, ConfigError, asyncio.CancelledError):
             if submission.not_after is not None:
-                self._withdrawals.start(
+                self._resources.withdrawals.start(
                     _withdraw(store, submission.ids, submission.nonce, submission.not_after)
                 )
             raise
@@ -163,15 +167,24 @@ class Client:
         Asking for the next reply acknowledges the last. One that is not acknowledged within
         `redeliver_after` seconds goes to any of the group's consumers again.
         """
-        feed = FinishedFeed(self._servers, group, redeliver_after)
-        self._feeds.add(feed)
+        feed, feeds = FinishedFeed(self._servers, group, redeliver_after), self._resources.feeds
+        feeds.add(feed)
         try:
             async with aclosing(feed.replies([models] if isinstance(models, str) else models)) as replies:
                 async for reply in replies:
                     yield reply
         finally:
             await feed.close()
-            self._feeds.discard(feed)
+            feeds.discard(feed)
+
+    async def finished_page(self, tenant: str, *, after: str | None = None, limit: int = 100) -> FinishedPage:
+        """One tenant's next replies that have ended, without waiting for any.
+
+        Nothing is stored about the reader. Give a page's `cursor` as `after` once its replies are saved.
+        """
+        return await read_page(
+            self._servers, await self._resources.finished_queues.get(), tenant, after, limit
+        )
 
     async def open_replies(self, model: str, tenant: str) -> int:
         """How many of a tenant's replies wait or run for a model, as `max_open` counts them."""
@@ -192,6 +205,20 @@ class Client:
         statuses = [await QueueStore(self._servers, queue).status(name) for queue, name in queues.items()]
         return sorted(statuses, key=lambda status: status.model)
 
+    @property
+    def _resources(self) -> LoopResources:
+        loop = asyncio.get_running_loop()
+        if loop not in self._by_loop:
+            for other in list(self._by_loop):
+                if other.is_closed():
+                    self._by_loop.pop(other, None)
+            self._by_loop[loop] = LoopResources(Servers(self._address, self._timeout))
+        return self._by_loop[loop]
+
+    @property
+    def _servers(self) -> Servers:
+        return self._resources.servers
+
     def _store_of(self, reply_id: str) -> QueueStore:
         return QueueStore(self._servers, Queue.of_reply(reply_id))
 
@@ -202,21 +229,21 @@ class Client:
         return status
 
     async def _reader(self, reply_id: str) -> LogReader:
-        queue = Queue.of_reply(reply_id)
-        if queue in self._opening:
-            await self._opening[queue].wait()  # One check serves all the followers that start together.
-        if queue not in self._readers:
-            opened = self._opening.setdefault(queue, asyncio.Event())
+        queue, readers, opening = Queue.of_reply(reply_id), self._resources.readers, self._resources.opening
+        if queue in opening:
+            await opening[queue].wait()  # One check serves all the followers that start together.
+        if queue not in readers:
+            opened = opening.setdefault(queue, asyncio.Event())
             try:
                 await self._status_of(reply_id)  # Ids come from outside, and each reader holds a connection.
             finally:
-                self._opening.pop(queue, None)
+                opening.pop(queue, None)
                 opened.set()
-        if queue in self._readers and self._readers[queue].is_broken:
-            await self._readers.pop(queue).close()
-        if queue not in self._readers:
-            self._readers[queue] = LogReader(self._store_of(reply_id))
-        return self._readers[queue]
+        if queue in readers and readers[queue].is_broken:
+            await readers.pop(queue).close()
+        if queue not in readers:
+            readers[queue] = LogReader(self._store_of(reply_id))
+        return readers[queue]
 
 
 async def _withdraw(store: QueueStore, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:

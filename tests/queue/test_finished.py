@@ -8,8 +8,8 @@ from harness.waiting import soon
 from worker.queue import finished
 
 
-async def ended(site, count):
-    replies = await site.client.submit_copies("Hi", model=site.model, copies=count)
+async def ended(site, count, **options):
+    replies = await site.client.submit_copies("Hi", model=site.model, copies=count, **options)
     for reply in replies:
         await site.client.cancel(reply.id)
     return [reply.id for reply in replies]
@@ -69,3 +69,35 @@ async def test_a_count_of_tokens_is_not_listed(anywhere):
     async with aclosing(feed_of(anywhere)) as feed:
         assert await read(feed, 1) == ids
     await anywhere.client.delete(count.id)
+
+
+async def pages_of(client, tenant, **options):
+    page = await client.finished_page(tenant, **options)
+    pages = [page]
+    while page.has_more:
+        pages.append(page := await client.finished_page(tenant, **options | {"after": page.cursor}))
+    return pages
+
+
+async def test_pages_give_a_tenant_its_own_replies_once_each(anywhere, monkeypatch):
+    monkeypatch.setattr(finished, "MAX_SCANNED_REPLIES", 4)
+    client, tenant, own = anywhere.client, anywhere.model, []
+    for _ in range(2):
+        await ended(anywhere, 5)
+        own += await ended(anywhere, 3, tenant=tenant)
+    await client.delete(own.pop(1))
+    pages = await pages_of(client, tenant, limit=2)
+    assert [reply.id for page in pages for reply in page.replies] == own
+    assert max(len(page.replies) for page in pages) == 2
+
+    later = await ended(anywhere, 1, tenant=tenant)
+    page = await (await anywhere.new_client()).finished_page(tenant, after=pages[-1].cursor)
+    assert [reply.id for reply in page.replies] == later
+
+
+async def test_a_page_of_large_replies_ends_early(here, monkeypatch):
+    monkeypatch.setattr(finished, "MAX_PAGE_BYTES", 10_000)
+    ids = await ended(here, 40, metadata={"text": "x" * 1000})
+    pages = await pages_of(here.client, "default")
+    assert len(pages) > 1
+    assert [reply.id for page in pages for reply in page.replies] == ids

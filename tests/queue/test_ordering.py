@@ -199,7 +199,9 @@ async def test_one_client_follows_two_thousand_replies_over_few_connections(here
     replies = await submit_many(here, [{}] * 2000)
     scripts_before = here.scripts_run()
     readers = [here.watch(reply) for reply in replies]
-    await until(lambda: sum(len(reader._followers) for reader in here.client._readers.values()) == 2000)
+    await until(
+        lambda: sum(len(reader._followers) for reader in here.client._resources.readers.values()) == 2000
+    )
     assert here.scripts_run() - scripts_before < 200
     worker, slots, jobs = await here.worker(), Slots(2000), []
     while slots.used < 2000:

@@ -244,7 +244,7 @@ async def test_submit_that_failed_while_redis_stood_still_never_runs(here, gives
     if gives_up == "exit":
         await client.__aexit__()
     here.redis.thaw()
-    await soon(client._withdrawals.wait())
+    await soon(client._resources.withdrawals.wait())
     assert await claims_nothing(await here.worker())
 
 
@@ -264,7 +264,7 @@ async def unanswered(here):
 
         async def mend():
             proxy.mend()
-            await soon(client._withdrawals.wait())
+            await soon(client._resources.withdrawals.wait())
 
         yield SimpleNamespace(submit=submit, mend=mend)
 

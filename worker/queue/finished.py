@@ -1,18 +1,21 @@
-"""Delivers finished replies to a group of consumers, at least once."""
+"""Delivers finished replies at least once: to a group of consumers, or page by page after a cursor."""
 
 import asyncio
 import json
+import re
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NoReturn
 
+from pydantic_core import to_json
+
 from worker._util.background import Background
-from worker.errors import QueueUnavailable
+from worker.errors import InvalidRequest, QueueUnavailable
 from worker.protocol import Final, JsonObject
-from worker.queue.connection.servers import Servers
+from worker.queue.connection.servers import Closed, Servers
 from worker.queue.history import read_finals
 from worker.queue.layout import Queue
 from worker.queue.store import QueueStore, find_queues, listen_for_queues
@@ -21,6 +24,13 @@ POLL_INTERVAL = 0.2
 MAX_BATCH_REPLIES = 128
 MAX_BATCH_SECONDS = 1.0
 CLOSE_TIMEOUT = 1.0
+MAX_SCANNED_REPLIES = 512
+"""How many of a queue's finished replies, of all tenants, are looked at for one page."""
+MAX_PAGE_BYTES = 2**22
+"""A page ends once it has about so much, whatever its limit."""
+_REPLIES_PER_LOAD = 16
+# A cursor has one of these for each queue: its tag, and the id of the last stream entry that was passed.
+_POSITION = re.compile(r"([0-9a-f]{12})-([0-9]{1,18}-[0-9]{1,18})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +43,55 @@ class FinishedReply:
     user: str | None
     metadata: JsonObject
     final: Final
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishedPage:
+    """Some of a tenant's finished replies."""
+
+    replies: list[FinishedReply]
+    cursor: str
+    """Where the next page begins. It moves past other tenants' replies too."""
+    has_more: bool
+    """Whether the next page is worth asking for at once."""
+
+
+class KnownQueues:
+    """The queues that have finished replies. It scans once, and then hears of new ones. Call `close`."""
+
+    def __init__(self, servers: Servers) -> None:
+        self._servers = servers
+        self._queues: set[Queue] = set()
+        self._may_miss_some = asyncio.Event()
+        self._scanning = asyncio.Lock()
+        self._listener: asyncio.Task[NoReturn] | None = None
+        self._background = Background()
+        self._is_closed = False
+
+    async def get(self) -> list[Queue]:
+        if self._is_closed:
+            raise Closed
+        if self._listener is not None and self._listener.done():
+            ended, self._listener = self._listener, None  # The next call listens again.
+            if not ended.cancelled():
+                ended.result()
+        if self._listener is None:
+            self._may_miss_some.set()
+            listening = listen_for_queues(self._servers, self._may_miss_some.set, self._queues.add)
+            self._listener = self._background.start(listening)
+        async with self._scanning:
+            if self._may_miss_some.is_set():
+                self._may_miss_some.clear()
+                try:
+                    self._queues.update(await find_queues(self._servers, "finished"))
+                except BaseException:
+                    self._may_miss_some.set()
+                    raise
+        return list(self._queues)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self._background.stop()
 
 
 class FinishedFeed:
@@ -51,22 +110,17 @@ class FinishedFeed:
         """The receipts of the replies that the consumer is done with, until Redis has them."""
         self._unread: dict[Queue, list[str]] = {}
         self._any_read = asyncio.Event()
+        self._all_queues = KnownQueues(servers)
         self._background = Background()
 
     async def replies(self, models: Sequence[str] | None) -> AsyncGenerator[FinishedReply, None]:
         """The replies that end, for these models or for all. Call `close` afterwards."""
-        queues, may_miss_queues = set(map(Queue.of_model, models or ())), asyncio.Event()
+        named = set(map(Queue.of_model, models or ()))
         self._background.start(self._keep_acknowledging())
-        if models is None:
-            may_miss_queues.set()
-            self._background.start(listen_for_queues(self._servers, may_miss_queues.set, queues.add))
         while True:
             self._background.raise_failure()
-            if may_miss_queues.is_set():
-                may_miss_queues.clear()
-                queues.update(await find_queues(self._servers, "finished"))
             idle = True
-            for queue in list(queues):
+            for queue in await self._all_queues.get() if models is None else named:
                 async with aclosing(self._batch(QueueStore(self._servers, queue))) as batch:
                     async for reply in batch:
                         idle = False
@@ -78,6 +132,7 @@ class FinishedFeed:
     async def close(self) -> None:
         """Acknowledge what was read, and give back what was not. Safe to repeat."""
         await self._background.stop()
+        await self._all_queues.close()
         with suppress(QueueUnavailable, TimeoutError):
             async with asyncio.timeout(CLOSE_TIMEOUT):
                 await self._acknowledge()
@@ -121,6 +176,45 @@ class FinishedFeed:
             if receipts:
                 await QueueStore(self._servers, queue).give_back(self._group, receipts)
             self._unread.pop(queue, None)
+
+
+async def read_page(
+    servers: Servers, queues: Iterable[Queue], tenant: str, after: str | None, limit: int
+) -> FinishedPage:
+    """Up to `limit` of a tenant's finished replies after a cursor. Raises `InvalidRequest`."""
+    if limit < 1:
+        raise InvalidRequest("it must be at least 1", field="limit")
+    given = _parse_cursor(after or "")
+    positions = {queue: given.get(queue, "0-0") for queue in queues}
+    replies: list[FinishedReply] = []
+    size, has_more = 0, False
+    # The queue that was read longest ago goes first, so that a busy one starves no other.
+    for queue in sorted(positions, key=lambda queue: int(positions[queue].partition("-")[0])):
+        store = QueueStore(servers, queue)
+        entries = await store.read_finished(positions[queue], MAX_SCANNED_REPLIES)
+        tenants = await store.read_tenants(list(entries.values()))
+        own = [entry for entry, owner in zip(entries, tenants, strict=True) if owner == tenant]
+        while own and len(replies) < limit and size < MAX_PAGE_BYTES:
+            count = min(limit - len(replies), _REPLIES_PER_LOAD)
+            batch, own = own[:count], own[count:]
+            for reply in (await _load(store, [entries[entry] for entry in batch])).values():
+                replies.append(reply)
+                size += len(to_json(reply.metadata)) + len(to_json(reply.final))
+            positions[queue] = batch[-1]
+        if entries and not own:
+            positions[queue] = next(reversed(entries))
+        has_more = has_more or bool(own) or len(entries) == MAX_SCANNED_REPLIES
+    cursor = ".".join(sorted(f"{queue.tag}-{entry}" for queue, entry in positions.items()))
+    return FinishedPage(replies=replies, cursor=cursor, has_more=has_more)
+
+
+def _parse_cursor(cursor: str) -> dict[Queue, str]:
+    positions = {}
+    for part in cursor.split(".") if cursor else ():
+        if (found := _POSITION.fullmatch(part)) is None:
+            raise InvalidRequest("that is not the cursor of a page", field="after")
+        positions[Queue(found[1])] = found[2]
+    return positions
 
 
 async def _load(store: QueueStore, reply_ids: Sequence[str]) -> dict[str, FinishedReply]:

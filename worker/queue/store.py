@@ -173,6 +173,17 @@ class QueueStore:
         arguments = {"group": group, "count": count, "redeliver_after": milliseconds(redeliver_after)}
         return dict(await self._run("take_finished", arguments))
 
+    async def read_finished(self, after: str, count: int) -> dict[str, str]:
+        """Up to `count` finished replies past an entry of their stream. Returns their ids, by entry."""
+        command = ("XRANGE", self.queue.prefix + "finished", f"({after}", "+", "COUNT", count)
+        [entries] = await self._servers.execute(self.queue, command)
+        return {entry: reply_id for entry, (_, reply_id, *_) in _decoded(entries)}
+
+    async def read_tenants(self, reply_ids: Sequence[str]) -> list[str | None]:
+        """Each reply's tenant, or `None` if the reply is gone."""
+        commands = [("HGET", self.queue.reply_keys(reply_id)[0], "tenant") for reply_id in reply_ids]
+        return list(_decoded(await self._read_in_bulk(commands)))
+
     async def acknowledge(self, group: str, receipts: Sequence[str]) -> None:
         await self._servers.execute(self.queue, ("XACK", self.queue.prefix + "finished", group, *receipts))
 
