@@ -1,11 +1,12 @@
 """Builds of the native kernel, and a way to get logits out of one."""
 
-import copy
 import hashlib
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from harness.engine import sequence
 from harness.tiny_models import make_model
@@ -13,6 +14,8 @@ from worker._util import host
 from worker.engine import cache
 from worker.engine.batch import Batch
 from worker.engine.runners.native import build, library
+from worker.engine.runners.native.checkpoint import Checkpoint
+from worker.engine.runners.native.config import parse_config
 from worker.engine.runners.native.runner import NativeRunner
 from worker.engine.sequence import Chunk
 
@@ -62,9 +65,11 @@ def compiled(name, *flags):
 
 def make_runner(model, kernel, *, int8=False, context=256):
     budget = cache.Budget(context=context, concurrency=4)
-    runner = NativeRunner(copy.deepcopy(model), kernel, int8=int8, budget=budget)
-    for memory in runner.cache:
-        memory.fill_(0xFF)  # Not a number, so that reading an unwritten slot shows.
+    config = parse_config(model.config.to_dict())
+    with tempfile.NamedTemporaryFile() as file:
+        save_file({name: weight.bfloat16() for name, weight in model.named_parameters()}, file.name)
+        runner = NativeRunner(config, Checkpoint([file.name]), kernel, int8=int8, budget=budget)
+    runner.cache.fill(0xFF)  # Not a number, so that reading an unwritten slot shows.
     return runner
 
 

@@ -1,10 +1,9 @@
 """A continuous-batching engine over transformers models. See docs/engine.md."""
 
+from importlib.util import find_spec
+
 from worker.errors import ConfigError
 
-try:
-    import accelerate  # noqa: F401
-    import llguidance  # noqa: F401
-    import torch  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ConfigError.missing_extra("The local backend", "local") from error
+# Looked for and not imported, as the native path never needs accelerate.
+if not all(map(find_spec, ("accelerate", "llguidance", "torch"))):
+    raise ConfigError.missing_extra("The local backend", "local")

@@ -173,14 +173,14 @@ def test_wheel_has_the_kernel_only_if_there_is_a_compiler(installed, tmp_path, h
 
 
 SANITIZED = """
-import sys, torch
+import sys, numpy, torch
 from harness import kernels
 from harness.engine import random_prompts
 from worker.engine.runners.native import library, weights
 
 def allocate_apart(arena, size):
     # The sanitizer guards the ends of each allocation, not of each part of a slab.
-    arena._slabs.append(torch.empty(size, dtype=torch.uint8))
+    arena._slabs.append(numpy.empty(size, numpy.uint8))
     return arena._slabs[-1]
 
 weights.Arena.allocate = allocate_apart

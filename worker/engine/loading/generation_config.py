@@ -4,6 +4,7 @@ from typing import Any
 
 from loguru import logger
 from pydantic import ValidationError
+from transformers import GenerationConfig
 
 from worker.protocol import SamplingParameters
 
@@ -11,9 +12,18 @@ from worker.protocol import SamplingParameters
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def sampling_defaults(model: Any) -> dict[str, Any]:
+def load(name: str, revision: str | None) -> GenerationConfig:
+    """What transformers' model would get: generation_config.json or, failing that, config.json's settings."""
+    source: dict[str, Any] = {"revision": revision}
+    try:
+        return GenerationConfig.from_pretrained(name, **source)
+    except OSError:
+        return GenerationConfig.from_pretrained(name, "config.json", _from_model_config=True, **source)
+
+
+def sampling_defaults(generation: GenerationConfig) -> dict[str, Any]:
     """The options that the checkpoint's generation_config.json sets, without transformers' own defaults."""
-    stated = model.generation_config.to_diff_dict()
+    stated = generation.to_diff_dict()
     defaults = {}
     for name in _DEFAULTED:
         try:
@@ -29,10 +39,10 @@ def sampling_defaults(model: Any) -> dict[str, Any]:
     return defaults
 
 
-def end_ids(model: Any, predicted_ids: int) -> set[int]:
+def end_ids(generation: GenerationConfig, config: Any, predicted_ids: int) -> set[int]:
     """Every token that one of the checkpoint's configurations names as an end, and the model can generate."""
     found: set[int] = set()
-    for config in (model.generation_config, model.config, model.config.get_text_config()):
-        named = getattr(config, "eos_token_id", None)
+    for source in (generation, config, config.get_text_config()):
+        named = getattr(source, "eos_token_id", None)
         found.update([named] if isinstance(named, int) else named or ())
     return {token_id for token_id in found if 0 <= token_id < predicted_ids}

@@ -2,20 +2,22 @@
 
 import sys
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from loguru import logger
+from transformers.utils.hub import resolve_revision
 
 from worker._util import host
 from worker.engine import architectures, cache, devices
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
-from worker.engine.loading import checkpoint, generation_config, runners
+from worker.engine.loading import generation_config, runners
 from worker.engine.options import EngineOptions
 from worker.engine.runners.base import ModelRunner
-from worker.engine.runners.native.library import Kernel, Unavailable
+from worker.engine.runners.native.checkpoint import find_checkpoint
+from worker.engine.runners.native.library import Unavailable
 from worker.engine.runners.native.runner import NativeRunner, choose_kernel
 from worker.engine.sampling.grammar import GrammarCompiler
 from worker.errors import ChatWorkerError, ConfigError
@@ -39,6 +41,16 @@ class ModelInfo:
     max_concurrency: int
     is_encoder_decoder: bool
     sampling_defaults: dict[str, Any]
+
+
+class _LoadedModel(NamedTuple):
+    """A model in its runner, and what its files say about it, whichever path loaded it."""
+
+    runner: ModelRunner
+    config: Any
+    generation_config: Any
+    context: int
+    embedded_ids: int
 
 
 def load(options: BackendOptions) -> tuple[Engine, ModelInfo]:
@@ -67,29 +79,19 @@ def load(options: BackendOptions) -> tuple[Engine, ModelInfo]:
 
 def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tuple[Engine, ModelInfo]:
     settings = EngineOptions.parse(options.settings)
-    source: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+    # Every file then comes from one commit, and those in the cache are found without asking the hub again.
+    options = replace(options, revision=resolve_revision(name, options.revision))
     tokenizer_name = options.tokenizer or name
     # A revision belongs to the model's repository.
     revision = options.revision if tokenizer_name == name else None
     tokenizer = load_tokenizer(tokenizer_name, revision=revision, trust_remote_code=options.trust_remote_code)
-    config = transformers.AutoConfig.from_pretrained(name, **source)
-    kernel = _native_kernel(config, options, settings.native) if targets[0].type == "cpu" else None
-    # The kernel quantizes for itself.
-    as_loaded = replace(options, dtype="bfloat16", quantize=None) if kernel else options
-    model = checkpoint.load_model(config, as_loaded, targets)
-    stated = [length for length in (architectures.context_length(config), options.max_context) if length]
-    context = min(stated, default=_UNSTATED_CONTEXT)
-    budget = cache.Budget(context, options.concurrency, options.kv_memory, settings.prefill_tokens)
-    runner: ModelRunner
-    if kernel is None:
-        runner = runners.choose_runner(name, model, budget, settings)
-    else:
-        runner = NativeRunner(model, kernel, int8=options.quantize == "int8", budget=budget)
-        placement = f"{options.quantize or 'bfloat16'} on the native {kernel.name} kernel"
-        runners.announce_batched(name, placement, runner, budget)
+    model = _load_native(name, options, settings) if targets[0].type == "cpu" else None
+    model = model or _load_with_transformers(name, options, settings, targets)
+    runner = model.runner
     predicted_ids = runners.warm_up(runner)
 
-    vocabulary = Vocabulary(tokenizer, generation_config.end_ids(model, predicted_ids))
+    end_ids = generation_config.end_ids(model.generation_config, model.config, predicted_ids)
+    vocabulary = Vocabulary(tokenizer, end_ids)
     try:
         grammars = GrammarCompiler(
             tokenizer, predicted_ids, vocabulary.end_ids, max_seconds=settings.grammar_seconds
@@ -102,17 +104,47 @@ def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tu
         vocabulary=vocabulary,
         grammars=grammars,
         predicted_ids=predicted_ids,
-        embedded_ids=model.get_input_embeddings().weight.shape[0],
-        max_total_tokens=min(context, runner.limits.cache_tokens),
+        embedded_ids=model.embedded_ids,
+        max_total_tokens=min(model.context, runner.limits.cache_tokens),
         max_concurrency=runner.limits.sequences,
         is_encoder_decoder=bool(model.config.is_encoder_decoder),
-        sampling_defaults=generation_config.sampling_defaults(model),
+        sampling_defaults=generation_config.sampling_defaults(model.generation_config),
     )
 
 
-def _native_kernel(config: Any, options: BackendOptions, wanted: str) -> Kernel | None:
+def _load_native(name: str, options: BackendOptions, settings: EngineOptions) -> _LoadedModel | None:
+    """The model on the native path, straight from its files, or `None` after a log line that says why not."""
     try:
-        return choose_kernel(config, options, wanted)
+        stated, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=options.revision)
+        config, kernel = choose_kernel(stated, options, settings.native)
+        checkpoint = find_checkpoint(name, options.revision, config)
+        budget = _budget(config, options, settings)
+        runner = NativeRunner(config, checkpoint, kernel, int8=options.quantize == "int8", budget=budget)
     except Unavailable as reason:
         logger.info("Not using the native CPU kernel, because {}.", reason)
         return None
+    placement = f"{options.quantize or 'bfloat16'} on the native {kernel.name} kernel"
+    runners.announce_batched(name, placement, runner, budget)
+    generation = generation_config.load(name, options.revision)
+    return _LoadedModel(runner, config, generation, budget.context, config.vocab_size)
+
+
+def _load_with_transformers(
+    name: str, options: BackendOptions, settings: EngineOptions, targets: list[torch.device]
+) -> _LoadedModel:
+    # Not at the top, as the native path starts seconds sooner without transformers' modeling code.
+    from worker.engine.loading import checkpoint
+
+    source: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(name, **source)
+    model = checkpoint.load_model(config, options, targets)
+    budget = _budget(config, options, settings)
+    runner = runners.choose_runner(name, model, budget, settings)
+    embedded_ids = model.get_input_embeddings().weight.shape[0]
+    return _LoadedModel(runner, model.config, model.generation_config, budget.context, embedded_ids)
+
+
+def _budget(config: Any, options: BackendOptions, settings: EngineOptions) -> cache.Budget:
+    stated = [length for length in (architectures.context_length(config), options.max_context) if length]
+    context = min(stated, default=_UNSTATED_CONTEXT)
+    return cache.Budget(context, options.concurrency, options.kv_memory, settings.prefill_tokens)

@@ -9,14 +9,16 @@ from worker.engine import architectures, cache
 from worker.engine.batch import Batch
 from worker.engine.options import EngineOptions
 from worker.engine.runners.base import ModelRunner
-from worker.engine.runners.paged import PagedRunner
-from worker.engine.runners.plain import PlainRunner
 from worker.engine.sequence import Chunk, Sequence
 from worker.interface import GenerateStreamParameters
 
 
 def choose_runner(name: str, model: Any, budget: cache.Budget, settings: EngineOptions) -> ModelRunner:
     """The fastest runner that is known to be right for this model. The log says which, and why."""
+    # Not at the top: these import transformers' modeling code, which the native path does without.
+    from worker.engine.runners.paged import PagedRunner
+    from worker.engine.runners.plain import PlainRunner
+
     places = dict.fromkeys(str(parameter.device) for parameter in model.parameters())
     placement = f"{str(model.dtype).removeprefix('torch.')} on {', '.join(places)}"
     if reason := architectures.why_not_batched(model):

@@ -1,6 +1,6 @@
 // Causal attention over the paged cache.
 //
-// A layer's cache is [page][kv head][keys, then values], in words that each hold two bfloat16:
+// The cache is [page][layer][kv head][keys, then values], in words that each hold two bfloat16:
 //   keys    [dimension / 2][PAGE]             a position's dimensions d and d + 1
 //   values  [dimension / BLOCK][PAGE][LANES]  a position's dimensions d and d + LANES of a block
 // So scores have a lane for each position, and outputs a lane for each dimension. Either sums in one
@@ -21,7 +21,7 @@ struct HeadCache {
 
     HeadCache(const Model& model, const Layer& layer, const int* pages, int kv_head) : pages(pages) {
         key_words = round_up(model.head_size, BLOCK) / 2 * PAGE;
-        page_words = model.kv_heads * 2 * key_words;
+        page_words = long{model.layer_count} * model.kv_heads * 2 * key_words;
         words = layer.cache + kv_head * 2 * key_words;
     }
     uint32_t* keys(int position) const { return words + pages[position / PAGE] * page_words; }

@@ -4,6 +4,8 @@ import ctypes
 from ctypes import c_float, c_int, c_void_p
 from pathlib import Path
 
+import numpy as np
+
 from worker._util import host
 from worker.engine.runners.native import build
 
@@ -17,7 +19,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Matrix(ctypes.Structure):
     """A packed weight matrix, and its bias."""
 
-    _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int, "inputs outputs"))
+    _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int, "inputs outputs is_int8"))
 
 
 class LayerWeights(ctypes.Structure):
@@ -35,9 +37,9 @@ class ModelWeights(ctypes.Structure):
 
     _fields_ = (
         *_fields(ctypes.POINTER(LayerWeights), "layers"),
-        *_fields(c_void_p, "embeddings final_norm rope_frequencies"),
-        *_fields(Matrix, "head"),
-        *_fields(c_int, "layer_count hidden_size heads kv_heads head_size is_int8"),
+        *_fields(c_void_p, "final_norm rope_frequencies"),
+        *_fields(Matrix, "embeddings head"),
+        *_fields(c_int, "layer_count hidden_size heads kv_heads head_size"),
         *_fields(c_float, "norm_epsilon rope_scale"),
     )
 
@@ -62,9 +64,18 @@ class Kernel:
         self.name = name
         self._library = ctypes.CDLL(str(path))
         self._library.run_step.restype = ctypes.c_bool
+        self._library.packed_bytes.restype = ctypes.c_long
         self.lanes, self.panel_size, self.group_size, self.page_size = (
             c_int.in_dll(self._library, size).value for size in _SIZES
         )
+
+    def packed_bytes(self, matrix: Matrix) -> int:
+        """How much memory the matrix's panels take."""
+        return int(self._library.packed_bytes(ctypes.byref(matrix)))
+
+    def pack(self, matrix: Matrix, rows: np.ndarray, length: int, threads: int) -> None:
+        """Fills the panels. `rows` has, for each output, the address of `length` bfloat16 weights, or 0."""
+        self._library.pack_matrix(ctypes.byref(matrix), c_void_p(rows.ctypes.data), length, threads)
 
     def run(self, model: ModelWeights, step: Step) -> None:
         """Computes one step, without holding the GIL."""

@@ -24,6 +24,15 @@ struct Prefetcher {
 struct Bf16 {
     static constexpr int VECTOR_BYTES = 4 * LANES, PAIR_BYTES = 4 * PANEL, GROUP_BYTES = GROUP / 2 * PAIR_BYTES;
 
+    // Writes one output's weights for a GROUP of inputs, at its `lane` of a panel's group.
+    static void pack(const uint16_t* weights, char* group, int lane) {
+        for (int k = 0; k < GROUP; k += 2) store(group + k / 2 * PAIR_BYTES + 4 * lane, load<uint32_t>(weights + k));
+    }
+
+    static float weight(const char* group, int lane, int k) {
+        return from_bf16(load<uint16_t>(group + k / 2 * PAIR_BYTES + 4 * lane + k % 2 * 2));
+    }
+
 #if VECTOR_BITS == 512
     using Value = uint16_t;
     static constexpr int ROW_GROUP = GROUP;  // Values that a group of activations takes.
@@ -70,20 +79,42 @@ struct Int8 {
     using Value = int16_t;
     static constexpr int ROW_GROUP = GROUP + sizeof(float) / sizeof(Value);
 
-    static void encode(const float* group, Value* target) {
+    // The largest magnitude in a group, or NaN if any is not finite. Integers have no NaN, so a scale passes one on.
+    static INLINE float magnitude(const float* group) {
         Floats largest = splat(1e-20f), zero_or_nan = {};
         for (int i = 0; i < GROUP; i += LANES) {
             Floats values = load<Floats>(group + i);
             largest = larger(largest, larger(values, -values));
             zero_or_nan += values * 0;
         }
-        float scale = max_of(largest) / INT16_MAX, inverse = 1 / scale;
+        return max_of(largest) + sum_of(zero_or_nan);
+    }
+
+    static void pack(const uint16_t* weights, char* group, int lane) {
+        float values[GROUP];
+        std::transform(weights, weights + GROUP, values, from_bf16);
+        float scale = magnitude(values) / INT8_MAX;
+        int8_t bytes[GROUP];
+        for (int k = 0; k < GROUP; k++) {
+            float rounded = values[k] / scale + ROUNDER;
+            bytes[k] = static_cast<int8_t>(load<uint32_t>(&rounded));
+        }
+        for (int k = 0; k < GROUP; k += 2) memcpy(group + k / 2 * PAIR_BYTES + 2 * lane, bytes + k, 2);
+        store(group + SCALES + lane * sizeof(float), scale);
+    }
+
+    static float weight(const char* group, int lane, int k) {
+        float scale = load<float>(group + SCALES + lane * sizeof(float));
+        return load<int8_t>(group + k / 2 * PAIR_BYTES + 2 * lane + k % 2) * scale;
+    }
+
+    static void encode(const float* group, Value* target) {
+        float scale = magnitude(group) / INT16_MAX, inverse = 1 / scale;
         for (int i = 0; i < GROUP; i++) {
             float rounded = group[i] * inverse + ROUNDER;
             target[i] = static_cast<Value>(load<uint32_t>(&rounded));
         }
-        // Integers have no NaN, so the scale has to pass one on.
-        store(target + GROUP, scale + sum_of(zero_or_nan));
+        store(target + GROUP, scale);
     }
 
     template <int R, int C>
@@ -115,6 +146,34 @@ struct Int8 {
 };
 
 template <class Format> constexpr long encoded_size(int inputs) { return inputs / GROUP * Format::ROW_GROUP; }
+
+template <class Format> long panel_bytes(const Matrix& matrix) {
+    return matrix.inputs / GROUP * long{Format::GROUP_BYTES};
+}
+
+template <class Format> char* panel_of(const Matrix& matrix, int output) {
+    return matrix.panels + output / PANEL * panel_bytes<Format>(matrix);
+}
+
+// Fills a matrix's panels. For each output, `rows` has `length` bfloat16 weights, or null if it is padding.
+template <class Format> void pack(const Matrix& matrix, const uint16_t* const* rows, int length, int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (int output = 0; output < matrix.outputs; output++) {
+        char* group = panel_of<Format>(matrix, output);
+        for (int k = 0; k < matrix.inputs; k += GROUP, group += Format::GROUP_BYTES) {
+            uint16_t weights[GROUP] = {};
+            if (rows[output]) memcpy(weights, rows[output] + k, std::min(GROUP, length - k) * sizeof *weights);
+            Format::pack(weights, group, output % PANEL);
+        }
+    }
+}
+
+// Reads one output's weights back. That is how a token finds its embedding, which a tied head then shares.
+template <class Format> void unpack(const Matrix& matrix, int output, float* weights) {
+    const char* group = panel_of<Format>(matrix, output);
+    for (int first = 0; first < matrix.inputs; first += GROUP, group += Format::GROUP_BYTES)
+        for (int k = 0; k < GROUP; k++) weights[first + k] = Format::weight(group, output % PANEL, k);
+}
 
 enum class Finish {
     STORE,
@@ -148,12 +207,12 @@ template <class Format> struct Product {
     static constexpr int vectors_at_once(int rows) { return LANES == 16 || rows <= 2 ? 4 : 2; }
 
     void compute_panel(int output, int first_row, int end_row) const {
-        long panel_bytes = matrix.inputs / GROUP * long{Format::GROUP_BYTES};
-        const char* panel = matrix.panels + output / PANEL * panel_bytes;
+        const char* panel = panel_of<Format>(matrix, output);
         int rows = end_row - first_row, tiles = (rows + TILE - 1) / TILE;
         // One pass over a panel is bound by memory. Several are not, and share fetching the next.
         int passes = tiles * 4 / vectors_at_once(rows);
-        Prefetcher ahead = {panel + (passes == 1 ? 2048 : panel_bytes), (Format::PAIR_BYTES + passes - 1) / passes};
+        Prefetcher ahead = {panel + (passes == 1 ? 2048 : panel_bytes<Format>(matrix)),
+                            (Format::PAIR_BYTES + passes - 1) / passes};
         for (int tile = 0; tile < tiles; tile++) {
             int row = rows * tile / tiles;
             with_constant(rows * (tile + 1) / tiles - row, [&](auto count) {

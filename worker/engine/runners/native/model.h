@@ -13,9 +13,10 @@ constexpr int PANEL = 4 * LANES;  // Outputs whose weights are stored together.
 constexpr int TILE = LANES == 16 ? 6 : 5;
 
 struct Matrix {
-    const char* panels;  // See matmul.h.
-    const float* bias;   // Or null.
+    char* panels;       // See matmul.h.
+    const float* bias;  // Or null.
     int inputs, outputs;
+    int is_int8;  // The same in all that are multiplied. Only embeddings may differ.
 };
 
 struct Layer {
@@ -28,12 +29,10 @@ struct Layer {
 
 struct Model {
     const Layer* layers;
-    const uint16_t* embeddings;  // bfloat16 [token][hidden_size]
     const float* final_norm;
     const float* rope_frequencies;  // [head_size / 2]
-    Matrix head;
+    Matrix embeddings, head;        // Each has an output for each token. Tied ones share their panels.
     int layer_count, hidden_size, heads, kv_heads, head_size;
-    int is_int8;
     float norm_epsilon, rope_scale;
 };
 

@@ -10,6 +10,8 @@ from worker.engine import architectures, cache
 from worker.engine.batch import Batch
 from worker.engine.runners.base import ModelRunner
 from worker.engine.runners.native import library
+from worker.engine.runners.native.checkpoint import Checkpoint
+from worker.engine.runners.native.config import NativeConfig, parse_config
 from worker.engine.runners.native.weights import Arena, Packer
 from worker.interface import BackendOptions
 
@@ -18,61 +20,54 @@ _PREFILL_TOKENS = 256
 _CPU = torch.device("cpu")
 
 
-def choose_kernel(config: Any, options: BackendOptions, wanted: str) -> library.Kernel:
-    """The kernel for this model on this CPU. `wanted` is the option `native`. Raises `Unavailable`."""
+def choose_kernel(
+    stated: dict[str, Any], options: BackendOptions, wanted: str
+) -> tuple[NativeConfig, library.Kernel]:
+    """What config.json's `stated` fields mean, and the kernel for that model on this CPU.
+
+    `wanted` is the option `native`. Raises `Unavailable`.
+    """
     if wanted == "off":
         raise library.Unavailable("native=off is set")
     if options.dtype not in ("auto", "bfloat16"):
         raise library.Unavailable(f"--dtype is {options.dtype}")
     if options.quantize not in (None, "int8"):
         raise library.Unavailable(f"--quantize is {options.quantize}")
-    if options.trust_remote_code and getattr(config, "auto_map", None):
+    if options.trust_remote_code and stated.get("auto_map"):
         raise library.Unavailable("the model runs its own code")
+    config = parse_config(stated)
     if reason := architectures.why_not_native(config):
         raise library.Unavailable(reason)
-    return library.load_kernel(wanted)
+    return config, library.load_kernel(wanted)
 
 
 class NativeRunner(ModelRunner):
-    """Runs a Llama-family model in the kernel. It empties `model`, freeing each layer once it is packed."""
+    """Runs a Llama-family model in the kernel. Making one raises what `Packer.pack_model` raises."""
 
     devices = frozenset({_CPU})
 
-    def __init__(self, model: Any, kernel: library.Kernel, *, int8: bool, budget: cache.Budget) -> None:
+    def __init__(
+        self,
+        config: NativeConfig,
+        checkpoint: Checkpoint,
+        kernel: library.Kernel,
+        *,
+        int8: bool,
+        budget: cache.Budget,
+    ) -> None:
         self._kernel = kernel
-        self._arena = arena = Arena()
-        packer = Packer(arena, kernel, int8=int8)
-        config, body = model.config, model.model
-        head_size = body.layers[0].self_attn.head_dim
-        if head_size != 2 * len(body.rotary_emb.inv_freq):
-            raise ValueError("its position encoding does not cover a whole head")
+        self._arena = Arena()
+        self._vocabulary: int = config.vocab_size
+        self._model = model = Packer(config, checkpoint, self._arena, kernel, int8=int8).pack_model()
 
-        layers = (library.LayerWeights * len(body.layers))()
-        for number in range(len(layers)):
-            layers[number] = _pack_layer(body.layers.pop(0), packer, arena)
-        self._vocabulary = model.lm_head.out_features
-        self._model = library.ModelWeights(
-            layers=layers,
-            embeddings=arena.keep(body.embed_tokens.weight, torch.bfloat16),
-            final_norm=arena.keep(body.norm.weight),
-            rope_frequencies=arena.keep(body.rotary_emb.inv_freq),
-            head=packer.stacked(model.lm_head),
-            layer_count=len(layers),
-            hidden_size=config.hidden_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_size=head_size,
-            is_int8=int8,
-            norm_epsilon=config.rms_norm_eps,
-            rope_scale=body.rotary_emb.attention_scaling,
-        )
-
-        stored_size = head_size + -head_size % (2 * kernel.lanes)
-        shape = cache.LayerShape(self._model.kv_heads, stored_size, torch.bfloat16, _CPU, kernel.page_size)
-        self.limits = cache.plan([shape] * len(layers), budget, _PREFILL_TOKENS)
-        self.cache = [arena.allocate(self.limits.pages * shape.page_bytes) for _ in layers]
-        for layer, memory in zip(layers, self.cache, strict=True):
-            layer.cache = memory.data_ptr()
+        stored_size = model.head_size + -model.head_size % (2 * kernel.lanes)
+        shape = cache.LayerShape(model.kv_heads, stored_size, torch.bfloat16, _CPU, kernel.page_size)
+        self.limits = cache.plan([shape] * model.layer_count, budget, _PREFILL_TOKENS)
+        # A page's layers lie side by side, so that one short chat commits a few huge pages in all, and not
+        # one for each layer.
+        self.cache = self._arena.allocate(self.limits.pages * model.layer_count * shape.page_bytes)
+        for number in range(model.layer_count):
+            model.layers[number].cache = self.cache.ctypes.data + number * shape.page_bytes
 
     def forward(self, batch: Batch) -> Tensor:
         rows, outputs = np.stack([batch.tokens, batch.positions, batch.page_tables], 1), batch.output_rows
@@ -82,21 +77,3 @@ class NativeRunner(ModelRunner):
         step = library.Step(*addresses, len(rows), len(outputs), torch.get_num_threads())
         self._kernel.run(self._model, step)
         return logits[:, : self._vocabulary]
-
-
-def _pack_layer(layer: Any, packer: Packer, arena: Arena) -> library.LayerWeights:
-    attention, mlp = layer.self_attn, layer.mlp
-    # Qwen states a window for each layer, and Mistral one for all. Llama ignores that setting.
-    shared_window = attention.config.sliding_window if attention.config.model_type == "mistral" else None
-    has_head_norms = hasattr(attention, "q_norm")
-    return library.LayerWeights(
-        query_key_value=packer.stacked(attention.q_proj, attention.k_proj, attention.v_proj),
-        attention_output=packer.stacked(attention.o_proj),
-        gate_up=packer.interleaved(mlp.gate_proj, mlp.up_proj),
-        down=packer.stacked(mlp.down_proj),
-        attention_norm=arena.keep(layer.input_layernorm.weight),
-        mlp_norm=arena.keep(layer.post_attention_layernorm.weight),
-        query_norm=arena.keep(attention.q_norm.weight) if has_head_norms else None,
-        key_norm=arena.keep(attention.k_norm.weight) if has_head_norms else None,
-        window=getattr(attention, "sliding_window", shared_window) or 2**31 - 1,
-    )

@@ -118,8 +118,7 @@ template <class Format> class Forward {
     void embed() {
 #pragma omp for
         for (int row = 0; row < row_count(); row++) {
-            const uint16_t* embedding = model.embeddings + long{rows[row].token} * model.hidden_size;
-            std::transform(embedding, embedding + model.hidden_size, residual[row], from_bf16);
+            (model.embeddings.is_int8 ? unpack<Int8> : unpack<Bf16>)(model.embeddings, rows[row].token, residual[row]);
             for (int d = 0, half = model.head_size / 2; d < half; d++) {
                 // The angle is rounded to float, as in transformers. Double then hides differences between libms.
                 double angle = rows[row].position * model.rope_frequencies[d];
@@ -206,10 +205,18 @@ template <class Format> class Forward {
 // The sizes by which Python lays out the weights and the cache.
 EXPORT const int vector_lanes = LANES, panel_size = PANEL, group_size = GROUP, page_size = PAGE;
 
+EXPORT long packed_bytes(const Matrix* matrix) {
+    return matrix->outputs / PANEL * (matrix->is_int8 ? panel_bytes<Int8>(*matrix) : panel_bytes<Bf16>(*matrix));
+}
+
+EXPORT void pack_matrix(const Matrix* matrix, const uint16_t* const* rows, int length, int threads) {
+    (matrix->is_int8 ? pack<Int8> : pack<Bf16>)(*matrix, rows, length, threads);
+}
+
 // False if memory ran out, in which case nothing was changed.
 EXPORT bool run_step(const Model* model, const Step* step) {
     try {
-        if (model->is_int8) Forward<Int8>(*model, *step).run();
+        if (model->head.is_int8) Forward<Int8>(*model, *step).run();
         else Forward<Bf16>(*model, *step).run();
         return true;
     } catch (const std::bad_alloc&) {

@@ -1,18 +1,17 @@
-"""Lays a model's weights out as matmul.h reads them."""
-
-from typing import Any
+"""Copies a checkpoint's weights into memory of the kernel's own, where each is held once."""
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from worker.engine.runners.native.library import Kernel, Matrix
+from worker.engine.runners.native.checkpoint import Checkpoint
+from worker.engine.runners.native.config import NativeConfig
+from worker.engine.runners.native.library import Kernel, LayerWeights, Matrix, ModelWeights, Unavailable
 
 _CACHE_LINE = 64
 _SLAB_BYTES = 256 * 2**20
-# Outputs packed at a time, which bounds the float32 copy that quantizing makes.
-_OUTPUTS_AT_ONCE = 4096
+_NO_WINDOW = 2**31 - 1
+_EMBEDDINGS, _HEAD = "model.embed_tokens", "lm_head"
 
 
 class Arena:
@@ -22,75 +21,131 @@ class Arena:
     """
 
     def __init__(self) -> None:
-        self._slabs: list[Tensor] = []
-        self._unused = torch.empty(0, dtype=torch.uint8)
+        self._slabs: list[np.ndarray] = []
+        self._unused = np.empty(0, np.uint8)
 
-    def allocate(self, size: int) -> Tensor:
+    def allocate(self, size: int) -> np.ndarray:
         if size > len(self._unused):
-            slab = torch.from_numpy(np.empty(max(size, _SLAB_BYTES) + _CACHE_LINE, np.uint8))
+            slab = np.empty(max(size, _SLAB_BYTES) + _CACHE_LINE, np.uint8)
             self._slabs.append(slab)
-            self._unused = slab[-slab.data_ptr() % _CACHE_LINE :]
+            self._unused = slab[-slab.ctypes.data % _CACHE_LINE :]
         block, self._unused = self._unused[:size], self._unused[size + -size % _CACHE_LINE :]
         return block
 
-    def keep(self, values: Tensor, dtype: torch.dtype = torch.float32) -> int:
-        """Copies `values` into the arena, and returns the address of the copy."""
-        block = self.allocate(values.numel() * dtype.itemsize)
-        return block.view(dtype).view(values.shape).copy_(values).data_ptr()
+    def keep(self, values: np.ndarray) -> int:
+        """Copies `values` into the arena as float32, and returns the address of the copy."""
+        block = self.allocate(4 * len(values))
+        block.view(np.float32)[:] = values
+        return block.ctypes.data
 
 
 class Packer:
-    """Copies linear layers into an arena, as matrices of bfloat16 or int8 panels."""
+    """Packs one checkpoint into an arena, with its matrices in bfloat16 or int8."""
 
-    def __init__(self, arena: Arena, kernel: Kernel, *, int8: bool) -> None:
+    def __init__(
+        self, config: NativeConfig, checkpoint: Checkpoint, arena: Arena, kernel: Kernel, *, int8: bool
+    ) -> None:
+        self._config = config
+        self._checkpoint = checkpoint
         self._arena = arena
         self._kernel = kernel
         self._int8 = int8
 
-    def stacked(self, *linears: Any) -> Matrix:
-        """One matrix with the outputs of each layer in turn."""
-        joined = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in _parameters(linears)]
-        return self._pack(*joined)
+    def pack_model(self) -> ModelWeights:
+        """The whole model, without a cache. Raises what `Checkpoint.read` raises."""
+        config = self._config
+        frequencies, rope_scale = config.rope()
+        if config.head_dim != 2 * len(frequencies):
+            raise Unavailable("its position encoding does not cover a whole head")
+        layers = [self._pack_layer(number) for number in range(config.num_hidden_layers)]
+        embeddings, head = self._pack_embeddings_and_head()
+        return ModelWeights(
+            layers=(LayerWeights * len(layers))(*layers),
+            final_norm=self._keep_norm("model.norm", config.hidden_size),
+            rope_frequencies=self._arena.keep(frequencies.numpy()),
+            embeddings=embeddings,
+            head=head,
+            layer_count=len(layers),
+            hidden_size=config.hidden_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_size=config.head_dim,
+            norm_epsilon=config.rms_norm_eps,
+            rope_scale=rope_scale,
+        )
 
-    def interleaved(self, gate: Any, up: Any) -> Matrix:
-        """One matrix whose vectors of outputs alternate between the two layers."""
+    def _pack_layer(self, number: int) -> LayerWeights:
+        config, layer = self._config, f"model.layers.{number}"
+        hidden, inner, head_size = config.hidden_size, config.intermediate_size, config.head_dim
+        queries, keys = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
 
-        def interleave(parts: list[Tensor]) -> Tensor:
-            vectors = [self._pad_outputs(part).unflatten(0, (-1, self._kernel.lanes)) for part in parts]
-            return torch.stack(vectors, 1).flatten(0, 2)
+        def pack(block: str, inputs: int, **outputs: int) -> Matrix:
+            """One matrix from the named projections, which take the same inputs."""
+            sizes = {f"{layer}.{block}.{name}": size for name, size in outputs.items()}
+            weights = [self._checkpoint.read(f"{name}.weight", size, inputs) for name, size in sizes.items()]
+            join = self._interleave if "gate_proj" in outputs else self._stack
+            rows = join([_row_addresses(weight) for weight in weights])
+            matrix = self._pack_rows(rows, inputs, int8=self._int8)
+            if config.has_bias(f"{block}.{next(iter(outputs))}"):
+                biases = [self._read_vector(f"{name}.bias", size) for name, size in sizes.items()]
+                matrix.bias = self._arena.keep(join(biases))
+            return matrix
 
-        return self._pack(*map(interleave, _parameters((gate, up))))
+        def head_norm(name: str) -> int | None:
+            has_norms = config.model_type == "qwen3"
+            return self._keep_norm(f"{layer}.self_attn.{name}", head_size) if has_norms else None
 
-    def _pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        group = self._kernel.group_size
-        outputs, inputs = (size + -size % group for size in weight.shape)
-        output_bytes = inputs + inputs // group * 4 if self._int8 else inputs * 2
-        panels = self._arena.allocate(outputs * output_bytes)
-        targets = panels.split(_OUTPUTS_AT_ONCE * output_bytes)
-        for part, target in zip(weight.split(_OUTPUTS_AT_ONCE), targets, strict=True):
-            padded = pad(self._pad_outputs(part), (0, inputs - part.shape[1]))
-            target.copy_((self._as_int8 if self._int8 else self._as_bf16)(padded).flatten())
-        bias_address = None if bias is None else self._arena.keep(self._pad_outputs(bias))
-        return Matrix(panels.data_ptr(), bias_address, inputs, outputs)
+        return LayerWeights(
+            attention_norm=self._keep_norm(f"{layer}.input_layernorm", hidden),
+            query_key_value=pack("self_attn", hidden, q_proj=queries, k_proj=keys, v_proj=keys),
+            query_norm=head_norm("q_norm"),
+            key_norm=head_norm("k_norm"),
+            attention_output=pack("self_attn", queries, o_proj=hidden),
+            mlp_norm=self._keep_norm(f"{layer}.post_attention_layernorm", hidden),
+            gate_up=pack("mlp", hidden, gate_proj=inner, up_proj=inner),
+            down=pack("mlp", inner, down_proj=hidden),
+            window=config.window(number) or _NO_WINDOW,
+        )
 
-    def _pad_outputs(self, values: Tensor) -> Tensor:
-        missing = -len(values) % self._kernel.group_size
-        return torch.cat([values, values.new_zeros(missing, *values.shape[1:])])
+    def _pack_embeddings_and_head(self) -> tuple[Matrix, Matrix]:
+        """As in transformers, either one stands for both if they are tied, unless the files' two differ."""
+        config, names = self._config, [f"{_EMBEDDINGS}.weight", f"{_HEAD}.weight"]
+        if config.tie_word_embeddings:
+            names = [name for name in names if name in self._checkpoint] or names
+        tables = [self._checkpoint.read(name, config.vocab_size, config.hidden_size) for name in names]
+        if len(tables) == 2 and torch.equal(*tables):
+            del tables[1]
+        rows = [self._stack([_row_addresses(table)]) for table in tables]
+        head = self._pack_rows(rows[-1], config.hidden_size, int8=self._int8)
+        # A step reads only a few embeddings, so int8 would lose precision there and gain no speed.
+        embeddings = head if len(rows) == 1 else self._pack_rows(rows[0], config.hidden_size, int8=False)
+        return embeddings, head
 
-    def _as_bf16(self, weight: Tensor) -> Tensor:
-        pairs: Tensor = weight.bfloat16().view(torch.int32).unflatten(0, (-1, self._kernel.panel_size))
-        return pairs.transpose(1, 2).contiguous().view(torch.uint8)
+    def _pack_rows(self, addresses: np.ndarray, inputs: int, *, int8: bool) -> Matrix:
+        """A matrix with an output for each address, where its weights lie. An address of 0 is padding."""
+        padded = inputs + -inputs % self._kernel.group_size
+        matrix = Matrix(inputs=padded, outputs=len(addresses), is_int8=int8)
+        matrix.panels = self._arena.allocate(self._kernel.packed_bytes(matrix)).ctypes.data
+        self._kernel.pack(matrix, addresses, inputs, torch.get_num_threads())
+        return matrix
 
-    def _as_int8(self, weight: Tensor) -> Tensor:
-        # [panel, group, output, input]
-        groups = weight.float().unflatten(1, (-1, self._kernel.group_size))
-        groups = groups.unflatten(0, (-1, self._kernel.panel_size)).transpose(1, 2)
-        scales = (groups.abs().amax(-1) / 127).clamp(min=1e-20).contiguous()
-        pairs = (groups / scales[..., None]).round().to(torch.int8).contiguous().view(torch.int16)
-        return torch.cat([pairs.mT.flatten(2).view(torch.uint8), scales.view(torch.uint8)], 2)
+    def _stack(self, parts: list[np.ndarray]) -> np.ndarray:
+        """The outputs of each part in turn, padded with zeros."""
+        joined = np.concatenate(parts)
+        return np.pad(joined, (0, -len(joined) % self._kernel.group_size))
+
+    def _interleave(self, parts: list[np.ndarray]) -> np.ndarray:
+        """A vector of outputs from each part in turn, which is how the kernel pairs gate and up."""
+        vectors = [self._stack([part]).reshape(-1, self._kernel.lanes) for part in parts]
+        return np.stack(vectors, 1).ravel()
+
+    def _keep_norm(self, name: str, size: int) -> int:
+        return self._arena.keep(self._read_vector(f"{name}.weight", size))
+
+    def _read_vector(self, name: str, size: int) -> np.ndarray:
+        return self._checkpoint.read(name, size).float().numpy()
 
 
-def _parameters(linears: tuple[Any, ...]) -> list[list[Tensor]]:
-    """The weights, and the biases if there are any."""
-    weights = [linear.weight for linear in linears]
-    return [weights] if linears[0].bias is None else [weights, [linear.bias for linear in linears]]
+def _row_addresses(weight: Tensor) -> np.ndarray:
+    """Where each row lies, for as long as the caller keeps `weight`."""
+    return weight.data_ptr() + np.arange(len(weight), dtype=np.int64) * weight.stride(0) * weight.itemsize
