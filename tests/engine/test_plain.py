@@ -37,3 +37,9 @@ async def test_prompt_is_read_in_parts_if_the_model_allows(architecture, changes
     logprobs = [token.log_prob for token in scored.prompt_tokens[1:]]
     logprobs += [token.logprob for token in reply.tokens]
     assert logprobs == pytest.approx(expected, abs=1e-3)
+
+
+async def test_model_that_makes_its_own_mask_reads_its_prompt_whole(tmp_path):
+    model = make_model("CpmAntForCausalLM", dim_head=8, dim_ff=32)
+    async with serve(save_model(model, tmp_path), settings={"prefill_tokens": "16"}) as backend:
+        assert (await ask(backend, PROMPT)).ids == generate(model, PROMPT)

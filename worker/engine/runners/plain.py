@@ -1,5 +1,6 @@
 """The plain path: one sequence at a time, through the calls that `generate` makes, with its cache."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,12 +78,13 @@ class PlainRunner(ModelRunner):
     def _takes_parts(self, state: _State) -> bool:
         """Whether a prompt in parts is known to give what it gives whole.
 
-        That holds for causal attention over cached keys. A recurrent layer may take several tokens for the
-        start of a new text, and drop its state.
+        That holds for attention over cached keys, under transformers' own causal mask. A model that makes
+        its own mask, or has a recurrent layer, may take several tokens for the start of a new text.
         """
         cache = state.arguments.get("cache")
         return (
             type(self._model).__module__.startswith("transformers.models.")
+            and hasattr(inspect.getmodule(self._model.get_decoder()), "create_causal_mask")
             and is_causal(self._model.config)
             and not self._replays
             and type(cache) is DynamicCache
