@@ -91,7 +91,7 @@ _WRAPPERS = {
     ),
     "Mistral3ForConditionalGeneration": ("Ministral3ForCausalLM", _VISION | {"image_size": 28}),
 }
-NAMES = [*sorted(BATCHED), "Gemma-4-26B-A4B", "Mistral-Small-3.2"]
+NAMES = [*sorted(BATCHED), "Gemma-4-26B-A4B", "Mistral-Small-3.2", "Phi-4-mini"]
 """What `tiny` can make: a model of every batched class, and some that use their class in another way."""
 
 

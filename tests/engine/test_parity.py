@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from harness.architectures import NAMES, tiny, wrapped
-from harness.engine import ask, ask_staggered, generate, random_prompts, sequence, serve
+from harness.architectures import NAMES, SHORT_RANGE, tiny, wrapped
+from harness.engine import ask, ask_staggered, engine_of, generate, random_prompts, sequence, serve
 from harness.models import DISTILGPT2, SMOLLM
 from harness.tiny_models import EOS, VOCABULARY, make_model, save_model
 from worker.engine import cache
@@ -65,6 +65,33 @@ async def test_batched_architecture_matches_generate(name, tmp_path, logs):
     assert any("runs batched" in line for line in logs)
     for prompt, reply in zip(prompts, replies, strict=True):
         check_reply(model, prompt, reply)
+
+
+async def test_long_rope_keeps_short_and_long_texts_apart_in_the_cache(tmp_path):
+    model = tiny("Phi-4-mini")
+    (text,) = random_prompts(SHORT_RANGE + 30)
+    # They all share their first pages.
+    lengths = (SHORT_RANGE - 11, SHORT_RANGE + 20, SHORT_RANGE - 11, SHORT_RANGE, SHORT_RANGE + 1)
+    prompts = [text[:length] for length in lengths]
+    async with serve(save_model(model, tmp_path)) as backend:
+        replies = [await ask(backend, prompt, max_new_tokens=20) for prompt in prompts]
+        continued = [
+            await ask(backend, prompts[0], replies[0].tokens[:count], max_new_tokens=20) for count in (5, 15)
+        ]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        check_reply(model, prompt, reply, 20)
+    assert len(replies[0].ids) == 20, "the reply has to outgrow the short range"
+    assert [reply.ids for reply in continued] == [replies[0].ids[5:], replies[0].ids[15:]]
+
+
+async def test_long_rope_draft_stops_at_the_end_of_the_short_range(tmp_path):
+    model, prompt = tiny("Phi-4-mini"), [*random_prompts(SHORT_RANGE - 25)[0], *[7] * 20]
+    async with serve(save_model(model, tmp_path)) as backend:
+        reply = await ask(backend, prompt, logit_bias={7: 100})
+        assert engine_of(backend).accepted_tokens
+    logits = torch.stack([model(torch.tensor([prompt + [7] * count])).logits[0, -1] for count in range(12)])
+    expected = logits.log_softmax(-1)[:, 7].tolist()
+    assert [token.logprob for token in reply.tokens] == pytest.approx(expected, abs=1e-3)
 
 
 def prompt_logits(model, prompt):

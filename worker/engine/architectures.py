@@ -84,7 +84,7 @@ def why_not_native(config: Any) -> str | None:
 
 def _why_not_paged(config: Any) -> str | None:
     """What in its configuration keeps a model of a batched architecture off the paged cache."""
-    if has_length_dependent_rope(config):
+    if has_length_dependent_rope(config) and not has_long_rope(config):
         return "its position encoding changes with the length of the text"
     if not is_causal(config):
         return "its attention is not causal"
