@@ -1,4 +1,4 @@
-"""A new API needs only its own `Api`. This one has another key header, named events and its own errors."""
+"""A new API needs only its own `Api`. This one has named events and its own errors."""
 
 import pytest
 
@@ -26,7 +26,6 @@ async def create(context):
 
 API = Api(
     {"/other": {"POST": create}},
-    read_key=lambda headers: headers.get("x-api-key", ""),
     render_error=lambda failure: (failure.status, {"problem": failure.code}),
     error_event="error",
 )
@@ -39,8 +38,8 @@ async def other(rig, monkeypatch):
     return rig
 
 
-async def test_an_api_has_its_own_key_header_event_names_and_errors(other):
-    refused = await other.ask("POST", "/other", CHAT, headers={"Authorization": f"Bearer {KEY.key}"})
+async def test_an_api_has_its_own_event_names_and_errors(other):
+    refused = await other.ask("POST", "/other", CHAT)
     asking, script = await other.begin("/other", CHAT | {"stream": True}, headers={"x-api-key": KEY.key})
     await script.say("One")
     await script.fail(BackendError("It broke."))

@@ -49,7 +49,35 @@ CHAT = SHARED | {
 COMPLETION = SHARED | {"prompt": ["Once", "Twice"], "n": 1, "best_of": 2, "echo": True, "logprobs": 1}
 GRAMMAR = {"type": "json", "value": json.dumps(SCHEMA)}
 GENERATE = {"inputs": "Once", "parameters": SHARED | {"grammar": GRAMMAR, "best_of": 2, "details": True}}
-SOUND = {"/v1/chat/completions": CHAT, "/v1/replies": CHAT, "/v1/completions": COMPLETION, "/": GENERATE}
+BLOCKS = [
+    {"type": "text", "text": "See"},
+    {"type": "document", "title": "A", "source": {"type": "content", "content": "B"}},
+    {"type": "search_result", "title": "A", "source": "B", "content": [{"type": "text", "text": "C"}]},
+]
+TURN = [
+    {"type": "thinking", "thinking": "Hm"},
+    {"type": "tool_use", "id": CALL["id"], "name": "f", "input": {}},
+]
+RESULT = {"type": "tool_result", "tool_use_id": CALL["id"], "content": BLOCKS, "is_error": True}
+MESSAGE = {
+    "model": MODEL,
+    "max_tokens": 5,
+    "system": [{"type": "text", "text": "Rules"}],
+    "messages": [{"role": "assistant", "content": TURN}, {"role": "user", "content": [RESULT]}],
+    "tools": [{"name": "f", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True},
+    "thinking": {"type": "enabled", "budget_tokens": 5},
+    "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}},
+    "stop_sequences": ["END"],
+    "metadata": {"user_id": "ada"},
+}
+SOUND = {
+    "/v1/chat/completions": CHAT,
+    "/v1/replies": CHAT,
+    "/v1/completions": COMPLETION,
+    "/v1/messages": MESSAGE,
+    "/": GENERATE,
+}
 
 WORDS = [
     "",

@@ -1,4 +1,4 @@
-"""What an HTTP API gives the gateway: its routes, how its callers send a key, and how it renders.
+"""What an HTTP API gives the gateway: its routes, and how it renders.
 
 An API is a package under `apis`. Its `routes` module has an `Api` named `API`, whose handlers give the
 `RequestContext` a function that parses a body into a `Submission`, and says how to make its `Renderer`.
@@ -11,7 +11,6 @@ from typing import Any, Protocol
 from aiohttp import web
 from pydantic import BaseModel
 
-from worker.gateway.auth import bearer_key
 from worker.gateway.errors import ErrorBody, Failure, render_error
 from worker.gateway.view import Update, WholeReply
 
@@ -46,12 +45,10 @@ class Route:
 
 @dataclass(frozen=True)
 class Api:
-    """One HTTP API. By default a key is a bearer token, and errors have OpenAI's shape."""
+    """One HTTP API. By default its errors have OpenAI's shape."""
 
     routes: Mapping[str, Mapping[str, Route]]
     """By path and method."""
-    read_key: Callable[[Mapping[str, str]], str] = bearer_key
-    """Finds the API key in a request's headers, and gives an empty string if there is none."""
     render_error: Callable[[Failure], tuple[int, Any]] = render_error
     """Gives an error's status and body."""
     error_event: str | None = None

@@ -96,13 +96,14 @@ class Keyring:
         self._by_digest = {_digest(key.key): key for key in keys}
         self._by_id = {key.key_id: key for key in keys}
 
-    def holder_of(self, secret: str) -> Caller:
-        """The caller whose key this is. Raises `Unauthorized`."""
+    def holder_of(self, *secrets: str) -> Caller:
+        """The caller who has the first of these that is a key. Raises `Unauthorized`."""
         if not self._by_digest:
             return ANYONE
-        if (key := self._by_digest.get(_digest(secret))) is None:
-            raise Unauthorized
-        return key
+        for digest in map(_digest, secrets):
+            if digest in self._by_digest:
+                return self._by_digest[digest]
+        raise Unauthorized
 
     def issuer_of(self, token: str, reply_id: str) -> ApiKey | None:
         """The key that made this read token for this reply, if one did."""
@@ -111,10 +112,14 @@ class Keyring:
         return key if genuine and hmac.compare_digest(_as_bytes(genuine), _as_bytes(token)) else None
 
 
-def bearer_key(headers: Mapping[str, str]) -> str:
-    """The key in `Authorization: Bearer KEY`, or an empty string."""
-    scheme, _, secret = headers.get("Authorization", "").partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else ""
+def keys_in(headers: Mapping[str, str]) -> list[str]:
+    """The keys in `Authorization: Bearer KEY` and in `X-Api-Key`.
+
+    Anthropic's clients send either, or both if their environment has a key for another service too.
+    """
+    scheme, _, token = headers.get("Authorization", "").partition(" ")
+    given = [token if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")]
+    return [secret.strip() for secret in given if secret]
 
 
 def parse_keys(document: Mapping[str, Any], source: str) -> list[ApiKey]:

@@ -12,7 +12,7 @@ from worker.client import ReplyInfo
 from worker.errors import ChatWorkerError, QueueUnavailable
 from worker.gateway import errors, metrics, sse
 from worker.gateway.api import Api, Renderer
-from worker.gateway.auth import Caller
+from worker.gateway.auth import Caller, keys_in
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.intake import Intake
 from worker.gateway.shared import Gateway
@@ -40,7 +40,7 @@ class RequestContext:
 
     def caller(self) -> Caller:
         """Who sent the request. Raises `Unauthorized`."""
-        return self.gateway.keyring.holder_of(self.api.read_key(self.request.headers))
+        return self.gateway.keyring.holder_of(*keys_in(self.request.headers))
 
     async def submit(self, parse: Callable[[Json], Submission], *, may_repeat: bool) -> ReplyInfo:
         """Queue the one reply that the body asks for, which outlives this request.

@@ -12,7 +12,7 @@ class Unauthorized(ChatWorkerError):
     """The request has no API key, or an unknown one."""
 
     code = "invalid_api_key"
-    default_message = "Send a valid API key, as `Authorization: Bearer KEY`."
+    default_message = "Send a valid API key, as `Authorization: Bearer KEY` or `X-Api-Key: KEY`."
 
 
 class Forbidden(ChatWorkerError):

@@ -13,6 +13,8 @@ from tests.support.cuts import HARDEST, cut_logs, scenarios
 from tests.support.replies import Script, answer, request
 from worker.client import ReplyInfo
 from worker.errors import ReplyDiverged
+from worker.gateway.apis.anthropic.render import MessageRenderer
+from worker.gateway.apis.anthropic.request import MessageBody
 from worker.gateway.apis.openai.render import ChatRenderer, ClientQuirks, CompletionRenderer
 from worker.gateway.apis.openai.request import ChatBody, CompletionBody
 from worker.gateway.apis.replies import render as replies
@@ -76,6 +78,28 @@ class Tgi:
 
 
 APPEND_ONLY = (Chat, Completion, Tgi)
+
+
+def message_renderer():
+    return MessageRenderer(MessageBody.read({"messages": HI, "max_tokens": 50}), "m", ["r1"])
+
+
+def text_of_blocks(events):
+    """The text of a stream of Anthropic's, which must fill one block at a time, numbered without a gap."""
+    takes = {"text": {"text_delta"}, "thinking": {"thinking_delta", "signature_delta"}}
+    text, stopped, open_type = "", 0, None
+    for number, event in enumerate(events):
+        assert (event["type"] == "message_start") == (number == 0)
+        assert event.get("index", stopped) == stopped
+        assert (open_type is not None) == (event["type"] in ("content_block_delta", "content_block_stop"))
+        if event["type"] == "content_block_start":
+            open_type = event["content_block"]["type"]
+        elif event["type"] == "content_block_delta":
+            assert event["delta"]["type"] in takes[open_type]
+            text += event["delta"].get("text", "")
+        elif event["type"] == "content_block_stop":
+            stopped, open_type = stopped + 1, None
+    return text
 
 
 def updates(log):
@@ -144,6 +168,12 @@ def assert_every_api_gives_the_final_text(log):
             assert diverged == ("".join(tokens) != sent)
         else:
             assert (diverged, "".join(tokens)) == (contradicted, final.text)
+
+    events, diverged = streamed(message_renderer().frames, log)
+    assert (text_of_blocks(events), diverged) == (sent, streamed(Chat.renderer().frames, log)[1])
+    assert diverged or [event["type"] for event in events[-2:]] == ["message_delta", "message_stop"]
+    blocks = whole(message_renderer(), log)["content"]
+    assert "".join(block.get("text", "") for block in blocks) == final.text
 
     *events, last = streamed(replies.frames, log)[0]
     text = ""
@@ -234,4 +264,5 @@ def test_every_api_says_when_the_prompt_changed(changed):
     shown = [fetched(log), streamed(replies.frames, log)[0][-1]]
     for api in APPEND_ONLY:
         shown += [whole(api.renderer(), log), streamed(api.renderer().frames, log)[0][-1]]
-    assert [fields.get("prompt_changed") for fields in shown] == [changed or None] * 8
+    shown += [whole(message_renderer(), log), streamed(message_renderer().frames, log)[0][-2]]
+    assert [fields.get("prompt_changed") for fields in shown] == [changed or None] * 10
