@@ -24,6 +24,7 @@ spec:
         # The jobs key of CHAT_WORKER_MODEL, as `chat-worker status` shows it.
         listName: "cw1:{034272d8989c}:jobs"
         # Jobs for each worker. Below CHAT_WORKER_CONCURRENCY, so that new pods start before slots run out.
+        # Set it to 1 if the worker logs that the model "runs one request at a time".
         listLength: "12"
       authenticationRef:
         name: redis
