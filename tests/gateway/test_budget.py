@@ -47,11 +47,11 @@ def test_the_bounds_hold_and_no_room_is_lost_whoever_leaves_when(steps):
             requests.append(await ask(budget, tenant, quarters * BODY // 4))
             if leaver < len(requests):
                 leave(leaver)
-            granted = [reservation for reservation, _ in requests if reservation.granted.is_set()]
+            granted = [reservation for reservation, _ in requests if reservation.is_granted]
             assert sum(it.size for it in granted) <= MAX_BODIES * BODY
             assert sum(it.size for it in granted if it.tenant == tenant) <= MAX_BODIES_PER_TENANT * BODY
         while requests:
-            assert requests[0][0].granted.is_set()
+            assert requests[0][0].is_granted
             leave(0)
         again = [await ask(budget, tenant) for tenant in "abcde" * MAX_BODIES_PER_TENANT]
         assert sum(task.done() for _, task in again) == MAX_BODIES

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 SMALL_REQUEST_BYTES = 2**16
 """A request up to this size never waits. Its connection's buffers take as much anyway."""
@@ -10,13 +10,13 @@ MAX_BODIES = 12
 MAX_BODIES_PER_TENANT = 4
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Reservation:
     """One request's part of a `BodyBudget`."""
 
     tenant: str
     size: int = 0
-    granted: asyncio.Event = field(default_factory=asyncio.Event)
+    is_granted: bool = False
 
 
 class BodyBudget:
@@ -31,7 +31,7 @@ class BodyBudget:
         self._max_share = MAX_BODIES_PER_TENANT * max_body
         self._total = 0
         self._shares: Counter[str] = Counter()
-        self._waiting: dict[Reservation, None] = {}  # a set in order of arrival
+        self._waiting: dict[Reservation, asyncio.Event] = {}  # in order of arrival
 
     async def reserve(self, reservation: Reservation, size: int) -> bool:
         """Make the reservation cover `size` bytes, and return whether that took a wait.
@@ -41,15 +41,15 @@ class BodyBudget:
         """
         if size <= max(reservation.size, SMALL_REQUEST_BYTES):
             return False
-        if reservation.granted.is_set():
+        if reservation.is_granted:
             self._count(reservation.tenant, size - reservation.size)
             reservation.size = size
             return False
         reservation.size = min(size, self._max_share)
-        self._waiting[reservation] = None
+        granted = self._waiting[reservation] = asyncio.Event()
         self._grant()
-        must_wait = not reservation.granted.is_set()
-        await reservation.granted.wait()
+        must_wait = not granted.is_set()
+        await granted.wait()
         return must_wait
 
     def release(self, reservation: Reservation) -> None:
@@ -57,10 +57,9 @@ class BodyBudget:
         if not reservation.size:
             return
         self._waiting.pop(reservation, None)
-        if reservation.granted.is_set():
+        if reservation.is_granted:
             self._count(reservation.tenant, -reservation.size)
-        reservation.size = 0
-        reservation.granted.clear()
+        reservation.size, reservation.is_granted = 0, False
         self._grant()
 
     def _grant(self) -> None:
@@ -72,9 +71,9 @@ class BodyBudget:
             elif self._total + size > self._max_total:
                 return
             else:
-                del self._waiting[reservation]
+                self._waiting.pop(reservation).set()
                 self._count(tenant, size)
-                reservation.granted.set()
+                reservation.is_granted = True
 
     def _count(self, tenant: str, size: int) -> None:
         self._total += size

@@ -111,13 +111,13 @@ class RequestContext:
         metrics.ERRORS.labels(error.code).inc()
         failure = errors.describe(error, self._spellings)
         status, body = self.api.render_error(failure)
-        event = sse.frame(body, name=self.api.error_event)
         if self._stream is not None and self._stream.has_begun:
             async with self._stream:
-                await self._stream.write(event)
+                await self._stream.write(sse.frame(body, name=self.api.error_event))
             return self._stream.response
         self.headers |= failure.headers
         if self.reads_only_events:
+            event = sse.frame(body, name=self.api.error_event)
             return web.Response(body=event, status=status, headers=sse.HEADERS | self.headers)
         return self.respond(body, status)
 

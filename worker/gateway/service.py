@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
@@ -39,10 +39,16 @@ class ReplyService:
         self._outages = 0
         self._outage_timeout = outage_timeout
         self._background = Background()
+        self._submissions: set[asyncio.Future[None]] = set()
+        """A future for each `submitted` block that is open."""
 
     async def close(self, timeout: float) -> None:
         """Give the cancels that are under way this long to reach Redis."""
-        await self._background.wait(timeout)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                if self._submissions:  # Their requests have yet to notice that they were cancelled.
+                    await asyncio.wait(self._submissions)
+                await self._background.wait()
         await self._background.stop()
 
     async def models(self) -> list[str]:
@@ -94,10 +100,9 @@ class ReplyService:
         `bound` says that nobody will want the inputs once the replies have ended.
         """
         ids: list[str] = []
-        left = asyncio.Event()
-        if submission.options.get("idempotency_key") is None:
-            # Started now, so that `close` also waits for a request that has yet to notice its cancellation.
-            self._background.start(self._cancel_after(left, ids))
+        may_cancel = submission.options.get("idempotency_key") is None
+        left = asyncio.get_running_loop().create_future()
+        self._submissions.add(left)
         try:
             for index in range(len(submission.inputs)):
                 ids += await self._submit(submission, index, bound)
@@ -105,7 +110,10 @@ class ReplyService:
             yield list(ids)
             ids.clear()
         finally:
-            left.set()
+            if ids and may_cancel:
+                self._background.start(self._cancel_all(ids))
+            self._submissions.remove(left)
+            left.set_result(None)
 
     async def updates(self, reply_id: str, after: str | None = None) -> AsyncGenerator[Update, None]:
         """A reply's updates, across a restart or failover of Redis.
@@ -161,8 +169,7 @@ class ReplyService:
                     raise
             await asyncio.sleep(RECONNECT_DELAY)
 
-    async def _cancel_after(self, left: asyncio.Event, ids: Sequence[str]) -> None:
-        await left.wait()
+    async def _cancel_all(self, ids: Sequence[str]) -> None:
         for reply_id in ids:
             try:
                 await self._outlast_outage(partial(self.cancel, reply_id))

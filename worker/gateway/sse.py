@@ -7,6 +7,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Self
 
+import pydantic_core
 from aiohttp import web
 
 from worker.gateway import metrics
@@ -21,17 +22,33 @@ HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-
 
 def frame(data: Json, *, id: str | None = None, name: str | None = None) -> bytes:
     """One server-sent event. A reader that reconnects sends the last `id` back."""
-    start = "" if id is None else f"id: {id}\n"
+    event = b"data: %b\n\n" % pydantic_core.to_json(data, ensure_ascii=True)
     if name is not None:
-        start += f"event: {name}\n"
-    return f"{start}data: {to_json(data)}\n\n".encode()
+        event = b"event: %b\n%b" % (name.encode(), event)
+    return event if id is None else b"id: %b\n%b" % (id.encode(), event)
+
+
+class FrameTemplate:
+    """Makes frames that differ only in one string, for a fraction of what `frame` costs for each token.
+
+    In `data`, that string is the last empty one.
+    """
+
+    __slots__ = ("_after", "_before")
+
+    def __init__(self, data: Json) -> None:
+        self._before, self._after = frame(data).rsplit(b'""', 1)
+
+    def fill(self, text: str) -> bytes:
+        return self._before + pydantic_core.to_json(text, ensure_ascii=True) + self._after
 
 
 class EventStream:
     """A response that is written event by event, inside `async with`.
 
     Nothing is sent until the first write, so an early failure can still be a plain error response.
-    A write waits while the reader is behind, so the rest of the reply stays in Redis.
+    A write waits while the reader is behind, so the rest of the reply stays in Redis. Several tasks may write
+    at once, since aiohttp waits only after it has taken the headers and the data.
     """
 
     def __init__(self, request: web.Request, headers: Mapping[str, str], options: GatewayOptions) -> None:
@@ -39,40 +56,48 @@ class EventStream:
         self.has_begun = False
         self._request = request
         self._options = options
-        self._writing = asyncio.Lock()
         self._written_at = monotonic()
+        self._next_check: asyncio.TimerHandle | asyncio.Task[None]
 
     async def __aenter__(self) -> Self:
         metrics.OPEN_STREAMS.inc()
-        self._keeping_alive = asyncio.create_task(self._keep_alive())
+        self._check_in(self._options.header_delay)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         metrics.OPEN_STREAMS.dec()
-        self._keeping_alive.cancel()
+        self._next_check.cancel()
 
     async def write(self, data: bytes) -> None:
-        async with self._writing:
-            self._written_at = monotonic()
-            if not self.has_begun:
-                self.has_begun = True
-                await self.response.prepare(self._request)
-            await self.response.write(data)
+        self._written_at = monotonic()
+        if not self.has_begun:
+            self.has_begun = True
+            await self.response.prepare(self._request)
+        await self.response.write(data)
 
     def disconnect(self) -> None:
         if self._request.transport is not None:
             self._request.transport.close()
 
-    async def _keep_alive(self) -> None:
-        """Send comments, since proxies close a silent connection, and drop a reader that takes nothing."""
-        options = self._options
-        await asyncio.sleep(options.header_delay)
+    def _check_in(self, delay: float) -> None:
+        # A timer, since a task for each of thousands of streams would cost megabytes.
+        self._next_check = asyncio.get_running_loop().call_later(delay, self._check)
+
+    def _check(self) -> None:
+        """Send a comment, since proxies close a silent connection, or drop a reader that takes nothing."""
+        transport, options = self._request.transport, self._options
+        if transport is None:
+            return
+        silence = monotonic() - self._written_at
+        is_behind = transport.get_write_buffer_size() > 0
+        if is_behind and silence > options.reader_timeout:
+            transport.abort()
+        elif not is_behind and (not self.has_begun or silence >= options.heartbeat):
+            self._next_check = asyncio.create_task(self._send_comment())
+        else:
+            self._check_in(options.heartbeat / 2)
+
+    async def _send_comment(self) -> None:
+        self._check_in(self._options.heartbeat / 2)
         with suppress(ConnectionError):
-            while (transport := self._request.transport) is not None:
-                silence = monotonic() - self._written_at
-                if self._writing.locked() or transport.get_write_buffer_size():
-                    if silence > options.reader_timeout:
-                        transport.abort()
-                elif not self.has_begun or silence >= options.heartbeat:
-                    await self.write(b":\n\n")
-                await asyncio.sleep(options.heartbeat / 2)
+            await self.write(b":\n\n")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, assert_never
+from typing import assert_never
 
 from worker.errors import ReplyDiverged, ReplyFailed, UnsupportedOption
 from worker.protocol import (
@@ -30,21 +30,22 @@ from worker.protocol.state import ReplyState
 MIN_LOGPROB = -9999.0
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class ShownToken:
     """A token as a caller may see it."""
 
     text: str
     logprob: float | None = None
     id: int = -1
+    top: tuple[ScoredToken, ...] = ()
     spelling: str | None = None
     """How a special token is written. Such a token adds no text."""
-    top: tuple[ScoredToken, ...] = ()
     generated: bool = True
     """False for text that was held back, and belongs to earlier tokens."""
 
 
-class Update(NamedTuple):
+@dataclass(slots=True)
+class Update:
     """One event of a reply, with what it means."""
 
     event: Event
@@ -72,7 +73,10 @@ class ReplyReader:
         return Update(event, changes, tokens, self._state)
 
     def _tokens(self, event: TokenResponse, changes: list[Change]) -> list[ShownToken]:
-        text = "".join([change.text for change in changes if isinstance(change, Delta)])
+        text = ""
+        for change in changes:
+            if isinstance(change, Delta):
+                text = change.text
         if event.special or not event.generated:
             tokens = [ShownToken(text=text, generated=False)] if text else []
             if event.generated:
@@ -84,8 +88,8 @@ class ReplyReader:
         if event.raw_text is not None or event.text:
             self._shows_own_text = event.raw_text is None
         if self._shows_own_text:
-            return [ShownToken(text=text, logprob=event.log_prob, id=event.token_id, top=event.top_tokens)]
-        return [ShownToken(text=text, logprob=event.log_prob)]
+            return [ShownToken(text, event.log_prob, event.token_id, event.top_tokens)]
+        return [ShownToken(text, event.log_prob)]
 
 
 class AppendOnly:
@@ -103,6 +107,8 @@ class AppendOnly:
     def additions(self, update: Update) -> tuple[str, list[ShownToken]]:
         """The reasoning and the tokens to send. Raises `ReplyDiverged`, or the error that ended the reply."""
         _raise_failure(update)
+        if update.tokens and not self._ahead:  # Most updates are a token, which retracts nothing.
+            return "", update.tokens
         thought = ""
         for change in update.changes:
             match change:

@@ -69,7 +69,7 @@ class Cursor(NamedTuple):
         """Whether the entry goes on from here. False if the log no longer holds what was read so far."""
         if entry.number != self.number + 1 or (self.number == 0 and entry.follows):
             raise ReplyDamaged
-        return entry.follows == self.attempt
+        return entry.author == self.attempt or entry.follows == self.attempt
 
 
 def event_of(entry: Entry, reply_id: str) -> Event | None:
@@ -79,7 +79,8 @@ def event_of(entry: Entry, reply_id: str) -> Event | None:
     except (ValueError, TypeError) as error:
         raise ReplyDamaged from error
     if event is not None:
-        event.cursor, event.worker = str(entry.cursor), worker_of(entry.attempt)
+        attempt = entry.attempt
+        event.cursor, event.worker = f"{entry.number}-{attempt}", worker_of(attempt)
     return event
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
@@ -21,7 +21,7 @@ SWEEP_INTERVAL = 1.0
 MAX_ENTRIES_PER_READ = 256
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Follower:
     """One reader's place in one log, and the read that it is waiting for."""
 
@@ -84,7 +84,7 @@ class LogReader:
                         return
                 elif cursor.leads_to(news[0]):
                     for entry in news:
-                        if not cursor.leads_to(entry):
+                        if entry is not news[0] and not cursor.leads_to(entry):
                             raise ReplyDamaged
                         cursor = entry.cursor
                         event = (
@@ -110,15 +110,15 @@ class LogReader:
     async def _final(self, reply_id: str, verdict: Entry) -> Final:
         return (await read_finals(self._store, {reply_id: verdict}))[reply_id]
 
-    async def _read(self, follower: _Follower, after: int) -> list[Entry] | ReplyStatus:
-        """Wait for later entries, or for the status of a reply that has ended without any."""
+    def _read(self, follower: _Follower, after: int) -> Awaitable[list[Entry] | ReplyStatus]:
+        """Ask for later entries, or for the status of a reply that has ended without any."""
         follower.after, follower.is_idle = after, False
         follower.answer = asyncio.get_running_loop().create_future()
         if self._closed or self._background.failure:
             self._fail_all()
         elif follower.may_be_behind:
             self._wake(follower)
-        return await follower.answer
+        return follower.answer
 
     def _wake(self, follower: _Follower) -> None:
         follower.may_be_behind = True

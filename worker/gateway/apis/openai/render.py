@@ -9,7 +9,7 @@ from dataclasses import replace
 from worker.gateway.apis.openai.request import ChatBody, CompletionBody, OpenAiBody
 from worker.gateway.bodies import Json
 from worker.gateway.history import public_id
-from worker.gateway.sse import frame, to_json
+from worker.gateway.sse import FrameTemplate, frame, to_json
 from worker.gateway.view import AppendOnly, ShownToken, Update, WholeReply, as_number, best_first, notices
 from worker.protocol import GeneratedTextResponse, ScoredToken, ToolCall
 from worker.protocol.state import ReplyState
@@ -26,7 +26,10 @@ class ClientQuirks(enum.Enum):
 
 
 class _Renderer(ABC):
-    """What chats and completions share: the head of every object, and the end of a stream."""
+    """What chats and completions share: the head of every object, and the course of a stream."""
+
+    _scored: bool
+    """Tokens come with their log-probabilities."""
 
     def __init__(self, body: OpenAiBody, client: ClientQuirks, head: Json, ids: Sequence[str]) -> None:
         self._head = head | {"created": int(time.time()), "system_fingerprint": FINGERPRINT}
@@ -37,9 +40,17 @@ class _Renderer(ABC):
 
     def frames(self, index: int, update: Update) -> Iterator[bytes]:
         thought, tokens = self._sent[index].additions(update)
-        yield from map(frame, self._chunks(index, update, thought, tokens))
+        if thought:
+            yield from map(frame, self._thought_chunks(index, thought))
+        for token in tokens:
+            if token.spelling is None and (token.text or self._scored):
+                yield self._token_frame(index, update.state, token)
         if isinstance(update.event, GeneratedTextResponse):
             self._finals[index] = update.event
+            yield from map(frame, self._last_chunks(index, update.state, update.event))
+            yield from self._end_of_stream()
+
+    def _end_of_stream(self) -> Iterator[bytes]:
         if len(self._finals) == len(self._sent):
             if self._include_usage:
                 finals = [self._finals[index] for index in sorted(self._finals)]
@@ -47,9 +58,14 @@ class _Renderer(ABC):
             if self._client is ClientQuirks.OPENAI:
                 yield b"data: [DONE]\n\n"
 
+    def _thought_chunks(self, index: int, thought: str) -> list[Json]:
+        return []
+
     @abstractmethod
-    def _chunks(self, index: int, update: Update, thought: str, tokens: list[ShownToken]) -> Iterator[Json]:
-        """The chunks for an update, which adds this reasoning and these tokens to what was sent."""
+    def _token_frame(self, index: int, state: ReplyState, token: ShownToken) -> bytes: ...
+
+    @abstractmethod
+    def _last_chunks(self, index: int, state: ReplyState, final: GeneratedTextResponse) -> Iterator[Json]: ...
 
 
 class ChatRenderer(_Renderer):
@@ -59,7 +75,8 @@ class ChatRenderer(_Renderer):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, client, {"id": f"chatcmpl-{ids[0]}", "object": kind, "model": model}, ids)
         self._scored = body.wants_logprobs
-        self._begun: set[int] = set()
+        self._begun: dict[int, FrameTemplate | None] = {}
+        """The choices whose role has been sent, each with the template of its tokens once it has one."""
 
     def whole(self, replies: Sequence[WholeReply]) -> Json:
         choices, finals = [], [reply.final for reply in replies]
@@ -73,25 +90,29 @@ class ChatRenderer(_Renderer):
         totals = {"usage": _usage(finals, len(finals)), **notices(*finals, dropped=self._dropped)}
         return {**self._head, "choices": choices, **totals}
 
-    def _chunks(self, index: int, update: Update, thought: str, tokens: list[ShownToken]) -> Iterator[Json]:
-        if thought:
-            yield self._chunk(index, _reasoning(thought))
-        for token in tokens:
-            if token.spelling is None and (token.text or self._scored):
-                yield self._chunk(index, {"content": token.text}, logprobs=self._logprobs([token]))
-        if isinstance(final := update.event, GeneratedTextResponse):
-            for number, call in enumerate(_calls(final)):
-                delta = {"index": number, **call}
-                is_old = self._client is ClientQuirks.TEXT_GENERATION_0_7
-                yield self._chunk(index, {"tool_calls": delta if is_old else [delta]})
-            last = self._chunk(index, {}, **_ending(final, update.state))
-            yield last | notices(final, dropped=self._dropped)
+    def _thought_chunks(self, index: int, thought: str) -> list[Json]:
+        return [self._chunk(index, _reasoning(thought))]
+
+    def _token_frame(self, index: int, state: ReplyState, token: ShownToken) -> bytes:
+        if self._scored or index not in self._begun:
+            return frame(self._chunk(index, {"content": token.text}, logprobs=self._logprobs([token])))
+        template = self._begun[index]
+        if template is None:
+            template = self._begun[index] = FrameTemplate(self._chunk(index, {"content": ""}))
+        return template.fill(token.text)
+
+    def _last_chunks(self, index: int, state: ReplyState, final: GeneratedTextResponse) -> Iterator[Json]:
+        for number, call in enumerate(_calls(final)):
+            delta = {"index": number, **call}
+            is_old = self._client is ClientQuirks.TEXT_GENERATION_0_7
+            yield self._chunk(index, {"tool_calls": delta if is_old else [delta]})
+        yield self._chunk(index, {}, **_ending(final, state)) | notices(final, dropped=self._dropped)
 
     def _chunk(self, index: int, delta: Json, **fields: object) -> Json:
         if self._client is not ClientQuirks.OPENAI:
             delta = {"role": "assistant", "tool_calls": None, **delta}
         elif index not in self._begun:
-            self._begun.add(index)
+            self._begun[index] = None
             delta = {"role": "assistant", **delta}
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **fields}
         return {**self._head, "choices": [choice]}
@@ -130,13 +151,12 @@ class CompletionRenderer(_Renderer):
         totals = {"usage": _usage(finals, copies), **notices(*finals, dropped=self._dropped)}
         return {**self._head, "choices": choices, **totals}
 
-    def _chunks(self, index: int, update: Update, thought: str, tokens: list[ShownToken]) -> Iterator[Json]:
-        for token in tokens:
-            if token.spelling is None and (token.text or self._scored):
-                yield self._chunk(self._choice(index, update.state, token.text, [token]))
-        if isinstance(final := update.event, GeneratedTextResponse):
-            choice = self._choice(index, update.state, "", []) | _ending(final, update.state)
-            yield self._chunk(choice) | notices(final, dropped=self._dropped)
+    def _token_frame(self, index: int, state: ReplyState, token: ShownToken) -> bytes:
+        return frame(self._chunk(self._choice(index, state, token.text, [token])))
+
+    def _last_chunks(self, index: int, state: ReplyState, final: GeneratedTextResponse) -> Iterator[Json]:
+        choice = self._choice(index, state, "", []) | _ending(final, state)
+        yield self._chunk(choice) | notices(final, dropped=self._dropped)
 
     def _chunk(self, choice: Json) -> Json:
         if self._client is ClientQuirks.OPENAI:

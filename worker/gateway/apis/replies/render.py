@@ -41,9 +41,8 @@ def _fields(update: Update) -> Json | None:
         case ev.TokenResponse():
             token = update.tokens[-1] if update.tokens else ShownToken(text="")
             fields: Json = {"text": event.text, "token_id": token.id, "log_prob": token.logprob}
-            top = [asdict(other) | {"log_prob": as_number(other.log_prob)} for other in token.top]
-            if top:
-                fields["top_tokens"] = top
+            if token.top:
+                fields["top_tokens"] = [asdict(it) | {"log_prob": as_number(it.log_prob)} for it in token.top]
             return fields if event.generated or event.text else None
         case ev.ReasoningResponse():
             return {"text": event.text}
