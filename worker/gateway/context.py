@@ -87,7 +87,8 @@ class RequestContext:
         if self.request.method == "HEAD":
             self.headers["Allow"] = "GET"
             raise errors.WrongMethod("This route takes GET.")
-        self._stream = stream = sse.EventStream(self.request, self.headers, self.gateway.options)
+        stream = sse.EventStream(self.request, self.headers, self.gateway.options, self.gateway.outbox)
+        self._stream = stream
         if resumable:
             self.gateway.resumable.add(stream)
         try:

@@ -10,7 +10,7 @@ from worker.gateway.images import MediaLoader
 from worker.gateway.options import GatewayOptions
 from worker.gateway.origins import Origins
 from worker.gateway.service import ReplyService
-from worker.gateway.sse import EventStream
+from worker.gateway.sse import EventStream, Outbox
 
 
 class Gateway:
@@ -26,5 +26,6 @@ class Gateway:
         self.media = MediaLoader(options)
         self.parsing = asyncio.Lock()
         """Held while a thread parses a large body. More such threads would only starve the event loop."""
+        self.outbox = Outbox()
         self.resumable: set[EventStream] = set()
         """The streams whose readers can go on at another gateway."""
