@@ -59,3 +59,8 @@ async def test_a_404_names_the_path(rig):
     answer = await rig.ask("POST", "/v1/v1/chat/completions?token=secret", CHAT)
     assert answer.status == 404
     assert answer.json["error"]["message"] == "There is no route /v1/v1/chat/completions. See /openapi.json."
+
+
+@pytest.mark.parametrize(("path", "is_tgis"), [("/generate/more", True), ("/generated", False)])
+async def test_a_404_below_a_route_has_the_shape_of_that_routes_errors(rig, path, is_tgis):
+    assert isinstance((await rig.ask("POST", path)).json["error"], str) == is_tgis

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -11,20 +11,33 @@ from aiohttp import web
 
 from worker.client import Client
 from worker.errors import ChatWorkerError, ConfigError
-from worker.gateway import admin, metrics
-from worker.gateway.api import Api
+from worker.gateway import admin, metrics, openapi
+from worker.gateway.api import Api, Route
 from worker.gateway.apis import APIS
 from worker.gateway.catalog import Catalog
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import NoSuchRoute, WrongMethod
 from worker.gateway.options import GatewayOptions
 from worker.gateway.shared import Gateway
+from worker.gateway.sse import to_json
 from worker.net.server import serve_http
 from worker.telemetry.logs import log_exception
 
+
+async def _describe(context: RequestContext) -> web.Response:
+    return web.Response(text=_document(), content_type="application/json")
+
+
+@cache
+def _document() -> str:
+    return to_json(openapi.document(ROUTES))
+
+
+_OPENAPI = Api({"/openapi.json": {"GET": Route(_describe, "This document", needs_key=False)}})
+
 ROUTES: dict[str, dict[str, Api]] = {}
 """The API that serves each path and method."""
-for _api in (admin.API, *APIS):
+for _api in (admin.API, _OPENAPI, *APIS):
     for _path, _handlers in _api.routes.items():
         ROUTES.setdefault(_path, {}).update(dict.fromkeys(_handlers, _api))
 ROUTES["/{unknown:.*}"] = {}
@@ -70,6 +83,7 @@ def _application(gateway: Gateway) -> web.Application:
             response.headers["Access-Control-Expose-Headers"] = "X-Reply-Id, Retry-After, Location"
 
     async def send_readers_away(app: web.Application) -> None:
+        gateway.stopping.set()
         for stream in gateway.resumable:
             stream.disconnect()
 
@@ -84,8 +98,7 @@ def _application(gateway: Gateway) -> web.Application:
 async def _handle(gateway: Gateway, route: str, request: web.Request) -> web.StreamResponse:
     started, status, apis = monotonic(), _CALLER_LEFT, ROUTES[route]
     method = "GET" if request.method == "HEAD" else request.method
-    # A wrong method is refused in the words of the path's API.
-    api = apis.get(method) or next(reversed(apis.values()), admin.API)
+    api = apis.get(method) or _nearest_api(route if apis else request.path)
     try:
         response = await _answer(RequestContext(request, gateway, api), route, method)
         status = response.status
@@ -96,6 +109,14 @@ async def _handle(gateway: Gateway, route: str, request: web.Request) -> web.Str
         label = route.replace(":.+", "").replace(":.*", "")
         metrics.REQUESTS.labels(label, request.method if request.method in apis else "other", status).inc()
         metrics.DURATION.labels(label).observe(monotonic() - started)
+
+
+def _nearest_api(path: str) -> Api:
+    """The API in whose words to refuse a wrong method or path: that of the longest route that begins it."""
+    above = [
+        route for route, apis in ROUTES.items() if apis and (path == route or path.startswith(f"{route}/"))
+    ]
+    return next(reversed(ROUTES[max(above, key=len)].values())) if above else admin.API
 
 
 async def _answer(context: RequestContext, route: str, method: str) -> web.StreamResponse:

@@ -16,6 +16,7 @@ from worker.gateway.bodies import Json, Submission
 from worker.gateway.view import ReplyReader, Update
 from worker.protocol import Event, GeneratedTextResponse
 from worker.protocol.state import ReplyState
+from worker.queue.finished import FinishedPage
 from worker.queue.status import QueueStatus
 from worker.telemetry.traces import span, trace_headers
 
@@ -59,6 +60,9 @@ class ReplyService:
 
     async def info(self, reply_id: str) -> ReplyInfo:
         return await self._limited(self._client.follow(reply_id).info())
+
+    async def finished_page(self, tenant: str, after: str, limit: int) -> FinishedPage:
+        return await self._limited(self._client.finished_page(tenant, after=after, limit=limit))
 
     async def open_replies(self, model: str, tenant: str) -> int:
         return await self._limited(self._client.open_replies(model, tenant))

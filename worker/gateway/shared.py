@@ -27,5 +27,6 @@ class Gateway:
         self.parsing = asyncio.Lock()
         """Held while a thread parses a large body. More such threads would only starve the event loop."""
         self.outbox = Outbox()
+        self.stopping = asyncio.Event()
         self.resumable: set[EventStream] = set()
         """The streams whose readers can go on at another gateway."""

@@ -149,7 +149,7 @@ class CompletionBody(OpenAiBody):
     echo: bool = False
     logprobs: int | None = None
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _as_list(cls, prompt: Any) -> Any:
         if isinstance(prompt, list) and not all(isinstance(item, str) for item in prompt):

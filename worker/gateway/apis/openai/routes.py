@@ -7,6 +7,7 @@ from functools import partial
 from aiohttp import web
 
 from worker.gateway.api import Api, Renderer, Route
+from worker.gateway.apis.openai import shapes
 from worker.gateway.apis.openai.render import FINGERPRINT, ChatRenderer, ClientQuirks, CompletionRenderer
 from worker.gateway.apis.openai.request import ChatBody, CompletionBody
 from worker.gateway.apis.tgi.routes import API as TGI
@@ -66,18 +67,25 @@ def _recognize(context: RequestContext, body: Json) -> ClientQuirks:
     return ClientQuirks.TEXT_GENERATION if "tool_prompt" in body else ClientQuirks.TEXT_GENERATION_0_7
 
 
-_CHAT = Route(partial(complete, ChatBody, ChatRenderer), "Answer a chat", body=ChatBody, events=Json)
+_CHAT = Route(
+    partial(complete, ChatBody, ChatRenderer),
+    "Answer a chat",
+    body=ChatBody,
+    response=shapes.ChatCompletion,
+    events=shapes.ChatCompletionChunk,
+)
 _COMPLETION = Route(
     partial(complete, CompletionBody, CompletionRenderer),
     "Continue a prompt",
     body=CompletionBody,
-    events=Json,
+    response=shapes.Completion,
+    events=shapes.Completion,
 )
 API = Api(
     {
         "/v1/chat/completions": {"POST": _CHAT},
         "/v1/completions": {"POST": _COMPLETION},
-        "/v1/models": {"GET": Route(list_models, "List the models")},
-        "/v1/models/{name:.+}": {"GET": Route(show_model, "Describe a model")},
+        "/v1/models": {"GET": Route(list_models, "List the models", response=shapes.ModelList)},
+        "/v1/models/{name:.+}": {"GET": Route(show_model, "Describe a model", response=shapes.Model)},
     }
 )

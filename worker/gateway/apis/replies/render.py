@@ -15,6 +15,7 @@ from worker.gateway.view import ShownToken, Update, as_number, notices
 from worker.protocol import ToolCall
 from worker.protocol import events as ev
 from worker.protocol.state import ReplyState
+from worker.queue.finished import FinishedReply
 
 
 def frames(index: int, update: Update) -> Iterator[bytes]:
@@ -27,13 +28,22 @@ def frames(index: int, update: Update) -> Iterator[bytes]:
 def progress(info: ReplyInfo, last: ev.Event | None, state: ReplyState) -> Json:
     """How a reply stands after its `last` event. The `state` matters only while it is open."""
     about = {"created": int(info.submitted_at), "last_event_id": last and last.cursor}
-    if isinstance(last, ev.ErrorResponse):
-        return about | {"status": "failed"} | _ending(last)
-    if isinstance(last, ev.GeneratedTextResponse):
-        status = "cancelled" if last.finish_reason == "cancelled" else "completed"
-        return about | {"status": status} | _ending(last)
+    if isinstance(last, ev.Final):
+        return about | _ended(last)
     so_far = {"text": state.text, "reasoning": state.reasoning}
     return about | {"status": info.state, "position": info.position} | so_far
+
+
+def finished(reply: FinishedReply) -> Json:
+    """An entry of the feed of finished replies."""
+    about = {"id": reply.id, "object": "reply", "model": reply.model}
+    return about | {"user": reply.user, "metadata": reply.metadata} | _ended(reply.final)
+
+
+def _ended(final: ev.Final) -> Json:
+    if isinstance(final, ev.ErrorResponse):
+        return {"status": "failed"} | _ending(final)
+    return {"status": "cancelled" if final.finish_reason == "cancelled" else "completed"} | _ending(final)
 
 
 def _fields(update: Update) -> Json | None:

@@ -6,7 +6,7 @@ from worker.client import ReplyInfo
 from worker.errors import InvalidRequest, ReplyNotFound
 from worker.gateway.api import Api, Route
 from worker.gateway.apis.openai.request import ChatBody
-from worker.gateway.apis.replies import render
+from worker.gateway.apis.replies import finished, render, shapes
 from worker.gateway.auth import ANYONE, ApiKey, Caller
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.context import RequestContext
@@ -15,10 +15,12 @@ from worker.queue.log import Cursor
 
 async def create(context: RequestContext) -> web.Response:
     key = context.request.headers.get("Idempotency-Key")
+    dropped: list[str] = []
 
     def parse(given: Json) -> Submission:
         body = ChatBody.read(given)
         body.refuse_unknown()
+        dropped.extend(body.dropped_options)
         if body.n > 1:
             raise InvalidRequest("create each reply by itself", field="n")
         submission = body.submission()
@@ -28,7 +30,8 @@ async def create(context: RequestContext) -> web.Response:
 
     info = await context.submit(parse, may_repeat=key is not None)
     context.headers |= {"X-Reply-Id": info.id, "Location": f"/v1/replies/{info.id}"}
-    return context.respond(_summary(context.caller(), info), 201)
+    notice = {"dropped_options": dropped} if dropped else {}
+    return context.respond(_summary(context.caller(), info) | notice, 201)
 
 
 async def fetch(context: RequestContext) -> web.Response:
@@ -84,11 +87,32 @@ def _summary(caller: Caller, info: ReplyInfo) -> Json:
     return {"id": info.id, "object": "reply", "model": info.model, "events_url": events_url}
 
 
+_TOKEN = {"token": "In place of a key, the token in the reply's `events_url`."}
+_CREATE = Route(
+    create,
+    "Create a reply that outlives this request",
+    body=ChatBody,
+    response=shapes.CreatedReply,
+    headers={"Idempotency-Key": "A repeat with the same key gets the same reply."},
+    status=201,
+)
+_FOLLOW = Route(
+    follow,
+    "Follow a reply's events",
+    response=None,
+    events=shapes.ReplyEvent,
+    query={"after": "The id of the last event that was read.", **_TOKEN},
+    headers={"Last-Event-ID": "As `after`, which it overrides."},
+)
 API = Api(
     {
-        "/v1/replies": {"POST": Route(create, "Create a reply", body=ChatBody, status=201)},
-        "/v1/replies/{id}": {"GET": Route(fetch, "Fetch a reply"), "DELETE": Route(delete, "Delete a reply")},
-        "/v1/replies/{id}/events": {"GET": Route(follow, "Follow a reply", response=None, events=Json)},
-        "/v1/replies/{id}/cancel": {"POST": Route(cancel, "Cancel a reply")},
+        "/v1/replies": {"POST": _CREATE},
+        "/v1/replies/{id}": {
+            "GET": Route(fetch, "Fetch a reply", response=shapes.Reply, query=_TOKEN),
+            "DELETE": Route(delete, "Stop a reply, and delete it", response=shapes.DeletedReply),
+        },
+        "/v1/replies/{id}/events": {"GET": _FOLLOW},
+        "/v1/replies/{id}/cancel": {"POST": Route(cancel, "Stop a reply", response=shapes.Reply)},
+        "/v1/finished": {"GET": finished.ROUTE},
     }
 )

@@ -8,6 +8,7 @@ from aiohttp import web
 from worker.gateway.api import Api, Route
 from worker.gateway.apis.tgi.render import GenerateRenderer, render_error
 from worker.gateway.apis.tgi.request import GenerateBody
+from worker.gateway.apis.tgi.shapes import Generation, GenerationEvent, TgiError
 from worker.gateway.bodies import MAX_COPIES, Json, Submission, max_items
 from worker.gateway.context import NewRenderer, RequestContext
 from worker.protocol import MAX_INT32
@@ -51,10 +52,20 @@ async def info(context: RequestContext) -> web.Response:
     )
 
 
-_EITHER = Route(generate, "Continue a prompt, as a stream or not", body=GenerateBody, events=Json)
-_WHOLE = Route(partial(generate, stream=False), "Continue a prompt", body=GenerateBody)
+_EITHER = Route(
+    generate,
+    "Continue a prompt, as a stream or not",
+    body=GenerateBody,
+    response=list[Generation],
+    events=GenerationEvent,
+)
+_WHOLE = Route(partial(generate, stream=False), "Continue a prompt", body=GenerateBody, response=Generation)
 _STREAM = Route(
-    partial(generate, stream=True), "Stream a prompt's continuation", GenerateBody, response=None, events=Json
+    partial(generate, stream=True),
+    "Continue a prompt, as a stream",
+    body=GenerateBody,
+    response=None,
+    events=GenerationEvent,
 )
 API = Api(
     {
@@ -64,4 +75,5 @@ API = Api(
         "/info": {"GET": Route(info, "Describe the default model")},
     },
     render_error=render_error,
+    error_body=TgiError,
 )
