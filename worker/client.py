@@ -19,6 +19,7 @@ from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Closed, Servers
 from worker.queue.finished import FinishedFeed, FinishedPage, FinishedReply, read_page
 from worker.queue.history import MAX_ENTRIES_PER_PAGE, read_finals, read_shown
+from worker.queue.kept import KeptStore
 from worker.queue.layout import VERDICT, JobState, Queue
 from worker.queue.log import Cursor
 from worker.queue.reader import LogReader
@@ -244,6 +245,11 @@ class Client:
         if queue not in readers:
             readers[queue] = LogReader(self._store_of(reply_id))
         return readers[queue]
+
+
+def kept_store(client: Client, reply_or_turn: str) -> KeptStore:
+    """For the gateway: the store of what it keeps in the queue that an id names."""
+    return KeptStore(client._servers, Queue.of_reply(reply_or_turn))
 
 
 async def _withdraw(store: QueueStore, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:

@@ -35,7 +35,10 @@ class RequestContext:
     """The client looks at neither the status nor any line that is not an event."""
     headers: dict[str, str] = field(default_factory=dict)
     """Those of the response."""
-    _spellings: Mapping[str, str] | None = None
+    spellings: Mapping[str, str] | None = None
+    """The caller's names for our fields, once its body has been read."""
+    error_frames: Callable[[ChatWorkerError], bytes] | None = None
+    """Renders an error within a stream, where that is more than one event with the error's body."""
     _stream: sse.EventStream | None = None
 
     def caller(self) -> Caller:
@@ -49,7 +52,7 @@ class RequestContext:
         """
         with Intake(self.gateway, self.request, self.caller(), may_repeat=may_repeat) as intake:
             submission = await intake.read(parse)
-            self._spellings = submission.spellings
+            self.spellings = submission.spellings
             async with self.gateway.service.submitted(await intake.admit(submission), bound=False) as ids:
                 return await self.gateway.service.info(ids[0])
 
@@ -60,7 +63,7 @@ class RequestContext:
         """
         with Intake(self.gateway, self.request, self.caller()) as intake:
             submission, new_renderer = await intake.read(parse)
-            self._spellings = submission.spellings
+            self.spellings = submission.spellings
             submission = await intake.admit(submission)
             async with self.gateway.service.submitted(submission, bound=True) as ids:
                 self.headers["X-Reply-Id"] = ids[0]
@@ -77,32 +80,45 @@ class RequestContext:
             return self.respond(renderer.whole(replies))
 
     async def stream(
-        self, ids: list[str], frames: Frames, *, after: str | None = None, resumable: ReplyInfo | None = None
+        self,
+        ids: list[str],
+        frames: Frames,
+        *,
+        after: str | None = None,
+        is_resumable: bool = False,
+        opening: bytes = b"",
     ) -> web.StreamResponse:
         """Respond with server-sent events: the frames for each update past the cursor `after`.
 
-        Give `resumable` for a reply that outlives the request. Its stream begins at once if it is open, and
-        just ends when the gateway stops or loses Redis, since the reader will be back.
+        An `opening` is sent at once. `is_resumable` is for a reply that outlives the request: its stream just
+        ends when the gateway stops or loses Redis, since the reader will be back.
         """
         if self.request.method == "HEAD":
             self.headers["Allow"] = "GET"
             raise errors.WrongMethod("This route takes GET.")
         stream = sse.EventStream(self.request, self.headers, self.gateway.options, self.gateway.outbox)
         self._stream = stream
-        if resumable:
+        if is_resumable:
             self.gateway.resumable.add(stream)
         try:
             async with stream:
-                if resumable and resumable.state != "ended":
-                    await stream.write(b"retry: 1000\n\n")
+                if opening:
+                    await stream.write(opening)
                 await self._follow(ids, lambda index, update: b"".join(frames(index, update)), after)
         except QueueUnavailable:
-            if not (resumable and stream.has_begun):
+            if not (is_resumable and stream.has_begun):
                 raise
         finally:
             self.gateway.resumable.discard(stream)
         # This status is what stops an EventSource from coming back for more.
         return stream.response if stream.has_begun else web.Response(status=204)
+
+    async def end_stream(self, frames: bytes) -> web.StreamResponse:
+        """Send the last frames, after `stream` has returned or raised."""
+        assert self._stream is not None
+        async with self._stream:
+            await self._stream.write(frames)
+        return self._stream.response
 
     def respond(self, body: Any, status: int = 200) -> web.Response:
         return web.json_response(body, status=status, headers=self.headers, dumps=sse.to_json)
@@ -110,12 +126,11 @@ class RequestContext:
     async def fail(self, error: ChatWorkerError) -> web.StreamResponse:
         """Respond with an error, which is the last event of a stream that has begun."""
         metrics.ERRORS.labels(error.code).inc()
-        failure = errors.describe(error, self._spellings)
+        failure = errors.describe(error, self.spellings)
         status, body = self.api.render_error(failure)
         if self._stream is not None and self._stream.has_begun:
-            async with self._stream:
-                await self._stream.write(sse.frame(body, name=self.api.error_event))
-            return self._stream.response
+            event = sse.frame(body, name=self.api.error_event)
+            return await self.end_stream(self.error_frames(error) if self.error_frames else event)
         self.headers |= failure.headers
         if self.reads_only_events:
             event = sse.frame(body, name=self.api.error_event)

@@ -39,6 +39,26 @@ class WrongMethod(ChatWorkerError):
     code = "method_not_allowed"
 
 
+class PreviousResponseNotFound(InvalidRequest):
+    """The response that a request goes on from is not stored. Clients know the code, and some the words."""
+
+    code = "previous_response_not_found"
+
+    def __init__(self, response_id: str) -> None:
+        problem = f"Previous response with id '{response_id[:64]}' not found."
+        super().__init__(problem, field="previous_response_id")
+
+
+class ItemNotFound(ChatWorkerError):
+    """An `item_reference` names no item of a stored response."""
+
+    code = "item_not_found"
+
+    def __init__(self, item_id: str, *, field: str) -> None:
+        advice = "Its response was not stored, or has expired or was deleted: send the item itself."
+        super().__init__(f"Item with id '{item_id[:128]}' not found. {advice}", field=field)
+
+
 class BodyTooLarge(InvalidRequest):
     """The body is larger than the gateway allows."""
 
@@ -63,10 +83,11 @@ class GatewayBusy(ChatWorkerError):
 
 # By code, since the error that ends a reply comes from a worker, and has lost its class.
 _CODES = {
-    400: "invalid_request unsupported_option context_overflow unknown_tool refused",
+    400: "invalid_request unsupported_option context_overflow unknown_tool refused"
+    " previous_response_not_found",
     401: "invalid_api_key",
     403: "forbidden",
-    404: "model_not_found reply_not_found route_not_found",
+    404: "model_not_found reply_not_found route_not_found item_not_found",
     405: "method_not_allowed",
     408: "body_timeout",
     409: "idempotency_conflict",

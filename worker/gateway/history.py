@@ -39,20 +39,23 @@ def restored(chat: Sequence[Json], finals: Mapping[str, GeneratedTextResponse]) 
     """The chat, with all that these replies added to it. Whatever the client changed stays changed."""
     messages: list[Json] = []
     own_ids: dict[str, str] = {}
-    with_steps: set[str] = set()
+    answered: set[str] = set()
     for message in chat:
         final = finals.get(_reply_of(message))
         stored = {public_id(final, call): call for call in final.tool_calls} if final else {}
         if final and any(call["id"] in stored for call in message["tool_calls"]):
             own_ids |= {given: call.id for given, call in stored.items()}
             *steps, turn = _turns(message, final, stored)
-            # A client may make a message of each call, and the rounds before them happened only once.
-            messages += [turn] if final.request_id in with_steps else [*steps, turn]
-            with_steps.add(final.request_id)
+            # The rounds before the calls happened only once. A client may have sent them itself, as those of
+            # Responses do, or have made a message of each call.
+            rounds = {step["tool_call_id"] for step in steps if step["role"] == "tool"}
+            messages += [turn] if rounds & answered else [*steps, turn]
+            answered |= rounds
         elif message.get("tool_call_id") in own_ids:
             messages.append(message | {"tool_call_id": own_ids[message["tool_call_id"]]})
         else:
             messages.append(message)
+            answered.add(message.get("tool_call_id", ""))
     return messages
 
 

@@ -81,6 +81,11 @@ class Intake:
         ]
         return submission._replace(model=model, inputs=inputs, options=defaults | submission.options | ours)
 
+    async def hold(self, size: int) -> None:
+        """Count these bytes too, which the request takes from stored ones."""
+        self._size += size
+        await self._reserve(self._size)
+
     async def _bytes(self) -> bytes:
         """Not `request.read()`, which keeps the bytes for as long as a stream is open."""
         request, options = self._request, self._gateway.options

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 from loguru import logger
 
 from worker._util.background import Background
-from worker.client import Client, Reply, ReplyInfo
+from worker.client import Client, Reply, ReplyInfo, kept_store
 from worker.errors import ChatWorkerError, QueueUnavailable, ReplyNotFound
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.view import ReplyReader, Update
 from worker.protocol import Event, GeneratedTextResponse
 from worker.protocol.state import ReplyState
 from worker.queue.finished import FinishedPage
+from worker.queue.kept import KeptStore
 from worker.queue.status import QueueStatus
 from worker.telemetry.traces import span, trace_headers
 
@@ -88,6 +89,16 @@ class ReplyService:
         reply = self._client.follow(reply_id)
         is_long = await self._limited(reply.is_long_read())
         return await self._limited(_progress(reply), self._long_reads if is_long else None)
+
+    async def replay(self, reply_id: str, take: Callable[[Update], object], *, has_ended: bool) -> None:
+        """Give `take` the updates of a reply so far, without waiting for more."""
+        reply = self._client.follow(reply_id)
+        is_long = has_ended or await self._limited(reply.is_long_read())
+        await self._limited(_replay(reply, take), self._long_reads if is_long else None)
+
+    async def on_kept(self, reply_or_turn: str, call: Callable[[KeptStore], Coroutine[Any, Any, T]]) -> T:
+        """Run a call on what is kept in the queue that an id names."""
+        return await self._limited(call(kept_store(self._client, reply_or_turn)))
 
     async def cancel(self, reply_id: str) -> None:
         await self._limited(self._client.cancel(reply_id))
@@ -179,6 +190,14 @@ class ReplyService:
                 await self._outlast_outage(partial(self.cancel, reply_id))
             except ChatWorkerError as error:
                 logger.bind(reply_id=reply_id).warning("Its reader left, and cancelling it failed: {}", error)
+
+
+async def _replay(reply: Reply, take: Callable[[Update], object]) -> None:
+    reader = ReplyReader(reply.id)
+    async with aclosing(reply.pages()) as pages:
+        async for page in pages:
+            for event in page:
+                take(reader.read(event))
 
 
 async def _progress(reply: Reply) -> tuple[Event | None, ReplyState]:

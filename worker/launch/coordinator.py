@@ -1,6 +1,6 @@
 """From settings to the coordinator that hands out jobs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from worker.coordinators.base import Coordinator
@@ -54,11 +54,14 @@ async def reach_redis(settings: Settings) -> RedisReport:
 def create_coordinator(
     settings: Settings,
     served_name: str,
-    tools: Collection[str],
+    plugins: Mapping[str, Sequence[str]],
     media: Collection[str],
     markers: Sequence[str],
 ) -> Coordinator:
-    """The coordinator, not yet entered. `markers` are the turn markers of the chat format."""
+    """The coordinator, not yet entered. `plugins` has the names of each one's tools.
+
+    `markers` are the turn markers of the chat format.
+    """
     if (config := model_config_of(settings)) is None:
         return RedisCoordinator(
             settings.redis_url(),
@@ -67,7 +70,8 @@ def create_coordinator(
             concurrency=settings.concurrency,
             lease=settings.lease,
             retention=settings.retention,
-            tools=tools,
+            tools=[tool for tools in plugins.values() for tool in tools],
+            plugins=plugins,
             media=media,
         )
     from worker.coordinators.oasst import OasstCoordinator

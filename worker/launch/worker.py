@@ -63,7 +63,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             model_defaults=settings.model_defaults,
         )
         coordinator = create_coordinator(
-            settings, served_name, tool_names, capabilities.media, template.turn_markers
+            settings, served_name, toolbox.names_by_plugin(), capabilities.media, template.turn_markers
         )
         await stack.enter_async_context(coordinator)
         margin = 0 if runs_locally(settings) else math.ceil(settings.concurrency * settings.takeover_margin)

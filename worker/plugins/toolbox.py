@@ -51,6 +51,13 @@ class LoadedToolbox:
                 by_stage.setdefault(stage, []).append(hook)
         self.hooks = Hooks(**by_stage)
 
+    def names_by_plugin(self) -> dict[str, list[str]]:
+        """The names of the tools, by the name of their plugin."""
+        names: dict[str, list[str]] = {}
+        for plugin in self.plugins:
+            names.setdefault(plugin.source.name, []).extend(tool.spec.name for tool in plugin.tools)
+        return names
+
     async def select(self, request: WorkRequest) -> SelectedTools:
         chosen: dict[str, Tool] = {}
         urls = []

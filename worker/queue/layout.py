@@ -37,7 +37,9 @@ JOB_KEYS = (
 """A queue has these keys only while it has open jobs."""
 WORKER_KEYS = ("workers", "roster", "missing", "idle", "state")
 """These last while there are jobs, and otherwise until the last lease ends."""
-OWNER_KEY = "owner:"
+OWNER_KEY, TURN_KEY = "owner:", "turn:"
+KEPT = "kept:"
+"""Starts the name of the charge for a reply's attachment and summary, which can outlast its log."""
 QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned", "charges", "reviews", "withdrawn")
 
 QUEUES_CHANNEL = f"{FORMAT}:queues"

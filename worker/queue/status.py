@@ -1,6 +1,6 @@
 """A snapshot of a queue and its workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,8 @@ class WorkerStatus:
     tools: list[str]
     tokens: int
     """Generated since it started."""
+    plugins: dict[str, list[str]] = field(default_factory=dict)
+    """Its tools, by the name of their plugin. A worker of the first release does not say."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,3 +40,12 @@ class QueueStatus:
     def tools(self) -> set[str]:
         """The tools that any of its live workers has."""
         return {tool for worker in self.workers if worker.activity != "missing" for tool in worker.tools}
+
+    @property
+    def plugins(self) -> dict[str, set[str]]:
+        """Those tools, by the name of their plugin."""
+        found: dict[str, set[str]] = {}
+        for worker in self.workers:
+            for name, tools in worker.plugins.items() if worker.activity != "missing" else ():
+                found.setdefault(name, set()).update(tools)
+        return found

@@ -1,7 +1,7 @@
 """Every read and write of the queue in Redis, with typed arguments and results.
 
-Only this module and worker_store.py name keys or build a script's arguments. Each call is safe to send
-twice, and raises `QueueUnavailable` once its `Servers` stop trying.
+Only this module, worker_store.py and kept.py name keys or build a script's arguments. Each call is safe to
+send twice, and raises `QueueUnavailable` once its `Servers` stop trying.
 """
 
 import asyncio
@@ -65,13 +65,14 @@ class QueueStore:
             "priority": MAX_PRIORITY + 1 - place.priority,
             "lifetime": place.deadline and milliseconds(place.deadline),
             "bound": place.bound,
+            "keep_for": place.keep_for and milliseconds(place.keep_for),
             "unlisted": submission.request.parameters.count_only,
             "max_waiting": max_waiting,
             "max_open": place.max_open,
             "memory": memory or None,
             "memory_used": memory_used,
         }
-        payloads = [submission.payload, submission.owner, submission.shared_owner]
+        payloads = [submission.payload, submission.owner, submission.shared_owner, place.attachment]
         return list(await self._run("submit", arguments, submission.ids, payloads, durable=True))
 
     async def withdraw(self, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:

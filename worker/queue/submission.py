@@ -34,6 +34,10 @@ class Placement(BaseModel):
     idempotency_key: Name | None = None
     max_open: Annotated[int, Field(ge=0)] | None = None
     bound: bool = False
+    attachment: str = ""
+    """For the gateway: text that stays with the reply. See `worker.queue.kept`."""
+    keep_for: Annotated[float, Field(gt=0)] | None = None
+    """Seconds for which such a reply is kept, if that is longer than the queue's retention."""
 
 
 _ARGUMENTS = {*Placement.model_fields, *_OWNER_FIELDS, "trace", *OPTION_NAMES}
@@ -83,10 +87,7 @@ class Submission:
                 message = f"This tenant may have at most {self.place.max_open} open replies."
                 return errors.TooManyOpenReplies(message)
             case ["memory", limit]:
-                return errors.QueueFull(
-                    f"This request would take its tenant past its share of Redis's memory, which is "
-                    f"{limit:,} bytes for {model} now. Delete some replies, or wait until they expire."
-                )
+                return share_exceeded(limit, model)
             case ["unmet", *offers]:
                 return routing.refusal(self.required, offers)
             case ["conflict"]:
@@ -103,6 +104,13 @@ class Submission:
         content = self.request.model_dump_json(exclude_defaults=True, exclude={"trace"})
         copies = [str(self.place.copies)] if self.place.copies > 1 else []
         return digest(content, *copies), digest(json.dumps(json.loads(content), sort_keys=True), *copies)
+
+
+def share_exceeded(limit: int, model: str) -> errors.QueueFull:
+    return errors.QueueFull(
+        f"This request would take its tenant past its share of Redis's memory, which is "
+        f"{limit:,} bytes for {model} now. Delete some replies, or wait until they expire."
+    )
 
 
 def copy_of(request: WorkRequest, reply_id: str, index: int) -> WorkRequest:

@@ -43,6 +43,9 @@ class GatewaySettings(Group, title="Gateway"):
     """The most tokens in the reply to a chat that sets no limit. By default, what the context allows."""
     default_deadline: Seconds | None = None
     """Seconds after which a reply fails, unless its request has a deadline."""
+    response_retention: Seconds | None = None
+    """Seconds for which Redis keeps a stored response of /v1/responses, if that is to be longer than the
+    workers' --retention."""
     max_body: Bytes | None = None
     """The largest request body, such as 16MiB. By default 64MiB, of which all but 4MiB must be images or
     files."""

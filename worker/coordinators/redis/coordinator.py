@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import aclosing, suppress
 from os import getpid
 from socket import gethostname
@@ -56,12 +56,14 @@ class RedisCoordinator(Coordinator):
         retention: float = layout.DEFAULT_RETENTION,
         tools: Collection[str] = (),
         media: Collection[str] = (),
+        plugins: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.worker_id = layout.new_worker_id()
         self._servers = Servers(RedisAddress.parse(url, key))
         offers = routing.encode({*requirements.met_by_worker(tools, media), routing.COPIES})
         self._store = WorkerStore(self._servers, model, self.worker_id, offers, lease, retention)
         self._about = {"host": gethostname(), "pid": getpid(), "slots": concurrency, "tools": sorted(tools)}
+        self._about["plugins"] = plugins or {}
         self._writer = LogWriter(self._store, on_end=self._close)
         self._leases: dict[str, Lease] = {}
         self._unstarted: set[Lease] = set()

@@ -5,5 +5,6 @@ from importlib import import_module
 from worker.gateway.api import Api
 
 APIS: list[Api] = [
-    import_module(f"{__name__}.{name}.routes").API for name in ("openai", "anthropic", "tgi", "replies")
+    import_module(f"{__name__}.{name}.routes").API
+    for name in ("openai", "responses", "anthropic", "tgi", "replies")
 ]

@@ -1,10 +1,26 @@
--- The bytes that each tenant has in Redis. `charges` holds "tenant input log" for each reply and each
--- shared input, a sum for each tenant, and one for the queue. `reviews` says when to look at each
+-- The bytes that each tenant has in Redis. `charges` holds "tenant input log" for each reply, shared input,
+-- attachment and turn, a sum for each tenant, and one for the queue. `reviews` says when to look at each
 -- charge again, since nothing announces that a reply has expired.
 local TOTAL = 'total'
 local REVIEW_GRACE_MS = 60000
 local REPLY_OVERHEAD_BYTES = 1000 -- about what a reply's hash and its places in the queue take
 local LOG_OVERHEAD_BYTES = 4000 -- what a stream takes from its first entry on
+local MAX_SHARE_OF_FREE_MEMORY = 3
+
+-- Redis's allocator rounds up by as much as a quarter.
+local function allocated(bytes)
+  return math.ceil(bytes * 1.25)
+end
+
+-- The most bytes that the tenant may have, if `size` more would pass that. It is a multiple of what would
+-- stay free, so that some always does.
+local function exceeded_limit(tenant, size)
+  if not args.memory then return nil end
+  local used = math.max(args.memory_used, tonumber(redis.call('HGET', charges, TOTAL)) or 0)
+  local assured = math.max(args.memory / 100, 2 ^ 20)
+  local limit = math.floor(math.max(MAX_SHARE_OF_FREE_MEMORY * (args.memory - used - size), assured))
+  if (tonumber(redis.call('HGET', charges, tenant)) or 0) + size > limit then return limit end
+end
 
 local function read_charge(id)
   local tenant, input, log = string.match(redis.call('HGET', charges, id) or '', '(%S+) (%d+) (%d+)')
@@ -42,8 +58,8 @@ local function review_in(id, milliseconds)
   redis.call('PEXPIREAT', charges, last)
 end
 
-local function add_charge(id, tenant, input)
+local function add_charge(id, tenant, input, lifetime)
   redis.call('HSET', charges, id, string.format('%s %d 0', tenant, input))
   add_to_sums(tenant, input)
-  review_in(id, queue_retention())
+  review_in(id, lifetime or queue_retention())
 end

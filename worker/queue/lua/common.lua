@@ -18,6 +18,11 @@ local function reply_keys(index)
   return KEYS[QUEUE_KEY_COUNT + 2 * index - 1], KEYS[QUEUE_KEY_COUNT + 2 * index]
 end
 
+-- It is in the queue's slot, but not among KEYS, because a script finds a turn's parents by itself.
+local function turn_key(id)
+  return prefix .. TURN_KEY .. id
+end
+
 local function announce(channel, message)
   return redis.call('SPUBLISH', prefix .. channel, message)
 end

@@ -206,6 +206,7 @@ local function erase(id, reply, log)
   end
   redis.call('ZREM', poisoned, id)
   drop_charge(id)
+  drop_charge(KEPT .. id)
   redis.call('DEL', reply, log)
   if redis.call('HDEL', owner_key(id), id) == 1 and redis.call('HLEN', owner_key(id)) == 1 then
     redis.call('DEL', owner_key(id))
@@ -238,11 +239,14 @@ local function archive(id, reply, log, retention, is_refused)
     change_charge(id, input and input - #owner)
   end
   if redis.call('HEXISTS', copies, stem_of(id)) == 0 then keep_for(owner_key(id), retention) end
-  if read_charge(id) then review_in(id, retention) end
   -- A count of tokens is no reply for the feed's readers to save. No entry has the id 0-0.
   redis.call('HSET', reply, 'finished', unlisted and '0-0' or list_as_finished(id, retention))
-  redis.call('PEXPIRE', reply, retention)
-  redis.call('PEXPIRE', log, retention)
+  local tenant, kept = read_charge(id), math.max(retention, tonumber(redis.call('HGET', reply, 'keep_for')) or 0)
+  local attached = redis.call('HSTRLEN', reply, 'attachment')
+  if tenant and attached > 0 then add_charge(KEPT .. id, tenant, allocated(attached) + REPLY_OVERHEAD_BYTES, kept) end
+  if tenant then review_in(id, kept) end
+  redis.call('PEXPIRE', reply, kept)
+  redis.call('PEXPIRE', log, kept)
 end
 
 -- Adds an entry to a log. Returns false if the log was tampered with, so that its ids no longer count its entries.

@@ -1,11 +1,11 @@
 -- Queues the jobs `args.ids`, all or none. ARGV[2] is their request, and ARGV[3] the part of it that says
 -- whose it is. ARGV[4], unless empty, is that part with metadata that is too large to store for each copy.
+-- ARGV[5], unless empty, is an attachment.
 -- Returns a list that starts with 'queued' (now or before), 'late', 'conflict', 'tenant full',
 -- 'full', 'memory' or 'unmet'. After 'unmet' comes what each live worker offers.
 local ids, priority, tenant = args.ids, args.priority, args.tenant
-local request, owner, shared_owner = ARGV[2], ARGV[3], ARGV[4]
+local request, owner, shared_owner, attachment = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 local TURNS_PER_PRIORITY = 1e12
-local MAX_SHARE_OF_FREE_MEMORY = 3
 
 -- With no worker to ask, any requirement may be met: the fleet may be about to scale up from zero.
 local function unmet()
@@ -29,13 +29,6 @@ local function has_room_to_wait(open)
   return total <= 2 * args.max_waiting and open + #ids <= math.ceil(args.max_waiting / sharers)
 end
 
--- The most bytes that the tenant may have: a multiple of what would stay free, so that some always does.
-local function memory_limit(size)
-  local used = math.max(args.memory_used, tonumber(redis.call('HGET', charges, TOTAL)) or 0)
-  local assured = math.max(args.memory / 100, 2 ^ 20)
-  return math.floor(math.max(MAX_SHARE_OF_FREE_MEMORY * (args.memory - used - size), assured))
-end
-
 local function store(index, id)
   local reply, log = reply_keys(index)
   if args.identity then
@@ -48,6 +41,7 @@ local function store(index, id)
     'nonce', args.nonce, 'model', args.model, 'tenant', args.tenant_name, 'submitted', now
   )
   if #ids > 1 then redis.call('HSET', reply, 'copy', index - 1) else redis.call('HSET', reply, 'owner', owner) end
+  if attachment ~= '' then redis.call('HSET', reply, 'attachment', attachment, 'keep_for', args.keep_for or 0) end
   if args.bound then redis.call('HSET', reply, 'bound', 1) end
   if args.unlisted then redis.call('HSET', reply, 'unlisted', 1) end
   if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
@@ -86,11 +80,10 @@ if refusal then return refusal end
 local open = tonumber(redis.call('HGET', tenants, tenant)) or 0
 if open + #ids > (args.max_open or math.huge) then return {'tenant full'} end
 if not has_room_to_wait(open) then return {'full'} end
-local size_of_each = #owner + REPLY_OVERHEAD_BYTES
-local request_size = math.ceil((#request + #shared_owner) * 1.25) -- Redis's allocator rounds up by as much as a quarter
-local size = request_size + #ids * size_of_each
-if args.memory and (tonumber(redis.call('HGET', charges, tenant)) or 0) + size > memory_limit(size) then
-  local limit = memory_limit(size)
+local size_of_each = #owner + allocated(#attachment) + REPLY_OVERHEAD_BYTES
+local request_size = allocated(#request + #shared_owner)
+local limit = exceeded_limit(tenant, request_size + #ids * size_of_each)
+if limit then
   review_charges()
   return {'memory', limit}
 end

@@ -21,7 +21,7 @@ MAX_CALLS = 8192
 _MAX_ID_CHARS = 256
 
 
-class _Call(RequestModel):
+class CalledFunction(RequestModel):
     """The function of an earlier call."""
 
     name: Name
@@ -43,13 +43,17 @@ class _Call(RequestModel):
         except InvalidRequest:
             return arguments
 
+    def ours(self, call_id: str) -> Json:
+        kind = "raw_arguments" if isinstance(self.arguments, str) else "arguments"
+        return {"id": call_id, "name": self.name, kind: self.arguments}
+
 
 class _ToolCall(RequestModel):
     """A call that the assistant made earlier in the chat."""
 
     id: str = Field("", coerce_numbers_to_str=True)
     type: Literal["function"] = "function"
-    function: _Call
+    function: CalledFunction
     server_data: Json = Field({})
 
     @model_validator(mode="before")
@@ -62,9 +66,7 @@ class _ToolCall(RequestModel):
         return given | {"type": "function", "function": {"name": given["name"], "arguments": arguments}}
 
     def ours(self, call_id: str) -> Json:
-        name, arguments = self.function.name, self.function.arguments
-        kind = "raw_arguments" if isinstance(arguments, str) else "arguments"
-        return {"id": call_id, "name": name, kind: arguments, "server_data": self.server_data}
+        return self.function.ours(call_id) | {"server_data": self.server_data}
 
 
 class ChatMessage(RequestModel):
@@ -129,17 +131,17 @@ def our_chat(messages: Sequence[ChatMessage]) -> list[Json]:
             for number, call in enumerate(message.tool_calls):
                 if not call.id:
                     unnamed.append(f"call_{index}_{number}")
-                calls.append(call.ours(_shortened(call.id) or unnamed[-1]))
+                calls.append(call.ours(shortened(call.id) or unnamed[-1]))
             ours |= {"tool_calls": calls, "reasoning": message.thought, "server_data": message.server_data}
         if message.tool_call_id:
-            ours["tool_call_id"] = _shortened(message.tool_call_id)
+            ours["tool_call_id"] = shortened(message.tool_call_id)
         elif role == "tool" and unnamed:
             ours["tool_call_id"] = unnamed.popleft()
         chat.append(ours)
     return chat
 
 
-def _shortened(call_id: str) -> str:
+def shortened(call_id: str) -> str:
     if len(call_id) <= _MAX_ID_CHARS:
         return call_id
     return "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]

@@ -120,7 +120,7 @@ class ChatRenderer(_Renderer):
     def _logprobs(self, tokens: Iterable[ShownToken]) -> Json | None:
         if not self._scored:
             return None
-        return {"content": [_with_top(token) for token in tokens if token.spelling is None]}
+        return {"content": [scored_token(token) for token in tokens if token.spelling is None]}
 
 
 class CompletionRenderer(_Renderer):
@@ -237,7 +237,7 @@ def _reasoning(text: str) -> Json:
     return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
-def _with_top(token: ShownToken) -> Json:
+def scored_token(token: ShownToken) -> Json:
     top = [_scored(other.text, other.log_prob) for other in token.top]
     return _scored(token.text, token.logprob) | {"top_logprobs": top}
 

@@ -61,7 +61,8 @@ async def follow(context: RequestContext) -> web.StreamResponse:
     except InvalidRequest:
         field = "Last-Event-ID" if last_id else "after"
         raise InvalidRequest("that is not the id of an event", field=field) from None
-    return await context.stream([info.id], render.frames, after=after, resumable=info)
+    opening = b"" if info.state == "ended" else b"retry: 1000\n\n"
+    return await context.stream([info.id], render.frames, after=after, is_resumable=True, opening=opening)
 
 
 async def _own_reply(context: RequestContext, *, reading: bool = False) -> tuple[Caller, ReplyInfo]:

@@ -1,0 +1,201 @@
+"""The routes of OpenAI's Responses API."""
+
+import sys
+import time
+from contextlib import AsyncExitStack, aclosing, suppress
+from functools import partial
+from typing import Literal
+
+from aiohttp import web
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable, ReplyNotFound
+from worker.gateway.api import Api, Route
+from worker.gateway.apis.responses import listing
+from worker.gateway.apis.responses.admission import admit
+from worker.gateway.apis.responses.render import Head, ResponseRenderer, render_error, response_object
+from worker.gateway.apis.responses.request import NO_COMPACTION, NO_CONVERSATIONS, ResponseBody
+from worker.gateway.apis.responses.stored import StoredResponses
+from worker.gateway.apis.responses.stream import ResponseStream
+from worker.gateway.bodies import Json, RequestModel
+from worker.gateway.context import RequestContext
+from worker.gateway.intake import Intake
+
+
+class ResponseObject(TypedDict):
+    """The main fields of OpenAI's response object."""
+
+    id: str
+    object: Literal["response"]
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+    model: str
+    output: list[Json]
+    usage: Json | None
+    error: Json | None
+
+
+class ResponseEvent(TypedDict):
+    """What every event of a response has."""
+
+    type: str
+    sequence_number: int
+
+
+class _FetchQuery(RequestModel):
+    """Whether to stream a response, and from where."""
+
+    stream: bool = False
+    starting_after: int = Field(-1, ge=-1)
+
+
+async def create(context: RequestContext) -> web.StreamResponse:
+    caller, service = context.caller(), context.gateway.service
+    stored = StoredResponses(context.gateway, caller)
+    async with AsyncExitStack() as connection:
+        with Intake(context.gateway, context.request, caller) as intake:
+            submission, head = await admit(context, intake, stored)
+            try:
+                [reply_id] = await connection.enter_async_context(service.submitted(submission, bound=True))
+            except ChatWorkerError as error:
+                if not isinstance(error, QueueUnavailable):  # Otherwise the turn is left to expire.
+                    await stored.release(head)
+                raise
+            wants_stream = submission.stream
+            del submission  # Thousands of open requests must not each keep their chat.
+        context.headers["X-Reply-Id"] = reply_id
+        if not head.is_background and wants_stream:
+            return await _stream(context, ResponseStream(head, reply_id, append_only=True))
+        if not head.is_background:
+            return context.respond(await _whole(context, head, reply_id))
+    # From here on, the reply outlives this request.
+    if wants_stream:
+        return await _stream(context, ResponseStream(head, reply_id), is_resumable=True)
+    return context.respond(response_object(head, reply_id, {"status": "queued", "output": []}))
+
+
+async def fetch(context: RequestContext) -> web.StreamResponse:
+    stored, response_id = _stored(context), context.request.match_info["id"]
+    query = _FetchQuery.read(dict(context.request.query))
+    if not query.stream:
+        return context.respond((await stored.get(response_id)).json())
+    reply_id, head = await stored.head(response_id)
+    try:
+        await context.gateway.service.info(reply_id)
+    except ReplyNotFound:
+        raise InvalidRequest("this response's events have expired: fetch it whole", field="stream") from None
+    stream = ResponseStream(head, reply_id, after=query.starting_after)
+    return await _stream(context, stream, is_resumable=True)
+
+
+async def cancel(context: RequestContext) -> web.Response:
+    stored, response_id = _stored(context), context.request.match_info["id"]
+    reply_id, head = await stored.head(response_id)
+    if not head.is_background:
+        raise InvalidRequest(
+            "Only a background response can be cancelled. Any other ends with its connection."
+        )
+    await context.gateway.service.cancel(reply_id)
+    return context.respond((await stored.get(response_id)).json())
+
+
+async def delete(context: RequestContext) -> web.Response:
+    response_id = context.request.match_info["id"]
+    await _stored(context).delete(response_id)
+    return context.respond({"id": response_id, "object": "response", "deleted": True})
+
+
+async def list_input_items(context: RequestContext) -> web.Response:
+    stored, query = _stored(context), listing.PageQuery.read(dict(context.request.query))
+    reply_id, head = await stored.head(context.request.match_info["id"])
+    with Intake(context.gateway, context.request, context.caller()) as intake:
+        return context.respond(listing.page(reply_id, await stored.input_of(head, intake), query))
+
+
+async def refuse(reason: str, context: RequestContext) -> web.Response:
+    context.caller()
+    raise InvalidRequest(f"{reason[0].upper()}{reason[1:]}.")
+
+
+def _stored(context: RequestContext) -> StoredResponses:
+    return StoredResponses(context.gateway, context.caller())
+
+
+async def _whole(context: RequestContext, head: Head, reply_id: str) -> Json:
+    """The response once it has ended. Raises the error with which it failed."""
+    stream = ResponseStream(head, reply_id, after=sys.maxsize)
+    async with aclosing(context.gateway.service.updates(reply_id)) as updates:
+        async for update in updates:
+            stream.frames(update)
+    renderer = stream.renderer
+    if renderer.failure is not None:
+        raise renderer.failure
+    return response_object(head, reply_id, renderer.outcome(), await _ended_at(context, renderer))
+
+
+async def _stream(
+    context: RequestContext, stream: ResponseStream, *, is_resumable: bool = False
+) -> web.StreamResponse:
+    # A reader that may come back is told the response's id at once, and gets a status even if it has it all.
+    opening = (stream.opening() or b":\n\n") if is_resumable else b""
+    context.error_frames = partial(stream.failure, is_final=not is_resumable)
+    response = await context.stream(
+        [stream.renderer.reply_id],
+        lambda _, update: stream.frames(update),
+        is_resumable=is_resumable,
+        opening=opening,
+    )
+    if stream.renderer.final is None:
+        return response
+    return await context.end_stream(stream.closing(await _ended_at(context, stream.renderer)))
+
+
+async def _ended_at(context: RequestContext, renderer: ResponseRenderer) -> float | None:
+    """When a response ended. A stored one gets its summary on the way, and has Redis's time for it."""
+    if renderer.head.turn is None and not renderer.head.is_background:
+        return time.time()
+    with suppress(QueueUnavailable):  # Its next reader does it.
+        return (await _stored(context).summarize(renderer))[1]
+    return None
+
+
+def _refusal(reason: str) -> Route:
+    return Route(partial(refuse, reason), f"Refused: {reason}", status=400)
+
+
+_NO_CONVERSATIONS = _refusal(NO_CONVERSATIONS)
+API = Api(
+    {
+        "/v1/responses": {
+            "POST": Route(create, "Create a response", ResponseBody, ResponseObject, ResponseEvent),
+            "GET": _refusal("the WebSocket is not supported: use POST, with stream"),
+        },
+        "/v1/responses/compact": {"POST": _refusal(NO_COMPACTION)},
+        "/v1/responses/{id}": {
+            "GET": Route(
+                fetch,
+                "Fetch a response, or stream its events",
+                response=ResponseObject,
+                events=ResponseEvent,
+                query={
+                    "stream": "true for its events",
+                    "starting_after": "The last sequence number received",
+                },
+            ),
+            "DELETE": Route(delete, "Stop a response and remove it"),
+        },
+        "/v1/responses/{id}/cancel": {
+            "POST": Route(cancel, "Cancel a background response", response=ResponseObject)
+        },
+        "/v1/responses/{id}/input_items": {
+            "GET": Route(
+                list_input_items,
+                "List the items that a response answers",
+                query={"after": "An item's id", "limit": "From 1 to 100", "order": "asc or desc"},
+            )
+        },
+        "/v1/conversations": {"POST": _NO_CONVERSATIONS},
+        "/v1/conversations/{path:.+}": dict.fromkeys(("GET", "POST", "DELETE"), _NO_CONVERSATIONS),
+    },
+    render_error=render_error,
+)
