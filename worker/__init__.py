@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from worker.client import Client, Reply
     from worker.errors import Refusal, ToolError
-    from worker.plugins.base import CallContext
+    from worker.plugins.base import CallContext, ToolResult
     from worker.plugins.decorators import hook, tool
-    from worker.protocol import Message, ToolCall, WorkRequest
+    from worker.protocol import ImagePart, Message, ToolCall, WorkRequest
     from worker.sync_client import SyncClient, SyncReply
 
 __all__ = [
     "CallContext",
     "Client",
+    "ImagePart",
     "Message",
     "Refusal",
     "Reply",
@@ -21,6 +22,7 @@ __all__ = [
     "SyncReply",
     "ToolCall",
     "ToolError",
+    "ToolResult",
     "WorkRequest",
     "hook",
     "tool",
@@ -30,9 +32,9 @@ __all__ = [
 _HOMES = {
     "client": ("Client", "Reply"),
     "errors": ("Refusal", "ToolError"),
-    "plugins.base": ("CallContext",),
+    "plugins.base": ("CallContext", "ToolResult"),
     "plugins.decorators": ("hook", "tool"),
-    "protocol": ("Message", "ToolCall", "WorkRequest"),
+    "protocol": ("ImagePart", "Message", "ToolCall", "WorkRequest"),
     "sync_client": ("SyncClient", "SyncReply"),
 }
 

@@ -85,6 +85,13 @@ class ToolsUnsupported(UnsupportedOption):
         super().__init__(message, field="tools")
 
 
+class MediaRefused(UnsupportedOption):
+    """A model server refused a chat's images or files. If only tools made them, the reply goes on without."""
+
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(message, field="input")
+
+
 class ContextOverflow(InvalidRequest):
     """The input is longer than the model can read."""
 

@@ -27,12 +27,21 @@ class CallContext:
     metadata: JsonObject
 
 
+@dataclass(frozen=True)
+class ToolResult:
+    """A tool's result with images. A model that takes none reads a note in their place."""
+
+    text: str = ""
+    images: Sequence[bytes | str] = field(default=(), repr=False)
+    """Each as the bytes of its file, in base64, or as a data URL."""
+
+
 class Tool(Protocol):
     """Something that a model can call."""
 
     spec: ToolSpec
 
-    async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
+    async def __call__(self, arguments: JsonObject, context: CallContext) -> str | ToolResult:
         """Run once, with arguments that fit the schema. The caller owns the timeout, and cuts long results.
 
         The model reads the message of a `ToolError`, and only the type of any other exception.

@@ -39,6 +39,7 @@ class Attachment:
     """Where the request has it, in the caller's own words."""
     filename: str = ""
     media_type: str = ""
+    detail: str = ""
 
     @property
     def is_link(self) -> bool:
@@ -50,9 +51,12 @@ class Attachment:
 Piece = str | Attachment | CheckedImage
 
 
-def image(source: object, *, field: str) -> Attachment:
+def image(source: object, *, field: str, detail: object = None) -> Attachment:
     """An image. Its bytes say what type it is, since callers often declare the wrong one."""
-    return Attachment("image", _source(source, field), field)
+    if detail not in (None, "", "auto", "low", "high", "original"):
+        raise InvalidRequest("its detail must be auto, low, high or original", field=field)
+    hint = "" if detail in (None, "auto") else str(detail)
+    return Attachment("image", _source(source, field), field, detail=hint)
 
 
 def file(source: object, *, field: str, filename: str = "", media_type: str = "") -> Attachment:
@@ -89,10 +93,12 @@ def _read_part(part: object, holder: str, index: int) -> Piece:
             return text
         case {"type": "text" | "refusal" as kind}:
             raise InvalidRequest(f"a {kind} part needs a string as its {kind}", field=holder)
-        case {"type": "image_url", "image_url": {"url": url}} | {"type": "image_url", "image_url": url}:
+        case {"type": "image_url", "image_url": {"url": url, **about}}:
+            return image(url, field=f"{field}.image_url", detail=about.get("detail"))
+        case {"type": "image_url", "image_url": url}:
             return image(url, field=f"{field}.image_url")
-        case {"type": "image", "data": data}:
-            return image(data, field=f"{field}.data")
+        case {"type": "image", "data": data, **about}:
+            return image(data, field=f"{field}.data", detail=about.get("detail"))
         case {"type": "file", "file": {"file_id": str()}}:
             raise InvalidRequest("files are not kept here. Send file_data", field=f"{field}.file.file_id")
         case {"type": "file", "file": {"file_data": data, **about}}:
@@ -156,13 +162,16 @@ def _parts_in(chat: Iterable[object]) -> Iterator[object]:
 
 
 class AttachmentLoader:
-    """Turns the attachments of one chat into parts, within the limits for a chat."""
+    """Turns the attachments of one chat into parts, within the limits for a chat.
 
-    def __init__(self) -> None:
+    `earlier` are the parts that the chat has already.
+    """
+
+    def __init__(self, earlier: Sequence[MediaPart] = ()) -> None:
         from worker.protocol.images import ImageChecker  # Most processes never need Pillow.
 
         self._images = ImageChecker()
-        self._parts: list[MediaPart] = []
+        self._parts = list(earlier)
 
     def load(self, attachment: Attachment) -> MediaPart:
         """Decode and check an attachment. Blocks, and raises `InvalidRequest`."""
@@ -175,6 +184,7 @@ class AttachmentLoader:
         part: MediaPart
         if media_type.startswith("image/"):
             part = self._images.check(data, field=attachment.field)
+            part = part.model_copy(update={"detail": attachment.detail})
         else:
             name = storable(attachment.filename[-_MAX_FILENAME_CHARS:])
             part = FilePart.from_bytes(data, media_type).model_copy(update={"filename": name})

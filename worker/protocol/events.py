@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from worker.protocol.messages import Message, ToolCall
+from worker.protocol.messages import ImagePart, Message, ToolCall
 from worker.protocol.values import JsonObject
 
 FinishReason = Literal["length", "eos_token", "stop_sequence", "tool_calls", "cancelled"]
@@ -154,11 +154,14 @@ class ToolResultResponse(_Event):
     call_id: str
     content: str
     failed: bool = False
+    images: tuple[ImagePart, ...] = field(default=(), repr=False)
+    """They are stored only here: the final event's `steps` have a note in their place."""
 
 
 @dataclass(slots=True, kw_only=True)
 class RewrittenPromptResponse(_Event):
-    """A hook replaced the job's input."""
+    """A hook replaced the job's input. An image or a file that the request has is not stored again: its
+    `data` here is its `digest`."""
 
     type: ClassVar[str] = "rewritten_prompt"
     hook: str

@@ -62,6 +62,17 @@ class ImageChecker:
             raise InvalidRequest(problem, field=field)
 
 
+def is_image(data: bytes) -> bool:
+    """Whether these bytes begin as an image that `ImageChecker` knows."""
+    try:
+        Image.open(BytesIO(data), formats=_FORMATS).close()
+    except Image.DecompressionBombError:
+        return True
+    except Exception:
+        return False
+    return True
+
+
 def _too_many_pixels(field: str | None) -> InvalidRequest:
     return InvalidRequest(f"an image may have at most {MAX_IMAGE_PIXELS // 10**6} megapixels", field=field)
 

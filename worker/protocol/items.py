@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from worker.protocol.events import Final
-from worker.protocol.messages import ToolCall
+from worker.protocol.messages import ImagePart, ToolCall
 
 
 @dataclass(slots=True, kw_only=True)
@@ -55,6 +55,7 @@ class ResultItem(_Item):
     call_id: str
     content: str
     failed: bool
+    images: tuple[ImagePart, ...] = ()
 
 
 Item = TextItem | ReasoningItem | CallItem | ResultItem

@@ -1,6 +1,7 @@
 """The messages of a chat, and the tools that a model may call."""
 
 import base64
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -11,6 +12,8 @@ from worker.protocol.values import JsonObject, Name, StoredModel, Text, Trait, d
 MAX_PART_BYTES = 24 * 2**20
 """The limit for one image or file."""
 MEDIA_TYPE = r"^[a-z]{1,32}/[a-zA-Z0-9_.+-]{1,128}$"
+IMAGE_NOTE = "[image, which cannot be shown as text]"
+"""Stands for an image of a tool's result, where there is only text."""
 
 
 class ToolCall(StoredModel):
@@ -79,6 +82,11 @@ class _Media(StoredModel):
         return len(self.data) * 3 // 4
 
     @property
+    def digest(self) -> str:
+        """Equal between parts with the same bytes."""
+        return hashlib.sha256(self.data.encode()).hexdigest()
+
+    @property
     def url(self) -> str:
         """Its bytes as a data URL."""
         return f"data:{self.media_type};base64,{self.data}"
@@ -89,6 +97,8 @@ class ImagePart(_Media):
 
     type: Literal["image"]
     media_type: Annotated[str, Field(pattern=r"^image/[A-Za-z0-9_.+-]{1,64}$")]
+    detail: Annotated[str, Field(pattern=r"^[a-z]{0,16}$")] = declare("", Trait.ADDED)
+    """How closely the model is to look, such as `low`, for a server that has this hint."""
 
 
 class CheckedImage(ImagePart):

@@ -49,7 +49,9 @@ def of_event(event: ev.Event) -> set[str]:
             return _named("media", media_in(event.input)) | _of_fields(event.input)
         case ev.AttemptStarted():
             return {_MARKUP} if event.markup or event.constrained else set()
-        case ev.ReasoningResponse() | ev.ToolCallResponse() | ev.ToolResultResponse() | ev.ResetResponse():
+        case ev.ToolResultResponse():
+            return _named("media", (image.type for image in event.images))
+        case ev.ReasoningResponse() | ev.ToolCallResponse() | ev.ResetResponse():
             return set()
         case ev.PromptTokensResponse() | ev.GeneratedTextResponse() | ev.ErrorResponse():
             return set()

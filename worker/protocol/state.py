@@ -23,7 +23,7 @@ from worker.protocol.items import (
     Retracted,
     TextItem,
 )
-from worker.protocol.messages import Message, ToolCall
+from worker.protocol.messages import IMAGE_NOTE, Message, ToolCall
 from worker.protocol.values import storable
 
 UNKNOWN_OUTCOME = "Error: the call was interrupted, and it is not known whether it took effect."
@@ -85,7 +85,9 @@ class ReplyState:
                 self.calls[event.call.id] = call
                 return self._add_whole(call)
             case ev.ToolResultResponse():
-                result = ResultItem(call_id=event.call_id, content=event.content, failed=event.failed)
+                result = ResultItem(
+                    call_id=event.call_id, content=event.content, failed=event.failed, images=event.images
+                )
                 self.results[event.call_id] = result
                 return self._add_whole(result)
             case ev.ResetResponse():
@@ -140,10 +142,11 @@ class ReplyState:
             estimated=any(usage.estimated_prompt and not usage.prompt for usage in passes),
         )
 
-    def turns(self, tool_calls: Sequence[ToolCall] = ()) -> list[Message]:
+    def turns(self, tool_calls: Sequence[ToolCall] = (), *, with_images: bool = False) -> list[Message]:
         """The reply as messages: each round of calls with its results, and then the assistant's last turn.
 
-        `tool_calls` are the calls to the caller's own tools, which end that last turn.
+        `tool_calls` are the calls to the caller's own tools, which end that last turn. A result has a note
+        in place of each image, except `with_images`.
         """
         rounds: dict[int, tuple[list[Item], list[ToolCall]]] = {}
         before: list[Item] = []
@@ -156,9 +159,7 @@ class ReplyState:
         messages = []
         for passes, (items, calls) in rounds.items():
             messages.append(self._turn(items, calls, passes))
-            for call in calls:
-                content = self.results[call.id].content if call.id in self.results else UNKNOWN_OUTCOME
-                messages.append(Message(role="tool", content=content, tool_call_id=call.id))
+            messages += [self._result(call, with_images) for call in calls]
         # The last pass's server data goes with one turn only, and that may have been a round's.
         last_pass = 0 if len(self.endings) in rounds else len(self.endings)
         return [*messages, self._turn(before, tool_calls, last_pass)]
@@ -214,6 +215,17 @@ class ReplyState:
             reasoning=_joined(items, ReasoningItem) if calls else "",
             server_data=(self.endings[passes - 1].server_data or {}) if passes else {},
         )
+
+    def _result(self, call: ToolCall, with_images: bool) -> Message:
+        result = self.results.get(call.id)
+        message = Message(
+            role="tool", content=result.content if result else UNKNOWN_OUTCOME, tool_call_id=call.id
+        )
+        if result is None or not result.images:
+            return message
+        if with_images:
+            return message.with_parts([result.content, *result.images])
+        return message.with_parts(filter(None, [result.content, *[IMAGE_NOTE] * len(result.images)]))
 
     def _add_token(self, event: ev.TokenResponse) -> list[Change]:
         self.tokens += event.generated + event.unseen_tokens

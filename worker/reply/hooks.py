@@ -1,7 +1,7 @@
 """Runs the operator's hooks. One that fails or hangs blocks the reply, since it may be a guard."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 
 from pydantic import TypeAdapter
@@ -13,11 +13,14 @@ from worker.protocol import (
     Input,
     JsonObject,
     Message,
+    Part,
     ReasoningResponse,
     RewrittenPromptResponse,
+    TextPart,
     TokenResponse,
     ToolCall,
     WorkRequest,
+    media_of,
     storable,
 )
 from worker.reply.journal import Journal
@@ -38,7 +41,9 @@ async def before_prompt(
     names = [hook.name for hook in pending]
     if logged is not None and logged.hook in names:
         pending = pending[names.index(logged.hook) + 1 :]
-    input = request.input if logged is None else logged.input
+    input = request.input
+    if logged is not None:
+        input = _with_data(logged.input, {part.digest: part.data for part in media_of(request.input)})
     for hook in pending:
         async with _guarded(hook.name, InvalidRequest):  # as from `render`
             # A hook gets a copy, and an edit in place is logged like any other rewrite.
@@ -48,10 +53,26 @@ async def before_prompt(
                     continue
                 rewrite = Rewrite(context.input)
             input, details = _INPUT.validate_python(rewrite.input), _OBJECT.validate_python(rewrite.details)
+        stored = _with_data(input, {part.data: part.digest for part in media_of(request.input)})
         await journal.commit(
-            RewrittenPromptResponse(request_id=request.id, hook=hook.name, input=input, details=details)
+            RewrittenPromptResponse(request_id=request.id, hook=hook.name, input=stored, details=details)
         )
     return input
+
+
+def _with_data(input: str | list[Message], changes: Mapping[str, str]) -> str | list[Message]:
+    """The input with other `data` in some of its media. The log names those of the request by digest."""
+    if isinstance(input, str) or not changes:
+        return input
+
+    def changed(part: Part) -> Part:
+        if isinstance(part, TextPart):
+            return part
+        return part.model_copy(update={"data": changes.get(part.data, part.data)})
+
+    return [
+        message.with_parts(map(changed, message.parts)) if message.parts else message for message in input
+    ]
 
 
 async def before_call(hooks: Hooks, call: ToolCall, context: CallContext) -> ToolCall:

@@ -12,6 +12,7 @@ from worker.errors import (
     FatalError,
     InvalidRequest,
     JobLost,
+    MediaRefused,
     NoAnswer,
     UnknownTool,
     UnsupportedOption,
@@ -145,6 +146,10 @@ class ReplyRun:
             )
             try:
                 await self._make_pass(self._next_prompt(input, toolset), parameters, toolset, attempt)
+            except MediaRefused:
+                if media_in(input) or not self._capabilities.media:
+                    raise
+                self._capabilities = replace(self._capabilities, media=frozenset())
             except UnsupportedOption as error:
                 # Some servers show only by refusing a request that they lack one of these.
                 if error.field not in self._capabilities.options & {*TEMPLATE_OPTIONS, "tools"}:
@@ -169,6 +174,10 @@ class ReplyRun:
         return without(parameters.model_copy(update={"chat_template_kwargs": arguments}), in_prompt), dropped
 
     @property
+    def _takes_images(self) -> bool:
+        return "image" in self._capabilities.media
+
+    @property
     def _rounds(self) -> int:
         """How many passes have ended in calls."""
         return sum(bool(ending.calls) for ending in self._state.endings)
@@ -186,9 +195,8 @@ class ReplyRun:
                 raise NoAnswer
             return state.success(ending.finish_reason or "eos_token")
         async with self._calling:
-            calls = await ToolRound(self._journal, toolset, self._services.hooks).run(
-                ending.calls, self._rounds - 1
-            )
+            round = ToolRound(self._journal, toolset, self._services.hooks, takes_images=self._takes_images)
+            calls = await round.run(ending.calls, self._rounds - 1)
         if calls:
             return state.success("tool_calls", calls)
         return state.success("length") if state.settled_tokens >= budget else None
@@ -218,7 +226,7 @@ class ReplyRun:
 
     def _next_prompt(self, input: str | list[Message], toolset: Toolset) -> PromptRequest:
         tools, endings = toolset.offered(self._rounds), self._state.endings
-        *steps, _ = self._state.turns()
+        *steps, _ = self._state.turns(with_images=self._takes_images)
         if steps and not tools:
             steps[-1] = steps[-1].map_text(lambda result: result + _NO_MORE_CALLS)
         owes_call = bool(endings) and not endings[-1].calls

@@ -4,7 +4,9 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import ClassVar, Literal
+
+from pydantic import field_validator
 
 from worker.backends.base import Backend, BackendOptions
 from worker.backends.remote.address import locate
@@ -32,6 +34,18 @@ class RemoteSettings(BackendSettings, frozen=True):
 
     allowed_extra: str | None = None
     """The only names that a job's `extra` may set, with commas between them."""
+
+
+class MediaSettings(RemoteSettings, frozen=True):
+    """The `--backend-option`s of a backend that can send images."""
+
+    media: frozenset[Literal["image", "file"]] | None = None
+    """What the server takes besides text, whatever it says itself: names with commas between, or `none`."""
+
+    @field_validator("media", mode="before")
+    @classmethod
+    def _listed(cls, names: str) -> set[str]:
+        return set(re.findall(r"[^,\s]+", names.lower())) - {"none"}
 
 
 class RemoteBackend(Backend):

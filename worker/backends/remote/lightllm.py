@@ -83,6 +83,9 @@ class LightLlmBackend(TgiBackend):
             body["multimodal_params"] = body["parameters"].pop("multimodal_params")
         return body
 
+    def _inputs(self, request: GenerateStreamRequest) -> str:
+        return prompt_so_far(request)  # It looks for no links in a prompt.
+
     def _parameters(self, request: GenerateStreamRequest) -> Json:
         given = request.parameters.normalized()
         parameters: Json = {name: value for name, value in _NEUTRAL.items() if name not in request.unset}

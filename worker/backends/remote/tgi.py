@@ -3,14 +3,35 @@
 from collections.abc import AsyncGenerator
 
 from worker.backends.base import BackendOptions
-from worker.backends.remote.base import DONE, RemoteBackend, RemoteSettings, given_among, prompt_so_far
+from worker.backends.remote.base import (
+    DONE,
+    MediaSettings,
+    RemoteBackend,
+    RemoteSettings,
+    given_among,
+    prompt_so_far,
+)
 from worker.backends.remote.budget import first_budget, smaller_budget
 from worker.backends.remote.errors import GIVEN_UP, UNFINISHED, meanings, own_words
 from worker.backends.remote.probes import MAX_DOCUMENT_BYTES, read_document
-from worker.backends.remote.tgi_facts import MAX_GRAMMAR_TOKENS, TGI_WORDING, tgi_grammar, within_tgi_range
+from worker.backends.remote.tgi_facts import (
+    MAX_GRAMMAR_TOKENS,
+    TGI_WORDING,
+    tgi_grammar,
+    tgi_media,
+    within_tgi_range,
+    without_image_links,
+)
 from worker.backends.remote.values import Json, count, finite, malformed, string, token_id, version_in
-from worker.errors import ChatWorkerError, InvalidRequest, StreamBroken, UnsupportedOption
-from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
+from worker.errors import ChatWorkerError, ConfigError, InvalidRequest, StreamBroken, UnsupportedOption
+from worker.interface import (
+    IMAGE_MARK,
+    Capabilities,
+    GenerateStreamRequest,
+    GenerateStreamResponse,
+    StreamDetails,
+    Token,
+)
 from worker.net.http import read_json
 from worker.net.sse import SseParser
 from worker.protocol import ScoredToken
@@ -46,7 +67,11 @@ class TgiBackend(RemoteBackend):
     _wording = TGI_WORDING
 
     def __init__(self, options: BackendOptions, settings: RemoteSettings | None = None) -> None:
-        super().__init__(options, settings or RemoteSettings.parse(options.settings))
+        settings = settings or MediaSettings.parse(options.settings)
+        super().__init__(options, settings)
+        self._media = settings.media if isinstance(settings, MediaSettings) else None
+        if self._media and "file" in self._media:
+            raise ConfigError("--backend-option media: TGI takes images, but no files.")
         self._route = options.route or "/generate_stream"
         self._max_input_tokens: int | None = None
         self._version: tuple[int, ...] = ()
@@ -111,6 +136,7 @@ class TgiBackend(RemoteBackend):
             input="text",
             options=frozenset(name for name in OPTIONS if self._version >= SINCE.get(name, ())),
             continues_from="text",
+            media=tgi_media(info) if self._media is None else self._media,
             adds_special_tokens=True,
             fingerprint=f"tgi:{model_id or ''}",
             model_id=model_id,
@@ -126,9 +152,15 @@ class TgiBackend(RemoteBackend):
         do_sample = request.parameters.normalized().do_sample
         fixed = {"max_new_tokens": budget, "do_sample": do_sample, "details": True}
         parameters = self._parameters(request) | fixed | self._extra(request)
-        body = {"inputs": prompt_so_far(request), "parameters": parameters}
+        body = {"inputs": self._inputs(request), "parameters": parameters}
         # The root route, which is all that some hosts expose, streams only when asked to.
         return body | {"stream": True} if self._route == "/" else body
+
+    def _inputs(self, request: GenerateStreamRequest) -> str:
+        """The prompt with the reply so far. TGI takes an image as a Markdown link to its data URL."""
+        first, *texts = without_image_links(prompt_so_far(request)).split(IMAGE_MARK, len(request.images))
+        rest = (f"![]({image.url}){text}" for image, text in zip(request.images, texts, strict=True))
+        return "".join([first, *rest])
 
     def _parameters(self, request: GenerateStreamRequest) -> Json:
         """The job's options. No stops: TGI takes only four, and misses one that ends inside a token."""

@@ -10,7 +10,7 @@ from mcp import types
 from pydantic_core import to_json
 
 from worker.errors import ToolError
-from worker.plugins.base import CallContext, Tool, ToolSpec
+from worker.plugins.base import CallContext, Tool, ToolResult, ToolSpec
 from worker.plugins.decorators import as_tool_name, unused_name
 from worker.plugins.mcp.connection import McpConnection
 from worker.plugins.remote import RemoteOptions, check_schema
@@ -41,14 +41,15 @@ class _McpTool:
     own_name: str
     server: McpConnection
 
-    async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
+    async def __call__(self, arguments: JsonObject, context: CallContext) -> str | ToolResult:
         result = await self.server.call(self.own_name, arguments, context.call_id)
-        text = "\n".join(map(_as_text, result.content))
+        images = [] if result.is_error else [data for data in map(_image_in, result.content) if data]
+        text = "\n".join(_as_text(block) for block in result.content if not (images and _image_in(block)))
         if not text and result.structured_content is not None:
             text = to_json(result.structured_content).decode()
         if result.is_error:
             raise ToolError(text)
-        return text or "Done."
+        return ToolResult(text, images) if images else text or "Done."
 
 
 def _tools(source: Source, server: McpConnection, listed: list[types.Tool]) -> list[Tool]:
@@ -68,6 +69,16 @@ def _tools(source: Source, server: McpConnection, listed: list[types.Tool]) -> l
         else:
             tools[spec.name] = _McpTool(spec, tool.name, server)
     return list(tools.values())
+
+
+def _image_in(content: types.ContentBlock) -> str | None:
+    """The block's image in base64, if it is one."""
+    match content:
+        case types.ImageContent(data=data):
+            return data
+        case types.EmbeddedResource(resource=types.BlobResourceContents(blob=data, mime_type=str(kind))):
+            return data if kind.startswith("image/") else None
+    return None
 
 
 def _as_text(content: types.ContentBlock) -> str:

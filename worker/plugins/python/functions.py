@@ -7,11 +7,11 @@ from typing import Any, get_args
 
 import docstring_parser
 from pydantic import ValidationError
-from pydantic_core import to_json
 
 from worker.errors import ToolError, describe_validation
-from worker.plugins.base import CallContext, PromptContext, Rewrite, ToolSpec
+from worker.plugins.base import CallContext, PromptContext, Rewrite, ToolResult, ToolSpec
 from worker.plugins.decorators import HookMark, ToolMark
+from worker.plugins.python.results import tool_result
 from worker.plugins.python.signatures import Arguments, named_parameters
 from worker.plugins.threads import PluginLoop, ThreadedCall
 from worker.protocol import JsonObject, ToolCall, WorkRequest
@@ -45,17 +45,19 @@ class FunctionTool:
             timeout=mark.timeout,
         )
 
-    async def __call__(self, arguments: JsonObject, context: CallContext) -> str:
-        text: str = await self._threaded({"arguments": arguments, "context": context})
-        return text
+    async def __call__(self, arguments: JsonObject, context: CallContext) -> str | ToolResult:
+        result: str | ToolResult = await self._threaded({"arguments": arguments, "context": context})
+        return result
 
-    def _run(self, arguments: JsonObject, context: CallContext) -> str | Awaitable[str]:
+    def _run(
+        self, arguments: JsonObject, context: CallContext
+    ) -> str | ToolResult | Awaitable[str | ToolResult]:
         try:
             values = self._arguments.read(arguments)
         except ValidationError as error:  # A validator can ask more than the schema says.
             raise ToolError(f"Invalid {describe_validation(error)}") from None
         result = self._function(**values, **{name: deepcopy(context) for name in self._context_names})
-        return _as_text_later(result) if inspect.isawaitable(result) else _as_text(result)
+        return _result_later(result) if inspect.isawaitable(result) else tool_result(result)
 
 
 class FunctionHook:
@@ -101,16 +103,8 @@ class FunctionHook:
         return await self._function({name: offered[name] for name in self._wanted})
 
 
-def _as_text(result: object) -> str:
-    if result is None:
-        return "Done."
-    if isinstance(result, bytes):
-        return result.decode(errors="replace")
-    return result if isinstance(result, str) else to_json(result, fallback=str).decode()
-
-
-async def _as_text_later(result: Awaitable[object]) -> str:
-    return _as_text(await result)
+async def _result_later(result: Awaitable[object]) -> str | ToolResult:
+    return tool_result(await result)
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:

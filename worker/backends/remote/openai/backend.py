@@ -11,20 +11,28 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from worker.backends.base import BackendOptions
-from worker.backends.remote.base import DONE, RemoteBackend, RemoteSettings
+from worker.backends.remote.base import DONE, MediaSettings, RemoteBackend
 from worker.backends.remote.budget import MIN_BYTES_PER_TOKEN, OPEN_ENDED_TOKENS, first_budget
 from worker.backends.remote.errors import meanings, own_words
 from worker.backends.remote.openai.continuation import Continuation
 from worker.backends.remote.openai.dialects import DIALECTS, OPERATOR_ONLY, RESERVED
 from worker.backends.remote.openai.discovery import choose_model, find_model, fingerprint
 from worker.backends.remote.openai.fallbacks import Fallbacks
+from worker.backends.remote.openai.media import stated_media
 from worker.backends.remote.openai.reader import ChunkReader
 from worker.backends.remote.openai.request import RequestBody, Variant
 from worker.backends.remote.probes import PROBE_ROUTES, read_document
 from worker.backends.remote.values import Json, count, models_in, section
-from worker.errors import BackendUnavailable, InvalidRequest, StreamBroken
-from worker.interface import ANSWER_SHARE, Capabilities, GenerateStreamRequest, GenerateStreamResponse
+from worker.errors import BackendUnavailable, ConfigError, InvalidRequest, StreamBroken
+from worker.interface import (
+    ANSWER_SHARE,
+    IMAGE_TOKENS_GUESS,
+    Capabilities,
+    GenerateStreamRequest,
+    GenerateStreamResponse,
+)
 from worker.net.sse import SseParser
+from worker.protocol import Message
 
 HOSTED_CHECK_INTERVAL = 30.0
 MAX_LEFT_OUT_SECONDS = 600.0
@@ -35,7 +43,7 @@ MAX_LEFT_OUT_FIELDS = 64
 _THOUGHT_MARK, _ANSWER_MARK = "Xthoughtx", "Xanswerx"
 
 
-class OpenAiSettings(RemoteSettings, frozen=True):
+class OpenAiSettings(MediaSettings, frozen=True):
     """The `--backend-option`s of the `openai` backend."""
 
     api: Literal["chat", "completions"] = "chat"
@@ -54,6 +62,8 @@ class OpenAiBackend(RemoteBackend):
     def __init__(self, options: BackendOptions) -> None:
         self._settings = OpenAiSettings.parse(options.settings)
         super().__init__(options, self._settings)
+        if self._settings.media and self._settings.api != "chat":
+            raise ConfigError("--backend-option media: only api=chat can carry images and files.")
         prefix = self._address.openai_prefix
         self._paths = {"chat": f"{prefix}/chat/completions", "completions": f"{prefix}/completions"}
         if options.route:
@@ -130,7 +140,7 @@ class OpenAiBackend(RemoteBackend):
             self._max_total_tokens or OPEN_ENDED_TOKENS
         ):
             # Near the end of the context a number is sent, since its refusal tells how long the prompt is.
-            prompt_tokens = len(to_json(request.inputs)) // MIN_BYTES_PER_TOKEN
+            prompt_tokens = _most_tokens(request)
             if context is None or (
                 context == self._max_total_tokens and context - prompt_tokens > context / ANSWER_SHARE
             ):
@@ -202,12 +212,16 @@ class OpenAiBackend(RemoteBackend):
         if self._refuses_tools or not (chats and settings.tools):
             lacking.add("tools")
         continues = settings.continues and route.continuation is not None and "continuation" not in lacking
+        media = next(
+            it for it in (settings.media, stated_media(self._setup | facts), dialect.media) if it is not None
+        )
         limits = (count(facts.get(name)) for name in ("max_model_len", "n_ctx", "max_total_tokens"))
         return Capabilities(
             input="messages" if chats else "text",
             options=(route.declared_options | {"tools"}) - lacking,
             continues_from="text" if continues else None,
             continues_reasoning=continues and chats and dialect.continues_reasoning,
+            media=media if chats else frozenset(),
             adds_special_tokens=True,
             fingerprint=fingerprint(listed, facts),
             model_id=self._options.model or listed["id"],
@@ -248,3 +262,10 @@ class OpenAiBackend(RemoteBackend):
         names = self._http.endpoint.quote(", ".join(model["id"] for model in models[:20]))
         problem = f"has no model {wanted}" if wanted else f"lists {len(models)} models"
         raise self._misconfigured(problem, f"give one of {names} as --model" if names else "check --model")
+
+
+def _most_tokens(request: GenerateStreamRequest) -> int:
+    """A high guess at the prompt's tokens. Those of an image do not depend on its bytes."""
+    media = [part for item in request.inputs if isinstance(item, Message) for part in item.media]
+    text_bytes = len(to_json(request.inputs)) - sum(len(part.data) for part in media)
+    return text_bytes // MIN_BYTES_PER_TOKEN + 4 * IMAGE_TOKENS_GUESS * len(media)

@@ -18,7 +18,8 @@ NEUTRAL = {name: value for name, value in NEUTRAL_SAMPLING.items() if name != "l
 
 # `unknown`: the server has no such field. `missing`: the request lacks one. `wants_reasoning`: it lacks the
 # reasoning of an earlier turn. `no_tools`, `no_effort`: the server does not take the tools, or the effort.
-# `roles`, `call_id`: its template refuses the chat's order of roles, or the id of a call.
+# `roles`, `call_id`: its template refuses the chat's order of roles, or the id of a call. `media`: it
+# speaks of images or files.
 CHAT_WORDING = (
     *COMMON_WORDING,
     r"(?P<unknown>unknown|unrecognized|unsupported|not (supported|permitted|allowed)|extra_forbidden)",
@@ -26,6 +27,7 @@ CHAT_WORDING = (
     r"(?P<wants_reasoning>reasoning_content\W* (.{0,40}must be (fully )?passed back|is (missing|required))"
     r"|missing\W+reasoning_content)",
     r"(?P<no_effort>reasoning[_ .]effort)",
+    r"(?P<media>\bimage|multi-?modal|\bvision\b|\bfile(_data)?\b)",
     r"(?P<call_id>(tool.?call|call).?ids?\b|tool_calls\S*\.id\b)",
     r"(?P<roles>\broles?\b|system (message|prompt)|user query|alternate|successive|(first|last) message)",
 )
@@ -80,6 +82,10 @@ class Dialect:
     needs_flat_schemas: bool = False
     misreads_last_assistant: bool = False
     """The server continues a chat's last message if it is the assistant's, or takes it for the user's."""
+    media: frozenset[str] = frozenset({"image"})
+    """What it is sent besides text, if it does not say what it takes. It refuses what its model lacks."""
+    fetches_image_links: bool = False
+    """It downloads a Markdown image that it finds in any text."""
     max_grammar_tokens: int | None = None
     wording: Wording = CHAT_WORDING
     owner: str | None = None

@@ -156,6 +156,7 @@ _LLAMA_CPP = Dialect(
         *CHAT_WORDING,
         # It puts the status 500 on these.
         r"(?P<refusal>Jinja Exception|requires --jinja|not supported with tools)",
+        r"(?P<refusal>image input is not supported|Failed to load image)",
         r"(?P<no_tools>tools param requires --jinja|not supported with tools)",
     ),
     owner="llamacpp",
@@ -219,6 +220,8 @@ _TGI = Dialect(
     reasoning_fields=(),
     throwaway_ids=r"\d+",
     misreads_last_assistant=True,
+    media=frozenset(),  # A model without vision would read an image's base64 as text.
+    fetches_image_links=True,
     max_grammar_tokens=MAX_GRAMMAR_TOKENS,
     wording=(*CHAT_WORDING, *TGI_WORDING, r"(?P<no_tools>and tools are mutually exclusive)"),
     health_route="/health",
@@ -245,6 +248,7 @@ _WEBUI = Dialect(
     completions=Route(_WEBUI_OPTIONS),
     tool_choices=frozenset({"auto"}),
     throwaway_ids=r"call_\w+",
+    media=frozenset(),  # A model without vision would answer as if there were no image.
     info_route="/v1/internal/model/info",
     one_model=True,
 )
@@ -255,6 +259,7 @@ _HOSTED_CHAT = _HOSTED_OPTIONS | _CHAT | {"json": _hosted_json_format}
 _ANY_WORDING = (
     *dict.fromkeys(pattern for it in (_VLLM, _LLAMA_CPP, _OLLAMA, _TGI) for pattern in it.wording),
     r"(?P<no_tools>(?P<refusal>No endpoints found that support tool use))",
+    r"(?P<refusal>No endpoints found that support image input)",
 )
 _GENERIC = Dialect(
     chat=Route(_HOSTED_CHAT | _TEMPLATE_ARGUMENTS, fills_context=True, continuation=None),
@@ -266,6 +271,7 @@ _OPENAI = replace(
     _GENERIC,
     chat=Route(_HOSTED_CHAT, budget="max_completion_tokens", fills_context=True, continuation=None),
     throwaway_ids=r"call_[a-zA-Z0-9]{24}",
+    media=frozenset({"image", "file"}),
     hosts=("api.openai.com", ".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com"),
 )
 

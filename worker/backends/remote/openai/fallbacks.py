@@ -13,7 +13,7 @@ from worker.backends.remote.errors import meanings, own_words
 from worker.backends.remote.openai.dialect import Dialect
 from worker.backends.remote.openai.request import RequestBody, Variant
 from worker.backends.remote.openai.roles import MAX_STRICTNESS
-from worker.errors import ContextOverflow, InvalidRequest, ToolsUnsupported, UnsupportedOption
+from worker.errors import ContextOverflow, InvalidRequest, MediaRefused, ToolsUnsupported, UnsupportedOption
 from worker.interface import GenerateStreamRequest
 from worker.protocol import Message
 
@@ -50,6 +50,8 @@ class Fallbacks:
                 return
         if isinstance(refusal, ContextOverflow):
             raise refusal
+        if "media" in meant and any(message.parts for message in self._chat):
+            raise MediaRefused(f"the model server refuses an image or a file: {refusal}")
         if "roles" in meant and self._involves_tools:
             raise ToolsUnsupported("The model server's template takes no tool calls.")
         if any(map(self._adopt, self._guesses(meant))):
@@ -116,9 +118,12 @@ class Fallbacks:
         return True
 
     @property
+    def _chat(self) -> list[Message]:
+        return [item for item in self._request.inputs if isinstance(item, Message)]
+
+    @property
     def _involves_tools(self) -> bool:
-        chat = [item for item in self._request.inputs if isinstance(item, Message)]
-        return any(message.tool_calls or message.role == "tool" for message in chat)
+        return any(message.tool_calls or message.role == "tool" for message in self._chat)
 
 
 def _named_in(words: str, names: Iterable[str]) -> set[str]:

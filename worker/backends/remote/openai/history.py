@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 from worker.backends.remote.openai import server_data
+from worker.backends.remote.openai.media import content_of
 from worker.backends.remote.values import Json
 from worker.protocol import Message, ToolCall
 
@@ -39,7 +40,7 @@ class History:
                 self._add_reasoning(fields, self._kept(dict.fromkeys(names, message.reasoning)))
 
     def _write(self, message: Message) -> Json:
-        fields: Json = {"role": message.role, "content": message.content}
+        fields: Json = {"role": message.role, "content": content_of(message)}
         if message.role == "assistant":
             fields |= self._kept(server_data.of_turn(message.server_data))
         if message.tool_calls:

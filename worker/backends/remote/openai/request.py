@@ -6,8 +6,10 @@ from typing import cast
 from worker.backends.remote.openai.continuation import Continuation
 from worker.backends.remote.openai.dialect import Dialect, Fields
 from worker.backends.remote.openai.history import History
+from worker.backends.remote.openai.media import with_media_from_user
 from worker.backends.remote.openai.roles import arranged
 from worker.backends.remote.openai.schemas import SchemaFlattener
+from worker.backends.remote.tgi_facts import without_image_links
 from worker.backends.remote.values import Json, section
 from worker.errors import InvalidRequest, UnsupportedOption
 from worker.interface import GenerateStreamRequest
@@ -49,7 +51,10 @@ class RequestBody:
         """The fields that it can do without, in its messages."""
         self._dialect, self._request = dialect, request
         self._route = route = dialect.route_for(request)
-        fields = self._input(so_far, variant) | self._tools() | self._options()
+        fields = self._input(so_far, variant) | self._tools()
+        if dialect.fetches_image_links:
+            fields = without_image_links(fields)
+        fields |= self._options()
         _merge(fields, extra)
         self.optional -= extra.keys()
         # A null in `extra` takes out a field that a strict server refuses.
@@ -70,7 +75,8 @@ class RequestBody:
             fields: Json = {"prompt": request.inputs + request.generated_text}
             continues = bool(request.generated_text)
         else:
-            chat = arranged(cast(list[Message], request.inputs), variant.strictness, dialect)
+            chat = with_media_from_user(cast(list[Message], request.inputs))
+            chat = arranged(chat, variant.strictness, dialect)
             continues = bool(so_far.prefill or so_far.thought)
             if continues:
                 if chat[-1].role == "assistant":
