@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import re
 import zlib
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -122,6 +123,16 @@ class Received:
     disconnected: bool = False
     """The client left before the stream's end."""
 
+    @property
+    def links(self):
+        """The URLs that TGI would take for images, and download unless they are data URLs."""
+        return re.findall(r"!\[\]\(([^)]*)\)", self.inputs)
+
+    @property
+    def images(self):
+        """The bytes of the images in the prompt."""
+        return [b64decode(link.partition(",")[2]) for link in self.links if link.startswith("data:image/")]
+
 
 @dataclass(kw_only=True)
 class ModelServer:
@@ -141,6 +152,9 @@ class ModelServer:
     basic_auth: tuple | None = None
     model_id: str = "stand-in/model"
     max_total_tokens: int = 8192
+    sees: bool = False
+    """The model takes images."""
+    max_body: int = 2_000_000
     port: int = 0
 
     requests: list = field(default_factory=list)
@@ -180,7 +194,7 @@ class ModelServer:
         self._released = asyncio.Event()
 
     async def start(self):
-        app = web.Application(middlewares=[self._front_door], client_max_size=2_000_000)
+        app = web.Application(middlewares=[self._front_door], client_max_size=self.max_body)
         app.add_routes(self._routes())
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await self._runner.setup()

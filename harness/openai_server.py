@@ -63,12 +63,14 @@ class OpenAiServer(ModelServer):
             "vllm": [document("/health", dict), web.post("/tokenize", self._tokenize)],
             "sglang": [
                 web.get("/ready", self._ready),
-                document("/model_info", lambda: {"model_path": self._path}),
+                document(
+                    "/model_info", lambda: {"model_path": self._path, "has_image_understanding": self.sees}
+                ),
                 document("/server_info", lambda: {"tool_call_parser": "qwen" if self.has_tools else None}),
             ],
             "llamacpp": [
                 document("/health", lambda: {"status": "ok"}),
-                document("/props", lambda: {"model_path": self._path}),
+                document("/props", lambda: {"model_path": self._path, "modalities": {"vision": self.sees}}),
                 web.post("/apply-template", self._apply_template),
             ],
             "ollama": [
@@ -104,12 +106,13 @@ class OpenAiServer(ModelServer):
         return web.Response(status=503 if self.draining else 200)
 
     async def _show(self, request):
-        able = {"completion": True, "tools": self.has_tools, "thinking": self.thinks}
+        able = {"completion": True, "tools": self.has_tools, "thinking": self.thinks, "vision": self.sees}
         return web.json_response({"capabilities": [name for name, has in able.items() if has]})
 
     def _info(self):
         version = ".".join(map(str, self.version))
-        return {"model_id": self._path, "version": version, "max_total_tokens": self.max_total_tokens}
+        model = {"model_id": self._path, "model_pipeline_tag": "image-text-to-text" if self.sees else None}
+        return model | {"version": version, "max_total_tokens": self.max_total_tokens}
 
     def _models(self):
         limit = {"max_model_len": self.max_total_tokens} if self.flavor in ("vllm", "sglang") else {}
@@ -155,7 +158,7 @@ class OpenAiServer(ModelServer):
             turns.append(last | {"role": "user"} if self.flavor == "sglang" else last)
         if self.template == "one_system":
             turns[1:] = [turn for turn in turns[1:] if turn["role"] != "system"]
-        history = "".join(f"{turn['role']}: {turn['content']}\n" for turn in turns)
+        history = "".join(f"{turn['role']}: {_flattened(turn['content'])}\n" for turn in turns)
         return f"{history}assistant:{thought}{prefill}", prefill
 
     def _thought_in(self, message):
@@ -255,6 +258,7 @@ class OpenAiServer(ModelServer):
         if "tools" not in body and body.keys() & {"tool_choice", "parallel_tool_calls"}:
             yield "tool_choice needs tools"
         for message in body.get("messages", ()):
+            yield from self._media_problems(message)
             if message["role"] == "tool" and "tool_call_id" not in message:
                 yield "a tool message needs tool_call_id"
             if any(
@@ -295,6 +299,16 @@ class OpenAiServer(ModelServer):
             form = body.get("response_format", {"type": "regex", "value": ""})
             if "value" not in form or (form["type"] == "json" and "properties" not in form["value"]):
                 yield "Grammar must have a 'properties' field"
+
+    def _media_problems(self, message):
+        parts = message["content"] if isinstance(message.get("content"), list) else ()
+        for part in parts:
+            if part["type"] == "image_url" and not self.sees:
+                yield f"{self.model_id} is not a multimodal model"
+            if part["type"] == "image_url" and message["role"] != "user":
+                yield "Image URLs are only allowed for messages with role 'user'"
+            if part["type"] == "file" and (self.flavor != "openai" or not part["file"].get("filename")):
+                yield "Unknown part type: file"
 
     def _error(self, message, status):
         if self.flavor == "sglang":
@@ -344,6 +358,16 @@ class OpenAiServer(ModelServer):
                 pending += sse({"choices": [], "usage": usage})
             yield pending + (DONE if reason else b"")
             pending = b""
+
+
+def _flattened(content):
+    """A message's text, with each image as a Markdown link, which is how TGI writes it."""
+    if not isinstance(content, list):
+        return content
+    return "".join(
+        f"![]({part['image_url']['url']})" if part["type"] == "image_url" else part.get("text", "")
+        for part in content
+    )
 
 
 def _has_object_arguments(call):

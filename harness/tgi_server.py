@@ -71,6 +71,7 @@ class TgiServer(ModelServer):
         return web.json_response(
             {
                 "model_id": self.model_id,
+                "model_pipeline_tag": "image-text-to-text" if self.sees else "text-generation",
                 "version": "{}.{}.{}".format(*self.version, 0),
                 "max_input_tokens" if self._since(2, 1) else "max_input_length": self.max_input_tokens,
                 "max_total_tokens": self.max_total_tokens,

@@ -9,6 +9,7 @@ import pytest
 
 from harness.fleet import MODEL, Fleet
 from harness.gateway import events_of, gateway_process
+from harness.pictures import image_part, picture
 from harness.waiting import soon, until
 from tests.compatibility import release
 from tests.compatibility.release import assert_runs_the_release, with_released_client
@@ -154,6 +155,8 @@ async def test_released_worker_never_claims_a_job_that_needs_something_new(upgra
     await until(lambda: waits(widened))
     with pytest.raises(UnsupportedOption, match=r"need upgrading .* reasoning"):
         await upgrade.submit("refused", THOUGHTFUL)
+    with pytest.raises(UnsupportedOption, match="takes images"):
+        await upgrade.submit("refused", [Message(role="user", parts=[image_part(picture())])])
     with pytest.raises(UnsupportedOption, match=r"need upgrading .* count_only"):
         await upgrade.submit("refused", ask(), count_only=True)
 

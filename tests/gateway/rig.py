@@ -91,9 +91,11 @@ class Rig:
         options = GatewayOptions(**{"port": 0, "shutdown_timeout": 0.01, "header_delay": DEADLINE} | options)
         self.url = (await self._stack.enter_async_context(listen(own, options))).url
 
-    async def new_worker(self, model=MODEL):
+    async def new_worker(self, model=MODEL, media=()):
         tools = ("calculator", "clock")
-        worker = RedisCoordinator(self.redis.url, model=model, concurrency=64, lease=DEADLINE, tools=tools)
+        worker = RedisCoordinator(
+            self.redis.url, model=model, concurrency=64, lease=DEADLINE, tools=tools, media=media
+        )
         await self._stack.enter_async_context(worker)
 
         async def is_listed():

@@ -6,8 +6,10 @@ import socket
 import sys
 import time
 import uuid
+from io import BytesIO
 from pathlib import Path
 
+import PIL.Image
 import uvicorn
 from mcp import types
 from mcp.server.mcpserver import Context, Image, MCPServer
@@ -35,7 +37,9 @@ def refuse() -> str:
 
 @server.tool()
 def picture() -> list:
-    return ["A dot:", Image(data=b"dot", format="png")]
+    dot = BytesIO()
+    PIL.Image.new("RGB", (1, 1)).save(dot, "PNG")
+    return ["A dot:", Image(data=dot.getvalue(), format="png")]
 
 
 @server.tool()

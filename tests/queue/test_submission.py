@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.pictures import image_part, noise
 from harness.redis_servers import HOST, RedisServer
 from harness.waiting import SECOND, soon, until
 from tests.support.proxy import Proxy
@@ -180,6 +181,14 @@ async def test_tenant_that_fills_its_share_of_memory_leaves_room_for_others(smal
     for reply in replies:
         await small.client.delete(reply.id)
     await small.submit(LONG, tenant="hog")
+
+
+async def test_images_count_towards_the_share(small):
+    chat = [{"role": "user", "parts": [image_part(noise(2 * MEGABYTE))]}]
+    with pytest.raises(QueueFull, match="share of Redis's memory"):  # noqa: PT012
+        for _ in range(20):
+            await small.submit(chat, tenant="hog")
+    await small.submit(tenant="other")
 
 
 async def test_refused_requests_use_up_no_share(small):

@@ -6,8 +6,8 @@ message is refused only if its meaning is unclear. Otherwise one bad turn would 
 
 import hashlib
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import to_json
@@ -23,6 +23,8 @@ _MAX_ID_CHARS = 256
 
 class CalledFunction(RequestModel):
     """The function of an earlier call."""
+
+    without_effect = ("parsed_arguments",)
 
     name: Name
     arguments: Json | str = Field({})
@@ -51,6 +53,8 @@ class CalledFunction(RequestModel):
 class _ToolCall(RequestModel):
     """A call that the assistant made earlier in the chat."""
 
+    without_effect = ("index", "name", "arguments", "raw_arguments")
+
     id: str = Field("", coerce_numbers_to_str=True)
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -70,7 +74,13 @@ class _ToolCall(RequestModel):
 
 
 class ChatMessage(RequestModel):
-    """A message of the chat. Unknown fields are passed over, since callers send back all that they got."""
+    """A message of the chat. Callers send back all that they got, so an unknown field is no error."""
+
+    without_effect = ("annotations", "refusal", "parsed")
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "function_call": "use tool_calls",
+        "audio": "audio is not supported",
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
