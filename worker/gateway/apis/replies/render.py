@@ -59,7 +59,8 @@ def _fields(update: Update) -> Json | None:
         case ev.ToolCallResponse():
             return {"call": event.call.model_dump(exclude={"server_data"}), "refusal": event.refusal}
         case ev.ToolResultResponse():
-            return {"call_id": event.call_id, "content": event.content, "failed": event.failed}
+            images = {"images": [image.model_dump() for image in event.images]} if event.images else {}
+            return {"call_id": event.call_id, "content": event.content, "failed": event.failed, **images}
         case ev.RewrittenPromptResponse():
             return {"hook": event.hook}  # Its details can quote the new prompt.
         case ev.ResetResponse():
