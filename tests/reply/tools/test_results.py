@@ -46,7 +46,7 @@ async def test_the_model_sees_a_tools_image_after_a_death_at_any_event(weather):
         model(limits=SIGHTED),
     )
     whole = await answer(asked, backend, toolbox=toolbox)
-    assert f"<tool_response>\nA map.{IMAGE_MARK}</tool_response>" in backend.requests[-1].inputs
+    assert f"<tool_response>\nA map.{IMAGE_MARK}\n</tool_response>" in backend.requests[-1].inputs
     assert whole.final.messages[1]["content"] == f"A map.\n{IMAGE_NOTE}"
     assert requirements.of_event(*whole.of(ToolResultResponse)) == {"media:image"}
     for after in range(1, len(whole.events) - 1):
