@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 from time import monotonic
 from typing import NamedTuple
 
+from worker._util.background import Background
 from worker.errors import QueueUnavailable, ReplyDamaged
 from worker.protocol import AttemptStarted, Event, Final
 from worker.protocol.state import ReplyState
@@ -41,8 +42,9 @@ async def read_pages(store: QueueStore, lengths: Mapping[str, int]) -> AsyncGene
     failover rewrites a log meanwhile.
     """
     previous, busy_since = None, monotonic()
-    for ranges in _reads(lengths):
-        for (reply_id, numbers), entries in zip(ranges, await store.read_ranges(ranges), strict=True):
+    async with aclosing(_read_ahead(store, lengths)) as pages:
+        async for page in pages:
+            _, numbers, entries = page
             # Entries that are missing, or not ours, are damage, which decoding reports.
             is_whole = len(entries) == len(numbers) and all(
                 entry.author for entry in (entries[0], entries[-1])
@@ -50,7 +52,7 @@ async def read_pages(store: QueueStore, lengths: Mapping[str, int]) -> AsyncGene
             if is_whole and numbers[0] > 1 and previous and entries[0].follows != previous.attempt:
                 raise QueueUnavailable("Redis failed over while the reply was being read.")
             previous = entries[-1] if is_whole else None
-            yield Page(reply_id, numbers, entries)
+            yield page
             if monotonic() - busy_since > MAX_BUSY_SECONDS:
                 await asyncio.sleep(0)
                 busy_since = monotonic()
@@ -88,6 +90,27 @@ async def read_finals(store: QueueStore, last_entries: Mapping[str, Entry]) -> d
             with suppress(ReplyDamaged):
                 finals[reply_id] = stored_final(last, reply_id)
     return finals
+
+
+async def _read_ahead(store: QueueStore, lengths: Mapping[str, int]) -> AsyncGenerator[Page, None]:
+    """The pages of these logs. Each round trip is under way while the pages of the last are worked on."""
+
+    async def read(ranges: list[tuple[str, range]]) -> list[Page]:
+        found = await store.read_ranges(ranges)
+        return [Page(*place, entries) for place, entries in zip(ranges, found, strict=True)]
+
+    background = Background()
+    pages: list[Page] = []
+    try:
+        for ranges in _reads(lengths):
+            reading = background.start(read(ranges))
+            for page in pages:
+                yield page
+            pages = await reading
+    finally:
+        await background.stop()
+    for page in pages:
+        yield page
 
 
 def _reads(lengths: Mapping[str, int]) -> Iterator[list[tuple[str, range]]]:

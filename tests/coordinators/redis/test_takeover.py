@@ -58,6 +58,20 @@ async def test_two_hundred_replies_are_taken_over_in_a_few_round_trips(here):
     assert len([trip for trip in trips if "false_deaths" not in str(trip[0])]) < 10
 
 
+async def test_short_logs_resume_together_and_do_not_wait_for_a_long_one(here, monkeypatch):
+    monkeypatch.setattr("worker.queue.history.MAX_ENTRIES_PER_READ", 1)
+    monkeypatch.setattr("worker.coordinators.redis.loader.MAX_HOLD_SECONDS", DEADLINE)
+    first = await here.worker()
+    for length in (2, 5000, 1, 3):
+        await here.submit()
+        await say(await claim(first), *"x" * length)
+    await here.stop(first)
+
+    heir = await here.worker(concurrency=4)
+    job = await soon(heir.claim_within(Slots(4)))
+    assert [len(it.history) for it in (job, *(waiting for _, waiting in heir._ready))] == [1, 2, 3]
+
+
 async def test_a_batch_is_cut_where_its_requests_get_large(here):
     for _ in range(6):
         await here.submit("x" * 3_000_000)

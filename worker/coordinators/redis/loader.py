@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from time import monotonic
 
 from pydantic import ValidationError
 
@@ -13,6 +14,10 @@ from worker.queue.history import read_pages
 from worker.queue.records import StoredRequest
 from worker.queue.store import QueueStore
 from worker.queue.submission import copy_of
+
+MAX_SHORT_LOG_ENTRIES = 1024
+MAX_HOLD_SECONDS = 0.6
+"""How long the jobs of a batch may wait for each other."""
 
 
 @dataclass
@@ -34,7 +39,11 @@ class Loader:
         """The requests that have copies, each parsed once."""
 
     async def load(self, leases: Sequence[Lease]) -> AsyncGenerator[Loaded, None]:
-        """Each job as soon as its log is read, so that a long one holds up no other."""
+        """The jobs, from the shortest log to the longest.
+
+        Those with short logs come together. Otherwise the first replies would stream while the last are
+        read, and take the time that those need. No job waits for a long log.
+        """
         reply_ids = [lease.claim.reply_id for lease in leases]
         requests = await self._store.read_requests(reply_ids)
         jobs = dict(zip(reply_ids, map(Loaded, leases, requests), strict=True))
@@ -42,6 +51,8 @@ class Loader:
             if not job.stored.length:
                 yield job
         lengths = {reply_id: job.stored.length for reply_id, job in jobs.items()}
+        whole: list[Loaded] = []
+        hold_until = monotonic() + MAX_HOLD_SECONDS
         async with aclosing(read_pages(self._store, lengths)) as pages:
             async for page in pages:
                 job = jobs[page.reply_id]
@@ -52,7 +63,12 @@ class Loader:
                 if job.lease.state == "open":
                     job.lease.resume_after(page.entries)
                 if page.numbers[-1] == job.stored.length:
-                    yield jobs.pop(page.reply_id)
+                    whole.append(jobs.pop(page.reply_id))
+                if job.stored.length > MAX_SHORT_LOG_ENTRIES or monotonic() > hold_until:
+                    while whole:
+                        yield whole.pop(0)
+        for job in whole:
+            yield job
 
     def request_of(self, job: Loaded) -> WorkRequest:
         """Raises `ReplyDamaged` if Redis has lost part of the job, and `InvalidRequest`."""
