@@ -75,7 +75,8 @@ spec:
               sleep: { seconds: 5 }
           resources:
             requests: { cpu: 500m, memory: 256Mi }
-            limits: { memory: 1Gi }
+            # Room for three of the largest bodies, full of images, at once.
+            limits: { memory: 2Gi }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -82,6 +82,12 @@ def test_an_image_is_stored_as_an_upright_png_or_jpeg_which_is_then_left_alone(d
     assert load(image(part.url, field="here")) == part
 
 
+def test_a_photo_does_not_grow_by_being_turned():
+    exif = Image.open(BytesIO(picture("JPEG", orientation=6))).getexif()
+    photo = saved(Image.open(BytesIO(noise(3 * 128 * 128))), "JPEG", quality=60, exif=exif)
+    assert load(image(photo, field="here")).size < 1.05 * len(photo)
+
+
 def test_transparency_survives_a_change_of_format():
     clear = saved(Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "WEBP")
     assert Image.open(BytesIO(load(image(clear, field="here")).read())).getpixel((0, 0))[3] == 0

@@ -113,7 +113,7 @@ def _read_part(part: object, holder: str, index: int) -> Piece:
     raise InvalidRequest("each part must be an object with a type", field=holder)
 
 
-def _described_file(source: object, about: Json, field: str) -> Attachment:
+def _described_file(source: object, about: Mapping[object, object], field: str) -> Attachment:
     filename, media_type = (str(about.get(name) or "") for name in ("filename", "media_type"))
     return file(source, field=field, filename=filename, media_type=media_type)
 

@@ -6,7 +6,8 @@ and several ignore the EXIF orientation with which phones store a photo on its s
 
 from io import BytesIO
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from worker.errors import InvalidRequest
 from worker.protocol.messages import MAX_PART_BYTES, CheckedImage
@@ -35,7 +36,7 @@ class ImageChecker:
             with Image.open(BytesIO(data), formats=_FORMATS) as image:
                 self._count(image, field)
                 format, data = _stored_form(image, data)
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             found = "a HEIC photo" if data[4:12] in _HEIC_BRANDS else "not an image that can be read"
             raise InvalidRequest(
                 f"it is {found}. Send PNG, JPEG, WebP, GIF, AVIF or BMP", field=field
@@ -92,5 +93,8 @@ def _stored_form(image: Image.Image, data: bytes) -> tuple[str, bytes]:
     if is_lossless:
         image.save(written, "PNG", compress_level=3)
         return "PNG", written.getvalue()
-    (image if image.mode == "RGB" else image.convert("RGB")).save(written, "JPEG", quality=_JPEG_QUALITY)
+    if isinstance(image, JpegImageFile) and image.mode == "RGB":
+        image.save(written, "JPEG", qtables=image.quantization)  # At its own quality, it keeps its size.
+    else:
+        image.convert("RGB").save(written, "JPEG", quality=_JPEG_QUALITY)
     return "JPEG", written.getvalue()

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, closing, suppress
 import pytest
 from yarl import URL
 
+from harness.pictures import image_part, picture
 from harness.processes import worker
 from harness.redis_servers import RedisServer
 from harness.waiting import DEADLINE, soon, until
@@ -15,7 +16,7 @@ from tests.support import peers
 from worker import Client
 from worker.backends.base import BackendOptions
 from worker.backends.registry import create_backend
-from worker.errors import ConfigError, ContextOverflow, InvalidRequest, ToolsUnsupported
+from worker.errors import ConfigError, ContextOverflow, InvalidRequest, MediaRefused, ToolsUnsupported
 from worker.protocol import Message, ResetResponse, TokenResponse, ToolDefinition
 from worker.testing.backend_contract import BackendContract
 
@@ -201,3 +202,10 @@ async def test_another_worker_finishes_the_same_reply_after_kill_9(url):
     assert not any(isinstance(event, ResetResponse) for event in events)
     assert "made again" not in log
     assert peers.LLAMA_KEY not in log
+
+
+async def test_a_model_without_vision_takes_no_images_and_refuses_one_that_it_is_sent(url, backend):
+    assert (await backend.ready()).media == set()
+    async with connect("openai", url, key=peers.LLAMA_KEY, settings={"media": "image"}) as misinformed:
+        with pytest.raises(MediaRefused, match="mmproj"):
+            await collect(misinformed, [Message(role="user", parts=[image_part(picture())])])

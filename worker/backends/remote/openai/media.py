@@ -43,7 +43,8 @@ def with_media_from_user(chat: Sequence[Message]) -> list[Message]:
             arranged.append(Message(role="user", content="").with_parts(moved))
             moved = []
         if message.role != "user" and message.parts:
-            moved += [f"From the {_origin(message)}:", *message.media]
+            moved.append(f"From the {_origin(message)}:")
+            moved += message.media
             texts = [
                 it.text if isinstance(it, TextPart) else _MOVED.format(type=it.type) for it in message.parts
             ]

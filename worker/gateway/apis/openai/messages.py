@@ -6,7 +6,7 @@ message is refused only if its meaning is unclear. Otherwise one bad turn would 
 
 import hashlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -24,7 +24,7 @@ _MAX_ID_CHARS = 256
 class CalledFunction(RequestModel):
     """The function of an earlier call."""
 
-    without_effect = ("parsed_arguments",)
+    without_effect: ClassVar[Collection[str]] = ("parsed_arguments",)
 
     name: Name
     arguments: Json | str = Field({})
@@ -53,7 +53,7 @@ class CalledFunction(RequestModel):
 class _ToolCall(RequestModel):
     """A call that the assistant made earlier in the chat."""
 
-    without_effect = ("index", "name", "arguments", "raw_arguments")
+    without_effect: ClassVar[Collection[str]] = ("index", "name", "arguments", "raw_arguments")
 
     id: str = Field("", coerce_numbers_to_str=True)
     type: Literal["function"] = "function"
@@ -76,7 +76,7 @@ class _ToolCall(RequestModel):
 class ChatMessage(RequestModel):
     """A message of the chat. Callers send back all that they got, so an unknown field is no error."""
 
-    without_effect = ("annotations", "refusal", "parsed")
+    without_effect: ClassVar[Collection[str]] = ("annotations", "refusal", "parsed")
     unsupported: ClassVar[Mapping[str, str]] = {
         "function_call": "use tool_calls",
         "audio": "audio is not supported",
