@@ -99,6 +99,10 @@ class OpenAiServer(ModelServer):
 
     async def _tokenize(self, request):
         body = await request.json()
+        if problem := next(
+            (it for message in body["messages"] for it in self._media_problems(message)), None
+        ):
+            return web.json_response(self._error(problem, 400), status=400)
         pieces = self._render(body)[0].replace(" ", " Ġ").split(" ")
         return web.json_response({"token_strs": pieces if body.get("return_token_strs") else None})
 

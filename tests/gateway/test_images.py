@@ -13,7 +13,7 @@ from harness.waiting import soon
 from tests.gateway.rig import CHAT
 from worker.errors import InvalidRequest
 from worker.net.server import serve_http
-from worker.protocol import MAX_PART_BYTES, Message, ToolCall
+from worker.protocol import MAX_PART_BYTES, ImagePart, Message, ToolCall, ToolResultResponse
 from worker.protocol.attachments import MAX_ATTACHMENTS
 
 CHATS = "/v1/chat/completions"
@@ -112,6 +112,15 @@ async def test_text_cannot_use_the_room_for_images_and_a_set_limit_counts_them(s
     assert "besides any images" in (await refusal(sighted, asking(text, image_url(data_url(CAT))), 413))[1]
     await sighted.new_gateway(max_body=1000)
     await refusal(sighted, asking(image_url(data_url(noise(1000)))), 413)
+
+
+async def test_a_reader_of_events_gets_a_tools_images(sighted):
+    reply = (await sighted.ask("POST", "/v1/replies", CHAT)).json
+    job = await sighted.claim()
+    await job.send(ToolResultResponse, call_id="a", content="A cat.", images=(ImagePart(**image_part(CAT)),))
+    await job.end()
+    result, _ = (await sighted.ask("GET", reply["events_url"])).events
+    assert result["images"] == [image_part(CAT)]
 
 
 async def test_an_allowed_url_is_fetched_and_only_its_bytes_are_stored(sighted, site):

@@ -10,7 +10,7 @@ from harness.pictures import image_part, picture
 from harness.waiting import soon, until
 from tests.support.queues import claim, claims_nothing, finish, say
 from worker.errors import UnknownTool, UnsupportedOption
-from worker.protocol import Message, RewrittenPromptResponse, requirements
+from worker.protocol import Message, RewrittenPromptResponse, ToolResultResponse, requirements
 from worker.queue import routing
 
 PICTURE = Message(role="user", parts=[image_part(picture())])
@@ -56,6 +56,17 @@ async def test_an_image_goes_only_to_a_worker_that_takes_images(here):
     assert (await claim(blind)).request.id == plain.id
     assert await claims_nothing(blind)
     assert (await claim(sighted)).request.id == picture.id
+
+
+async def test_once_a_tool_has_returned_an_image_only_a_worker_that_takes_images_goes_on(here):
+    worker, reply = await here.worker(media=["image"]), await here.submit()
+    job = await claim(worker)
+    result = ToolResultResponse(request_id=reply.id, call_id="a", content="", images=tuple(PICTURE.media))
+    await soon(job.commit(result))
+    await job.release()
+    await until(lambda: "waiting" in here.key_names())
+    assert await claims_nothing(await here.worker())
+    assert (await claim(worker)).history == [result]
 
 
 @pytest.mark.parametrize("is_undone_by_a_failover", [False, True])

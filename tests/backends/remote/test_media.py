@@ -29,7 +29,7 @@ def calling(*ids):
 
 
 @pytest.mark.parametrize("sees", [False, True])
-@pytest.mark.parametrize("flavor", ["llamacpp", "sglang", "ollama", "tgi"])
+@pytest.mark.parametrize("flavor", ["vllm", "llamacpp", "sglang", "ollama", "tgi"])
 async def test_a_server_that_says_what_it_takes_is_believed(flavor, sees):
     async with serving(flavor, sees=sees) as (_, backend):
         assert (await backend.ready()).media == ({"image"} if sees else set())
@@ -38,10 +38,10 @@ async def test_a_server_that_says_what_it_takes_is_believed(flavor, sees):
 @pytest.mark.parametrize(
     ("flavor", "settings", "media"),
     [
-        ("vllm", {}, {"image"}),
+        ("openai", {}, {"image"}),
         ("webui", {}, set()),
         ("openai", {"dialect": "openai"}, {"image", "file"}),
-        ("vllm", {"media": "none"}, set()),
+        ("openai", {"media": "none"}, set()),
         ("vllm", {"api": "completions"}, set()),
         ("llamacpp", {"media": "Image, file"}, {"image", "file"}),
     ],
@@ -97,7 +97,7 @@ async def test_the_images_of_other_roles_go_to_the_user_once_all_results_are_in(
 
 
 async def test_a_server_that_turns_out_to_be_blind_is_quoted():
-    async with serving("vllm") as (_, backend):
+    async with serving("openai") as (_, backend):
         with pytest.raises(MediaRefused, match=r"^input: .* is not a multimodal model"):
             await collect(backend, [said("user", image_part(CAT))])
 

@@ -4,9 +4,9 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import field_validator
+from pydantic import BeforeValidator
 
 from worker.backends.base import Backend, BackendOptions
 from worker.backends.remote.address import locate
@@ -36,16 +36,12 @@ class RemoteSettings(BackendSettings, frozen=True):
     """The only names that a job's `extra` may set, with commas between them."""
 
 
-class MediaSettings(RemoteSettings, frozen=True):
-    """The `--backend-option`s of a backend that can send images."""
+def _names(listing: str) -> set[str]:
+    return set(re.findall(r"[^,\s]+", listing.lower())) - {"none"}
 
-    media: frozenset[Literal["image", "file"]] | None = None
-    """What the server takes besides text, whatever it says itself: names with commas between, or `none`."""
 
-    @field_validator("media", mode="before")
-    @classmethod
-    def _listed(cls, names: str) -> set[str]:
-        return set(re.findall(r"[^,\s]+", names.lower())) - {"none"}
+MediaKinds = Annotated[frozenset[Literal["image", "file"]], BeforeValidator(_names)]
+"""The option `media`: what a server takes besides text, as names with commas between them, or `none`."""
 
 
 class RemoteBackend(Backend):

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from worker.backends.base import BackendOptions
 from worker.backends.remote.base import (
     DONE,
-    MediaSettings,
+    MediaKinds,
     RemoteBackend,
     RemoteSettings,
     given_among,
@@ -48,6 +48,12 @@ _SAMPLING = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty",
 OPTIONS = frozenset({*_SAMPLING, *SINCE, "extra", "logprobs", "watermark"})
 
 
+class TgiSettings(RemoteSettings, frozen=True):
+    """The `--backend-option`s of the `tgi` backend."""
+
+    media: MediaKinds | None = None
+
+
 class TgiBackend(RemoteBackend):
     """TGI's `/generate_stream`. A server that has adapted this API gets a subclass."""
 
@@ -67,9 +73,9 @@ class TgiBackend(RemoteBackend):
     _wording = TGI_WORDING
 
     def __init__(self, options: BackendOptions, settings: RemoteSettings | None = None) -> None:
-        settings = settings or MediaSettings.parse(options.settings)
+        settings = settings or TgiSettings.parse(options.settings)
         super().__init__(options, settings)
-        self._media = settings.media if isinstance(settings, MediaSettings) else None
+        self._media = settings.media if isinstance(settings, TgiSettings) else None
         if self._media and "file" in self._media:
             raise ConfigError("--backend-option media: TGI takes images, but no files.")
         self._route = options.route or "/generate_stream"

@@ -11,14 +11,14 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from worker.backends.base import BackendOptions
-from worker.backends.remote.base import DONE, MediaSettings, RemoteBackend
+from worker.backends.remote.base import DONE, MediaKinds, RemoteBackend, RemoteSettings
 from worker.backends.remote.budget import MIN_BYTES_PER_TOKEN, OPEN_ENDED_TOKENS, first_budget
-from worker.backends.remote.errors import meanings, own_words
+from worker.backends.remote.errors import meanings, message_in, own_words
 from worker.backends.remote.openai.continuation import Continuation
 from worker.backends.remote.openai.dialects import DIALECTS, OPERATOR_ONLY, RESERVED
 from worker.backends.remote.openai.discovery import choose_model, find_model, fingerprint
 from worker.backends.remote.openai.fallbacks import Fallbacks
-from worker.backends.remote.openai.media import stated_media
+from worker.backends.remote.openai.media import image_probe, says_it_is_blind, stated_media
 from worker.backends.remote.openai.reader import ChunkReader
 from worker.backends.remote.openai.request import RequestBody, Variant
 from worker.backends.remote.probes import PROBE_ROUTES, read_document
@@ -31,6 +31,7 @@ from worker.interface import (
     GenerateStreamRequest,
     GenerateStreamResponse,
 )
+from worker.net.http import read_json
 from worker.net.sse import SseParser
 from worker.protocol import Message
 
@@ -43,13 +44,14 @@ MAX_LEFT_OUT_FIELDS = 64
 _THOUGHT_MARK, _ANSWER_MARK = "Xthoughtx", "Xanswerx"
 
 
-class OpenAiSettings(MediaSettings, frozen=True):
+class OpenAiSettings(RemoteSettings, frozen=True):
     """The `--backend-option`s of the `openai` backend."""
 
     api: Literal["chat", "completions"] = "chat"
     dialect: Literal[*DIALECTS] | None = None  # type: ignore[valid-type]
     continues: bool = Field(True, alias="continue")
     tools: bool = True
+    media: MediaKinds | None = None
 
 
 class OpenAiBackend(RemoteBackend):
@@ -73,7 +75,7 @@ class OpenAiBackend(RemoteBackend):
         self._model: Json = {}
         self._setup: Json = {}
         # What refusals and streams have shown about the server.
-        self._refuses_tools = False
+        self._refuses_tools = self._refuses_images = False
         self._left_out_until: dict[str, float] = {}
         self._reasoning_field: str | None = None
 
@@ -212,22 +214,28 @@ class OpenAiBackend(RemoteBackend):
         if self._refuses_tools or not (chats and settings.tools):
             lacking.add("tools")
         continues = settings.continues and route.continuation is not None and "continuation" not in lacking
-        media = next(
-            it for it in (settings.media, stated_media(self._setup | facts), dialect.media) if it is not None
-        )
         limits = (count(facts.get(name)) for name in ("max_model_len", "n_ctx", "max_total_tokens"))
         return Capabilities(
             input="messages" if chats else "text",
             options=(route.declared_options | {"tools"}) - lacking,
             continues_from="text" if continues else None,
             continues_reasoning=continues and chats and dialect.continues_reasoning,
-            media=media if chats else frozenset(),
+            media=self._media(self._setup | facts) if chats else frozenset(),
             adds_special_tokens=True,
             fingerprint=fingerprint(listed, facts),
             model_id=self._options.model or listed["id"],
             max_input_tokens=count(facts.get("max_input_tokens")),
             max_total_tokens=next(filter(None, limits), None),
         )
+
+    def _media(self, facts: Json) -> frozenset[str]:
+        """What the server takes besides text: by the operator's word, its own, or else its dialect."""
+        if self._settings.media is not None:
+            return self._settings.media
+        if self._refuses_images:
+            return frozenset()
+        stated = stated_media(facts)
+        return self._dialect.media if stated is None else stated
 
     async def _check_setup(self, models: list[Json]) -> None:
         """Check the route, and find the dialect and the model. The server may have been started anew."""
@@ -243,6 +251,15 @@ class OpenAiBackend(RemoteBackend):
             route = dialect.setup_route.removeprefix("POST ")
             body = None if route == dialect.setup_route else {"model": self._model["id"]}
             _, self._setup = await read_document(self._http, route, body)
+        self._refuses_images = await self._probe_refuses_images()
+
+    async def _probe_refuses_images(self) -> bool:
+        route = self._dialect.image_probe_route
+        if route is None or self._settings.api != "chat" or self._settings.media is not None:
+            return False
+        body = {"model": self._model["id"], "messages": image_probe()}
+        async with self._http.request("POST", route, body) as response:
+            return response.status != 200 and says_it_is_blind(message_in(await read_json(response)) or "")
 
     async def _recognize(self, models: list[Json]) -> str:
         """The name of the server's dialect."""

@@ -84,6 +84,8 @@ class Dialect:
     """The server continues a chat's last message if it is the assistant's, or takes it for the user's."""
     media: frozenset[str] = frozenset({"image"})
     """What it is sent besides text, if it does not say what it takes. It refuses what its model lacks."""
+    image_probe_route: str | None = None
+    """Reads a chat without generating, and refuses an image if the model takes none."""
     fetches_image_links: bool = False
     """It downloads a Markdown image that it finds in any text."""
     max_grammar_tokens: int | None = None

@@ -99,6 +99,7 @@ _VLLM = Dialect(
         r"(?P<overflow>max_\w*tokens=\d+ cannot be greater)\D*(?P<max_budget>\d{1,9})",
         r'(?P<no_tools>("auto" tool choice|tool_choice=(function )?"[\w-]+") requires --)',
     ),
+    image_probe_route="/tokenize",
     owner="vllm",
     health_route="/health",
     preview=Preview(

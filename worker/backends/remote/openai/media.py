@@ -1,6 +1,7 @@
 """Images and files in OpenAI's chat format, and what servers say of taking them. No I/O."""
 
 import mimetypes
+import re
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -9,6 +10,21 @@ from worker.backends.remote.values import Json, section
 from worker.protocol import FilePart, ImagePart, Message, Part, TextPart
 
 _MOVED = "[Its {type} is in the user's next message.]"
+_BLACK_SQUARE = ImagePart(
+    type="image",
+    media_type="image/png",
+    data="iVBORw0KGgoAAAANSUhEUgAAACAAAAAgAQAAAABbAUdZAAAADElEQVR42mNgGNwAAACgAAGO+7G0AAAAAElFTkSuQmCC",
+)
+_BLIND = re.compile(r"not a multimodal model|at most 0 image", re.IGNORECASE)
+
+
+def image_probe() -> list[Json]:
+    """A chat with a small image, for a server that says what it takes only by refusing."""
+    return [{"role": "user", "content": [_written(_BLACK_SQUARE)]}]
+
+
+def says_it_is_blind(refusal: str) -> bool:
+    return _BLIND.search(refusal) is not None
 
 
 def stated_media(facts: Json) -> frozenset[str] | None:
