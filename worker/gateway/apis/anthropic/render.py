@@ -128,6 +128,7 @@ class AnthropicErrorDetails(TypedDict):
     message: str
     code: str
     param: str | None
+    details: NotRequired[dict[str, str]]
 
 
 class AnthropicErrorBody(TypedDict):
@@ -145,6 +146,8 @@ def render_error(failure: Failure) -> tuple[int, Any]:
     if failure.code == "context_overflow":  # Clients know it by these words, and then shorten the chat.
         message = f"prompt is too long: {message}"
     about = AnthropicErrorDetails(type=kind, message=message, code=failure.code, param=failure.field)
+    if failure.field == "thread":  # The SDK's tool runner asks for one, and on this code goes on without.
+        about["details"] = {"error_code": "thread_unsupported_request"}
     return status, AnthropicErrorBody(type="error", error=about)
 
 
