@@ -94,6 +94,10 @@ def test_the_system_prompt_comes_first_without_claude_codes_billing_line(system)
     assert chat(*HI, system=system) == [{"role": "system", "content": "Be brief."}, *HI]
 
 
+def test_an_empty_prefill_is_no_prefill():
+    assert chat(*HI, {"role": "assistant", "content": ""}) == HI
+
+
 def test_documents_of_text_and_search_results_are_text():
     plain = {"type": "text", "media_type": "text/plain", "data": "Grass is green."}
     [message] = chat(

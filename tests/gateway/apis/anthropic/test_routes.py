@@ -193,6 +193,14 @@ async def test_an_image_that_is_none_or_may_not_be_fetched_is_refused_by_its_pla
         assert (answer.status, await rig.open_jobs()) == (400, 0)
 
 
+async def test_the_sdk_lists_the_models_and_gets_its_own_error_for_other_routes(rig):
+    async with anthropic.AsyncAnthropic(base_url=rig.url, api_key="unused", max_retries=0) as client:
+        assert [model.id async for model in client.models.list()] == [MODEL]
+        with pytest.raises(anthropic.NotFoundError, match="/v1/messages/batches") as raised:
+            await client.messages.batches.list()
+    assert raised.value.body["error"]["type"] == "not_found_error"
+
+
 async def test_either_header_carries_the_key(rig):
     await rig.new_gateway(keys=[KEY])
     for headers in (

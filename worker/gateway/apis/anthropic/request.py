@@ -158,8 +158,10 @@ class MessageBody(_Body):
         chat = our_chat(self.system, self.messages)
         if chat[-1]["role"] == "assistant":
             # Anthropic's API would continue that message, where a worker would begin another.
-            problem = "prefilling the assistant's message is not supported. End with a user's message"
-            raise InvalidRequest(problem, field=f"messages.{len(self.messages) - 1}")
+            prefill = chat.pop()
+            if prefill["content"] or prefill["tool_calls"]:
+                problem = "prefilling the assistant's message is not supported. End with a user's message"
+                raise InvalidRequest(problem, field=f"messages.{len(self.messages) - 1}")
         submission = self._submission(chat, max_new_tokens=("max_tokens", self.max_tokens))
         if self.stop_sequences:
             if self.stop:
