@@ -87,7 +87,7 @@ async def site(tmp_path_factory):
     (home / "picture.png").write_bytes(PICTURE)
     with RedisServer() as redis:
         async with (
-            AgentServer() as server,
+            AgentServer(sees=True) as server,
             gateway_process(redis, keys_file=home / "keys.toml") as gateway,
             Fleet(redis.url, served_name=MODEL, backend="openai", tokenizer="none") as fleet,
         ):

@@ -13,6 +13,7 @@ from worker.protocol import ReasoningResponse, ToolCall
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 FULL_CHAT = CHAT | {"tools": [TOOL], "temperature": 0.5, "logprobs": True, "stop": "END", "verbosity": "low"}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+MESSAGE = CHAT | {"max_tokens": 5, "system": "Be brief.", "tools": [{"name": "f", "input_schema": {}}]}
 PROMPT = {"inputs": "Once", "parameters": {"details": True, "top_n_tokens": 1, "top_k": 3}}
 
 
@@ -81,6 +82,9 @@ def test_a_body_has_the_workers_options_with_their_bounds(document):
         ("/v1/chat/completions", FULL_CHAT | STREAM),
         ("/v1/completions", {"prompt": "Once", "logprobs": 1}),
         ("/v1/completions", {"prompt": ["Once"]} | STREAM),
+        ("/v1/messages", MESSAGE),
+        ("/v1/messages", MESSAGE | {"stream": True}),
+        ("/v1/messages/count_tokens", CHAT),
         ("/", PROMPT),
         ("/generate", PROMPT),
         ("/generate_stream", PROMPT),

@@ -18,7 +18,12 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Content = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_as_blocks)]
+def _or_string(schema: Json) -> None:
+    blocks = {name: schema.pop(name) for name in ("type", "items")}
+    schema["anyOf"] = [{"type": "string"}, blocks]
+
+
+Content = Annotated[list[T], Field(fail_fast=True, json_schema_extra=_or_string), BeforeValidator(_as_blocks)]
 """A list of blocks, or a string that stands for one text block."""
 
 

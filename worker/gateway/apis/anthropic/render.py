@@ -1,12 +1,11 @@
 """Replies and errors in Anthropic's shapes. No I/O."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NotRequired
-
-from typing_extensions import TypedDict
+from typing import Any
 
 from worker.errors import ChatWorkerError
 from worker.gateway.apis.anthropic.request import CountBody, MessageBody
+from worker.gateway.apis.anthropic.shapes import AnthropicErrorBody, AnthropicErrorDetails
 from worker.gateway.bodies import Json
 from worker.gateway.errors import Failure
 from worker.gateway.history import public_id
@@ -96,14 +95,6 @@ class MessageRenderer:
         return {"usage": _usage(final.usage), **notices(final, dropped=self._dropped)}
 
 
-class TokenCount(TypedDict):
-    """The length of a prompt. It is `estimated` where the model's server writes the prompt."""
-
-    input_tokens: int
-    estimated: NotRequired[bool]
-    dropped_options: NotRequired[list[str]]
-
-
 class CountRenderer:
     """Renders the answer to `POST /v1/messages/count_tokens`, which is never streamed."""
 
@@ -119,23 +110,6 @@ class CountRenderer:
 
     def frames(self, index: int, update: Update) -> Sequence[bytes]:
         return ()
-
-
-class AnthropicErrorDetails(TypedDict):
-    """What went wrong. `code` and `param` are the gateway's own, as on its other routes."""
-
-    type: str
-    message: str
-    code: str
-    param: str | None
-    details: NotRequired[dict[str, str]]
-
-
-class AnthropicErrorBody(TypedDict):
-    """An error in Anthropic's shape."""
-
-    type: Literal["error"]
-    error: AnthropicErrorDetails
 
 
 def render_error(failure: Failure) -> tuple[int, Any]:

@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import web
 
 from worker.gateway.api import Api, Renderer, Route
-from worker.gateway.apis.anthropic import render
+from worker.gateway.apis.anthropic import render, shapes
 from worker.gateway.apis.anthropic.request import CountBody, MessageBody
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.context import NewRenderer, RequestContext
@@ -28,17 +28,18 @@ _MESSAGE = Route(
     partial(answer, MessageBody, render.MessageRenderer),
     "Answer a chat, in Anthropic's shapes",
     body=MessageBody,
-    events=Json,
+    response=shapes.AnthropicMessage,
+    events=shapes.MessageEvent,
 )
 _COUNT = Route(
     partial(answer, CountBody, render.CountRenderer),
     "Count the tokens of a chat's prompt",
     body=CountBody,
-    response=render.TokenCount,
+    response=shapes.TokenCount,
 )
 API = Api(
     {"/v1/messages": {"POST": _MESSAGE}, "/v1/messages/count_tokens": {"POST": _COUNT}},
     render_error=render.render_error,
     error_event="error",
-    error_body=render.AnthropicErrorBody,
+    error_body=shapes.AnthropicErrorBody,
 )
