@@ -1,5 +1,6 @@
 """The items of a request's `input` as our messages, and our messages as items again. No I/O."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,6 +13,9 @@ from worker.gateway.apis.responses import ids
 from worker.gateway.bodies import Json, RequestModel
 from worker.gateway.sse import to_json
 from worker.protocol.state import PASS_SEPARATOR, UNKNOWN_OUTCOME
+
+# pydantic-ai sends a reasoning summary back like this, as a message of its own.
+_REPLAYED_THOUGHT = re.compile(r"<think>\n(.*)\n</think>", re.DOTALL)
 
 
 class _Part(RequestModel):
@@ -170,6 +174,8 @@ def our_chat(items: Sequence[InputItem], open_calls: dict[str, str]) -> list[Jso
     for index, item in enumerate(items):
         field = f"input.{index}"
         match item:
+            case _Message(role="assistant", content=str(text)) if found := _REPLAYED_THOUGHT.fullmatch(text):
+                chat.think(found[1])
             case _Message(role="assistant"):
                 chat.say(_content(item.content, f"{field}.content"))
             case _Message():
