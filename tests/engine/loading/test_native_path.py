@@ -166,7 +166,7 @@ async def test_sharded_checkpoint_loads_and_no_file_stays_mapped(installed, llam
 @pytest.mark.parametrize("tied", [False, True])
 def test_tied_embeddings_are_held_once(installed, tied, int8):
     packed = make_runner(make_model(tie_word_embeddings=tied), installed, int8=int8)._model
-    assert (packed.embeddings.panels == packed.head.panels) == tied
+    assert (packed.embeddings.strips == packed.head.strips) == tied
 
 
 @pytest.mark.parametrize(

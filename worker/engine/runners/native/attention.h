@@ -58,7 +58,7 @@ void score_keys(const HeadCache& cache, const Query* queries, int head_size, flo
         for (long d = 0; d < head_size; d += 2, keys += PAGE, next += PAGE) {
             __builtin_prefetch(next);
             __builtin_prefetch(keys + cache.key_words);
-            add_widened_pairs(sums, vectors, d, reinterpret_cast<const char*>(keys));
+            add_widened_pairs(sums, vectors, d, reinterpret_cast<const char*>(keys), sizeof(Words));
         }
         UNROLL for (int r = 0; r < R; r++)
             UNROLL for (int c = 0; c < C; c++) store(scores[r] + position + c * LANES, sums[r][c]);

@@ -9,7 +9,7 @@ import numpy as np
 from worker._util import host
 from worker.engine.runners.native import build
 
-_SIZES = ("vector_lanes", "panel_size", "group_size", "page_size")
+_SIZES = ("vector_lanes", "group_size", "page_size")
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -19,7 +19,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Matrix(ctypes.Structure):
     """A packed weight matrix, and its bias."""
 
-    _fields_ = (*_fields(c_void_p, "panels bias"), *_fields(c_int, "inputs outputs is_int8"))
+    _fields_ = (*_fields(c_void_p, "strips bias"), *_fields(c_int, "inputs outputs is_int8"))
 
 
 class LayerWeights(ctypes.Structure):
@@ -65,16 +65,16 @@ class Kernel:
         self._library = ctypes.CDLL(str(path))
         self._library.run_step.restype = ctypes.c_bool
         self._library.packed_bytes.restype = ctypes.c_long
-        self.lanes, self.panel_size, self.group_size, self.page_size = (
+        self.lanes, self.group_size, self.page_size = (
             c_int.in_dll(self._library, size).value for size in _SIZES
         )
 
     def packed_bytes(self, matrix: Matrix) -> int:
-        """How much memory the matrix's panels take."""
+        """How much memory the matrix's strips take."""
         return int(self._library.packed_bytes(ctypes.byref(matrix)))
 
     def pack(self, matrix: Matrix, rows: np.ndarray, length: int, threads: int) -> None:
-        """Fills the panels. `rows` has, for each output, the address of `length` bfloat16 weights, or 0."""
+        """Fills the strips. `rows` has, for each output, the address of `length` bfloat16 weights, or 0."""
         self._library.pack_matrix(ctypes.byref(matrix), c_void_p(rows.ctypes.data), length, threads)
 
     def run(self, model: ModelWeights, step: Step) -> None:

@@ -1,30 +1,42 @@
 // Rows of activations times a matrix of weights.
 //
-// A matrix is a run of panels, each with all the weights of PANEL outputs, so a thread reads memory
-// front to back. Each output has a lane to itself, and sums its inputs first to last. That order is
-// the same for any tile, thread or batch, which is what makes the logits bit-identical.
+// A strip holds all the weights of one vector of outputs, and STRIPS strips make a panel. Each output has
+// a lane to itself, and sums its inputs first to last. That order is the same for any tile, thread or
+// batch, which is what makes the logits bit-identical.
 //
-// A format says how a panel is laid out, how a GROUP of activations is encoded, and how they multiply.
+// A matrix is [strip of a panel][panel], so a thread that goes from panel to panel reads STRIPS streams of
+// memory, each front to back. A core fetches several streams much faster than it fetches one.
+//
+// A format says how a strip is laid out, how a GROUP of activations is encoded, and how they multiply.
 #pragma once
 
 #include "model.h"
 
-// Walks ahead of the arithmetic, asking for weights that will be needed next.
+// Some strips of one panel, which lie `gap` bytes apart.
+struct Strips {
+    const char* first;
+    long gap;
+};
+
+// Walks ahead of the arithmetic in every stream, asking for weights that will be needed next.
 struct Prefetcher {
     const char* next;
     long stride;
 
-    template <int BYTES> INLINE void advance() {
-        UNROLL for (int offset = 0; offset < BYTES; offset += CACHE_LINE) __builtin_prefetch(next + offset);
+    INLINE void advance(long gap) {
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) __builtin_prefetch(next + strip * gap);
         next += stride;
     }
 };
 
-// A panel is bfloat16 [input / 2][PANEL][2]: a word holds one output's weights for two inputs.
-struct Bf16 {
-    static constexpr int VECTOR_BYTES = 4 * LANES, PAIR_BYTES = 4 * PANEL, GROUP_BYTES = GROUP / 2 * PAIR_BYTES;
+// A tile of C strips multiplies this many pairs of inputs for each advance, which uses up a line for each stream.
+template <class Format> constexpr int pairs_per_advance(int C) { return STRIPS * CACHE_LINE / Format::PAIR_BYTES / C; }
 
-    // Writes one output's weights for a GROUP of inputs, at its `lane` of a panel's group.
+// A strip is bfloat16 [input / 2][LANES][2]: a word holds one output's weights for two inputs.
+struct Bf16 {
+    static constexpr int PAIR_BYTES = 4 * LANES, GROUP_BYTES = GROUP / 2 * PAIR_BYTES;
+
+    // Writes one output's weights for a GROUP of inputs, at its `lane` of a strip's group.
     static void pack(const uint16_t* weights, char* group, int lane) {
         for (int k = 0; k < GROUP; k += 2) store(group + k / 2 * PAIR_BYTES + 4 * lane, load<uint32_t>(weights + k));
     }
@@ -41,11 +53,11 @@ struct Bf16 {
     }
 
     template <int R, int C>
-    static INLINE void add_pair(Floats (&sums)[R][C], const Value* const (&rows)[R], long k, const char* pairs) {
+    static INLINE void add_pair(Floats (&sums)[R][C], const Value* const (&rows)[R], long k, Strips pairs) {
         UNROLL for (int r = 0; r < R; r++) {
             Words input = splat(load<uint32_t>(rows[r] + k));
             UNROLL for (int c = 0; c < C; c++)
-                sums[r][c] = add_bf16_pairs(sums[r][c], load<Words>(pairs + c * VECTOR_BYTES), input);
+                sums[r][c] = add_bf16_pairs(sums[r][c], load<Words>(pairs.first + c * pairs.gap), input);
         }
     }
 #else
@@ -54,28 +66,28 @@ struct Bf16 {
     static void encode(const float* group, Value* target) { std::copy_n(group, GROUP, target); }
 
     template <int R, int C>
-    static INLINE void add_pair(Floats (&sums)[R][C], const Value* const (&rows)[R], long k, const char* pairs) {
-        add_widened_pairs(sums, rows, k, pairs);
+    static INLINE void add_pair(Floats (&sums)[R][C], const Value* const (&rows)[R], long k, Strips pairs) {
+        add_widened_pairs(sums, rows, k, pairs.first, pairs.gap);
     }
 #endif
 
-    // Adds R rows times C of a panel's four vectors of outputs, from vector `first` on.
+    // Adds R rows times C strips.
     template <int R, int C>
-    static INLINE void multiply(Floats (&sums)[R][C], const Value* const (&rows)[R], int inputs, const char* panel,
-                                int first, Prefetcher& ahead) {
-        const char* pairs = panel + first * VECTOR_BYTES;
-        for (long k = 0; k < inputs; k += 2, pairs += PAIR_BYTES) {
-            ahead.advance<C * VECTOR_BYTES>();
-            add_pair(sums, rows, k, pairs);
+    static INLINE void multiply(Floats (&sums)[R][C], const Value* const (&rows)[R], int inputs, Strips strips,
+                                Prefetcher& ahead) {
+        constexpr int PAIRS = pairs_per_advance<Bf16>(C);
+        for (long k = 0; k < inputs; k += 2 * PAIRS, strips.first += PAIRS * PAIR_BYTES) {
+            ahead.advance(strips.gap);
+            UNROLL for (int pair = 0; pair < PAIRS; pair++)
+                add_pair(sums, rows, k + 2 * pair, {strips.first + pair * PAIR_BYTES, strips.gap});
         }
     }
 };
 
-// For each GROUP of inputs, a panel has int8 [GROUP / 2][PANEL][2], then a float scale for each output.
+// For each GROUP of inputs, a strip has int8 [GROUP / 2][LANES][2], then a float scale for each output.
 // A group of activations is int16 [GROUP], then its float scale. Sums within a group are exact.
 struct Int8 {
-    static constexpr int VECTOR_BYTES = 2 * LANES, PAIR_BYTES = 2 * PANEL;
-    static constexpr int SCALES = GROUP / 2 * PAIR_BYTES, GROUP_BYTES = SCALES + PANEL * sizeof(float);
+    static constexpr int PAIR_BYTES = 2 * LANES, SCALES = GROUP / 2 * PAIR_BYTES, GROUP_BYTES = SCALES + sizeof(Floats);
     using Value = int16_t;
     static constexpr int ROW_GROUP = GROUP + sizeof(float) / sizeof(Value);
 
@@ -118,24 +130,28 @@ struct Int8 {
     }
 
     template <int R, int C>
-    static INLINE void multiply(Floats (&sums)[R][C], const Value* const (&rows)[R], int inputs, const char* panel,
-                                int first, Prefetcher& ahead) {
-        for (long at = 0; at < inputs / GROUP * ROW_GROUP; at += ROW_GROUP, panel += GROUP_BYTES) {
+    static INLINE void add_pair(Ints (&sums)[R][C], const Value* const (&rows)[R], long k, Strips pairs) {
+        Words weights[C];
+        UNROLL for (int c = 0; c < C; c++) weights[c] = widen_int8(pairs.first + c * pairs.gap);
+        UNROLL for (int r = 0; r < R; r++) {
+            Words input = splat(load<uint32_t>(rows[r] + k));
+            UNROLL for (int c = 0; c < C; c++) sums[r][c] = add_int16_pairs(sums[r][c], weights[c], input);
+        }
+    }
+
+    template <int R, int C>
+    static INLINE void multiply(Floats (&sums)[R][C], const Value* const (&rows)[R], int inputs, Strips strips,
+                                Prefetcher& ahead) {
+        constexpr int PAIRS = pairs_per_advance<Int8>(C);
+        for (long at = 0; at < inputs / GROUP * ROW_GROUP; at += ROW_GROUP, strips.first += sizeof(Floats)) {
             Ints exact[R][C] = {};
-            const char* pairs = panel + first * VECTOR_BYTES;
-            for (long k = at; k < at + GROUP; k += 2, pairs += PAIR_BYTES) {
-                ahead.advance<C * VECTOR_BYTES>();
-                Words weights[C];
-                UNROLL for (int c = 0; c < C; c++) weights[c] = widen_int8(pairs + c * VECTOR_BYTES);
-                UNROLL for (int r = 0; r < R; r++) {
-                    Words input = splat(load<uint32_t>(rows[r] + k));
-                    UNROLL for (int c = 0; c < C; c++) exact[r][c] = add_int16_pairs(exact[r][c], weights[c], input);
-                }
+            NO_UNROLL for (long k = at; k < at + GROUP; k += 2 * PAIRS, strips.first += PAIRS * PAIR_BYTES) {
+                ahead.advance(strips.gap);
+                UNROLL for (int pair = 0; pair < PAIRS; pair++)
+                    add_pair(exact, rows, k + 2 * pair, {strips.first + pair * PAIR_BYTES, strips.gap});
             }
-            // The scales take as much room as two more pairs.
-            UNROLL for (int pair = 0; pair < 2; pair++) ahead.advance<C * VECTOR_BYTES>();
             UNROLL for (int c = 0; c < C; c++) {
-                Floats scales = load<Floats>(panel + SCALES + (first + c) * sizeof(Floats));
+                Floats scales = load<Floats>(strips.first + c * strips.gap);
                 UNROLL for (int r = 0; r < R; r++) {
                     Floats scale = scales * load<float>(rows[r] + at + GROUP);
                     sums[r][c] = multiply_add(__builtin_convertvector(exact[r][c], Floats), scale, sums[r][c]);
@@ -147,32 +163,37 @@ struct Int8 {
 
 template <class Format> constexpr long encoded_size(int inputs) { return inputs / GROUP * Format::ROW_GROUP; }
 
-template <class Format> long panel_bytes(const Matrix& matrix) {
+template <class Format> long strip_bytes(const Matrix& matrix) {
     return matrix.inputs / GROUP * long{Format::GROUP_BYTES};
 }
 
-template <class Format> char* panel_of(const Matrix& matrix, int output) {
-    return matrix.panels + output / PANEL * panel_bytes<Format>(matrix);
+template <class Format> long stream_bytes(const Matrix& matrix) {
+    return matrix.outputs / PANEL * strip_bytes<Format>(matrix);
 }
 
-// Fills a matrix's panels. For each output, `rows` has `length` bfloat16 weights, or null if it is padding.
+template <class Format> char* strip_of(const Matrix& matrix, int output) {
+    char* stream = matrix.strips + output % PANEL / LANES * stream_bytes<Format>(matrix);
+    return stream + output / PANEL * strip_bytes<Format>(matrix);
+}
+
+// Fills a matrix's strips. For each output, `rows` has `length` bfloat16 weights, or null if it is padding.
 template <class Format> void pack(const Matrix& matrix, const uint16_t* const* rows, int length, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (int output = 0; output < matrix.outputs; output++) {
-        char* group = panel_of<Format>(matrix, output);
+        char* group = strip_of<Format>(matrix, output);
         for (int k = 0; k < matrix.inputs; k += GROUP, group += Format::GROUP_BYTES) {
             uint16_t weights[GROUP] = {};
             if (rows[output]) memcpy(weights, rows[output] + k, std::min(GROUP, length - k) * sizeof *weights);
-            Format::pack(weights, group, output % PANEL);
+            Format::pack(weights, group, output % LANES);
         }
     }
 }
 
 // Reads one output's weights back. That is how a token finds its embedding, which a tied head then shares.
 template <class Format> void unpack(const Matrix& matrix, int output, float* weights) {
-    const char* group = panel_of<Format>(matrix, output);
+    const char* group = strip_of<Format>(matrix, output);
     for (int first = 0; first < matrix.inputs; first += GROUP, group += Format::GROUP_BYTES)
-        for (int k = 0; k < GROUP; k++) weights[first + k] = Format::weight(group, output % PANEL, k);
+        for (int k = 0; k < GROUP; k++) weights[first + k] = Format::weight(group, output % LANES, k);
 }
 
 enum class Finish {
@@ -203,33 +224,33 @@ template <class Format> struct Product {
     }
 
   private:
-    // With 16 registers, only two rows can take a panel's four vectors at once.
-    static constexpr int vectors_at_once(int rows) { return LANES == 16 || rows <= 2 ? 4 : 2; }
+    // With 16 registers, only two rows can take all of a panel's strips at once.
+    static constexpr int strips_at_once(int rows) { return LANES == 16 || rows <= 2 ? STRIPS : 2; }
 
     void compute_panel(int output, int first_row, int end_row) const {
-        const char* panel = panel_of<Format>(matrix, output);
+        const char* panel = strip_of<Format>(matrix, output);
+        long gap = stream_bytes<Format>(matrix), bytes = strip_bytes<Format>(matrix);
         int rows = end_row - first_row, tiles = (rows + TILE - 1) / TILE;
         // One pass over a panel is bound by memory. Several are not, and share fetching the next.
-        int passes = tiles * 4 / vectors_at_once(rows);
-        Prefetcher ahead = {panel + (passes == 1 ? 2048 : panel_bytes<Format>(matrix)),
-                            (Format::PAIR_BYTES + passes - 1) / passes};
+        bool is_one_pass = tiles == 1 && strips_at_once(rows) == STRIPS;
+        long advances = tiles * (matrix.inputs / 2 / pairs_per_advance<Format>(STRIPS));
+        Prefetcher ahead = {panel + (is_one_pass ? 8 * CACHE_LINE : bytes), (bytes + advances - 1) / advances};
         for (int tile = 0; tile < tiles; tile++) {
             int row = rows * tile / tiles;
             with_constant(rows * (tile + 1) / tiles - row, [&](auto count) {
-                constexpr int R = decltype(count)::value, C = vectors_at_once(R);
-                for (int first = 0; first < 4; first += C)
-                    ahead = compute_tile<R, C>(panel, first, first_row + row, output + first * LANES, ahead);
+                constexpr int R = decltype(count)::value, C = strips_at_once(R);
+                for (int strip = 0; strip < STRIPS; strip += C)
+                    ahead = compute_tile<R, C>({panel + strip * gap, gap}, first_row + row, output + strip * LANES, ahead);
             });
         }
     }
 
     template <int R, int C>
-    __attribute__((noinline)) Prefetcher compute_tile(const char* panel, int first, long row, int output,
-                                                      Prefetcher ahead) const {
+    __attribute__((noinline)) Prefetcher compute_tile(Strips strips, long row, int output, Prefetcher ahead) const {
         const typename Format::Value* rows[R];
         UNROLL for (int r = 0; r < R; r++) rows[r] = input + (row + r) * encoded_size<Format>(matrix.inputs);
         Floats sums[R][C] = {};
-        Format::multiply(sums, rows, matrix.inputs, panel, first, ahead);
+        Format::multiply(sums, rows, matrix.inputs, strips, ahead);
         UNROLL for (int r = 0; r < R; r++)
             UNROLL for (int c = 0; c < C; c += 2) write(row + r, output + c * LANES, sums[r][c], sums[r][c + 1]);
         return ahead;

@@ -6,14 +6,14 @@
 
 #include "simd.h"
 
-constexpr int PAGE = 16;          // Positions in a page of the KV cache.
-constexpr int GROUP = 64;         // Both sides of a matrix are padded with zeros to a multiple of this.
-constexpr int PANEL = 4 * LANES;  // Outputs whose weights are stored together.
-// The most rows whose sums fit in registers at once.
-constexpr int TILE = LANES == 16 ? 6 : 5;
+constexpr int PAGE = 16;   // Positions in a page of the KV cache.
+constexpr int GROUP = 64;  // Both sides of a matrix are padded with zeros to a multiple of this.
+constexpr int STRIPS = 4;  // Vectors of outputs that are computed together, as a panel.
+constexpr int TILE = 6;    // The most rows whose sums fit in registers at once.
+constexpr int PANEL = STRIPS * LANES;
 
 struct Matrix {
-    char* panels;       // See matmul.h.
+    char* strips;       // See matmul.h.
     const float* bias;  // Or null.
     int inputs, outputs;
     int is_int8;  // The same in all that are multiplied. Only embeddings may differ.
@@ -31,7 +31,7 @@ struct Model {
     const Layer* layers;
     const float* final_norm;
     const float* rope_frequencies;  // [head_size / 2]
-    Matrix embeddings, head;        // Each has an output for each token. Tied ones share their panels.
+    Matrix embeddings, head;        // Each has an output for each token. Tied ones share their strips.
     int layer_count, hidden_size, heads, kv_heads, head_size;
     float norm_epsilon, rope_scale;
 };

@@ -11,6 +11,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 constexpr int LANES = VECTOR_BITS / 32;
 constexpr int CACHE_LINE = 64;
@@ -94,14 +95,15 @@ INLINE Floats exponential(Floats x) {
     return series * (Floats)(((Words)n + 127) << 23);
 }
 
-// sums[r][c] += rows[r][k] * the first halves, then rows[r][k + 1] * the second halves, of C vectors of pairs.
+// sums[r][c] += rows[r][k] * the first halves, then rows[r][k + 1] * the second halves, of C vectors of pairs
+// that lie `gap` bytes apart.
 template <int R, int C>
-INLINE void add_widened_pairs(Floats (&sums)[R][C], const float* const (&rows)[R], long k, const char* pairs) {
+INLINE void add_widened_pairs(Floats (&sums)[R][C], const float* const (&rows)[R], long k, const char* pairs, long gap) {
     UNROLL for (int half = 0; half < 2; half++) {
         asm("" : "+r"(pairs));  // Load them again for the second half: AVX2 has no registers to keep them in.
         Floats weights[C];
         UNROLL for (int c = 0; c < C; c++) {
-            Words words = load<Words>(pairs + c * sizeof(Words));
+            Words words = load<Words>(pairs + c * gap);
             weights[c] = half ? second_bf16(words) : first_bf16(words);
         }
         UNROLL for (int r = 0; r < R; r++) {

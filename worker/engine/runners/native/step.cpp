@@ -203,10 +203,10 @@ template <class Format> class Forward {
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // The sizes by which Python lays out the weights and the cache.
-EXPORT const int vector_lanes = LANES, panel_size = PANEL, group_size = GROUP, page_size = PAGE;
+EXPORT const int vector_lanes = LANES, group_size = GROUP, page_size = PAGE;
 
 EXPORT long packed_bytes(const Matrix* matrix) {
-    return matrix->outputs / PANEL * (matrix->is_int8 ? panel_bytes<Int8>(*matrix) : panel_bytes<Bf16>(*matrix));
+    return STRIPS * (matrix->is_int8 ? stream_bytes<Int8> : stream_bytes<Bf16>)(*matrix);
 }
 
 EXPORT void pack_matrix(const Matrix* matrix, const uint16_t* const* rows, int length, int threads) {

@@ -125,7 +125,7 @@ class Packer:
         """A matrix with an output for each address, where its weights lie. An address of 0 is padding."""
         padded = inputs + -inputs % self._kernel.group_size
         matrix = Matrix(inputs=padded, outputs=len(addresses), is_int8=int8)
-        matrix.panels = self._arena.allocate(self._kernel.packed_bytes(matrix)).ctypes.data
+        matrix.strips = self._arena.allocate(self._kernel.packed_bytes(matrix)).ctypes.data
         self._kernel.pack(matrix, addresses, inputs, torch.get_num_threads())
         return matrix
 
