@@ -1,6 +1,7 @@
 """A random model knows no JSON, so whatever is valid here is the grammar's doing."""
 
 import asyncio
+import copy
 import json
 import re
 import signal
@@ -8,13 +9,14 @@ import signal
 import jsonschema
 import psutil
 import pytest
+from tokenizers import decoders
 
 from harness.engine import ask, generate, random_prompts, serve
 from harness.schemas import chain_of_definitions, optional_properties, record
 from harness.tiny_models import byte_fallback_tokenizer, byte_level_tokenizer, save_model
 from harness.waiting import soon, until
 from worker.engine.sampling import grammar
-from worker.errors import FatalError, InvalidRequest
+from worker.errors import FatalError, InvalidRequest, UnsupportedOption
 from worker.interface import Token
 
 (PROMPT,) = random_prompts(10)
@@ -35,10 +37,12 @@ def constrained(schema):
     return {"grammar": {"type": "json", "value": schema}}
 
 
+def servers():
+    return [child for child in psutil.Process().children() if "grammar_server" in " ".join(child.cmdline())]
+
+
 def server():
-    (found,) = (
-        child for child in psutil.Process().children() if "grammar_server" in " ".join(child.cmdline())
-    )
+    (found,) = servers()
     return found
 
 
@@ -132,6 +136,8 @@ async def test_grammar_that_needs_too_much_memory_is_refused(folder, monkeypatch
 
 async def test_heavy_grammars_hold_nobody_up_and_stop_at_a_cancel(folder, llama):
     async with serve(folder, **UNHURRIED) as backend:
+        await ask(backend, PROMPT, **YES_OR_NO)
+        await until(lambda: not server().children())
         schema = constrained(optional_properties())
         heavy = [asyncio.create_task(ask(backend, PROMPT, **schema)) for _ in range(2)]
         await until(lambda: len(server().children()) == 2)
@@ -170,6 +176,7 @@ async def test_reply_whose_mask_is_late_sits_steps_out(folder, llama, ending):
 
 async def test_server_outlives_a_signal_to_drain_and_its_death_is_fatal(folder):
     async with serve(folder) as backend:
+        await ask(backend, PROMPT, **YES_OR_NO)
         process = server()
         process.terminate()
         assert (await ask(backend, PROMPT, **YES_OR_NO)).text in ("yes", "no")
@@ -179,3 +186,27 @@ async def test_server_outlives_a_signal_to_drain_and_its_death_is_fatal(folder):
             await ask(backend, PROMPT, **YES_OR_NO)
         with pytest.raises(FatalError):
             await backend.ready()
+
+
+async def test_first_grammars_start_one_server_even_if_the_very_first_is_cancelled(folder):
+    async with serve(folder) as backend:
+        await ask(backend, PROMPT)
+        assert not servers()
+        first, *others = [asyncio.create_task(ask(backend, PROMPT, **YES_OR_NO)) for _ in range(3)]
+        await until(servers)
+        first.cancel()
+        assert {reply.text for reply in await soon(asyncio.gather(*others))} <= {"yes", "no"}
+        assert len(servers()) == 1
+    assert not servers()
+
+
+async def test_tokenizer_that_llguidance_cannot_read_refuses_grammars_and_nothing_else(llama, tmp_path, logs):
+    tokenizer = copy.deepcopy(byte_level_tokenizer())
+    tokenizer.backend_tokenizer.decoder = decoders.WordPiece()
+    async with serve(save_model(llama, tmp_path, tokenizer)) as backend:
+        for _ in range(2):
+            with pytest.raises(UnsupportedOption, match=r"^grammar: "):
+                await ask(backend, PROMPT, **YES_OR_NO)
+        await backend.ready()
+        assert (await ask(backend, PROMPT)).ids == generate(llama, PROMPT)
+    assert sum("Grammars do not work with this tokenizer" in line for line in logs) == 1

@@ -9,12 +9,13 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import wait
 
+from loguru import logger
 from pydantic_core import to_json
 from transformers import PreTrainedTokenizerBase
 
 from worker.engine.sampling import grammar_server
 from worker.engine.sampling.grammar_server import HEADER, TOKEN, Answer, Setup, Task
-from worker.errors import BackendOverloaded, FatalError, InvalidRequest
+from worker.errors import BackendOverloaded, FatalError, InvalidRequest, UnsupportedOption
 from worker.protocol import Grammar
 
 MAX_GRAMMAR_BYTES = 256 * 2**20
@@ -85,47 +86,39 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Compiles grammars for one model's vocabulary, in a server process that lasts until `close`."""
+    """Compiles grammars for one model's vocabulary, in a server process that lasts until `close`.
+
+    The first grammar starts the server, which spares a worker that sees none the time and the memory.
+    """
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, size: int, end_ids: frozenset[int], *, max_seconds: float
     ) -> None:
-        """Blocks until the server has read the vocabulary. `size` is the width of the logits.
-
-        Raises `ValueError` for a tokenizer that llguidance cannot read.
-        """
+        """`size` is the width of the logits. Raises `ValueError` for a tokenizer that cannot be used."""
         if not tokenizer.is_fast or not end_ids:
             raise ValueError("it takes a tokenizer.json and an end token")
+        self._tokenizer = tokenizer
+        self._size = max(size, len(tokenizer))
+        self._end_ids = sorted(end_ids)
+        self._max_seconds = max_seconds
         self._limits = (
             f"A grammar may take {max_seconds:g} s of CPU time to compile, as long for each token, "
             f"and {MAX_GRAMMAR_BYTES // 2**20} MiB of memory."
         )
-        setup = Setup(
-            tokenizer_json=tokenizer.backend_tokenizer.to_str(),
-            vocabulary_size=max(size, len(tokenizer)),
-            end_ids=sorted(end_ids),
-            parser_limits=PARSER_LIMITS,
-            max_seconds=max_seconds,
-            max_bytes=MAX_GRAMMAR_BYTES,
-        )
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            # What llguidance prints as it crashes may quote a caller's grammar.
-            command = [sys.executable, "-P", grammar_server.__file__]
-            self._server = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL)
-        self._control.sendall(pickle.dumps(setup))
-        with self._control.makefile("rb") as incoming:
-            if incoming.read(HEADER.size) != HEADER.pack(Answer.READY, 0):
-                reason = incoming.read().decode() or "llguidance crashed"
-                self.close()
-                raise ValueError(reason)
-        self._control.setblocking(False)
+        self._server: subprocess.Popen[bytes] | None = None
+        self._is_serving = False
 
     async def compile(self, grammar: Grammar, reply: list[int]) -> Matcher:
         """A matcher that has read `reply`. The caller has to close it. Cancelling stops the work at once.
 
-        Raises `InvalidRequest`, `BackendOverloaded` or `FatalError`.
+        Raises `InvalidRequest`, `UnsupportedOption`, `BackendOverloaded` or `FatalError`.
         """
+        if self._server is None:
+            self._start()
+        # Other replies may be waiting for the same server, so a cancel leaves its set-up running.
+        await asyncio.shield(self._setup)
+        if not self._is_serving:
+            raise UnsupportedOption("this model does not support it", field="grammar")
         matcher = Matcher(self._connect(), self._limits)
         try:
             await matcher.start(_task(grammar, reply))
@@ -138,14 +131,50 @@ class GrammarCompiler:
 
     def check(self) -> None:
         """Raises `FatalError` if the server is gone. It reads no grammar, so no caller can cause that."""
-        if self._server.poll() is not None:
+        if self._server is not None and self._server.poll() is not None and self._is_serving:
             raise FatalError("The grammar server has died.")
 
     def close(self) -> None:
         """Ends the server. Matchers that are still open are not affected."""
-        self._control.close()
-        self._server.kill()
-        self._server.wait()
+        if self._server is not None:
+            self._server.kill()
+            self._server.wait()
+            self._control.close()
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        command = [sys.executable, "-P", grammar_server.__file__]
+        with theirs:
+            try:
+                # What llguidance prints as it crashes may quote a caller's grammar. In a group of its own,
+                # the server cannot be hit by a signal to drain before it has begun to ignore those.
+                self._server = subprocess.Popen(
+                    command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, process_group=0
+                )
+            except OSError as error:
+                self._control.close()
+                raise BackendOverloaded("The worker cannot start a process for the grammar.") from error
+        self._setup = asyncio.get_running_loop().run_in_executor(None, self._send_vocabulary)
+
+    def _send_vocabulary(self) -> None:
+        """Blocks until the server has read the vocabulary, or has refused it."""
+        setup = Setup(
+            tokenizer_json=self._tokenizer.backend_tokenizer.to_str(),
+            vocabulary_size=self._size,
+            end_ids=self._end_ids,
+            parser_limits=PARSER_LIMITS,
+            max_seconds=self._max_seconds,
+            max_bytes=MAX_GRAMMAR_BYTES,
+        )
+        reason = ""
+        with suppress(OSError), self._control.makefile("rb") as incoming:
+            self._control.sendall(pickle.dumps(setup))
+            if incoming.read(HEADER.size) == HEADER.pack(Answer.READY, 0):
+                self._control.setblocking(False)
+                self._is_serving = True
+                return
+            reason = incoming.read().decode().partition("\n")[0][:300]
+        logger.warning("Grammars do not work with this tokenizer: {}", reason or "the server ended early")
 
     def _connect(self) -> socket.socket:
         """A socket with a new matcher process at its other end."""
