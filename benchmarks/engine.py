@@ -5,6 +5,7 @@ docs/performance.md has the method and the figures.
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
 import re
@@ -22,16 +23,19 @@ import psutil
 from benchmarks import engine_contenders as contenders
 from benchmarks.engine_contenders import Contender, Prompt
 from benchmarks.engine_plot import Figure, plot
+from benchmarks.engine_start import compare_starts
 from harness.models import SMOLLM
 from harness.redis_servers import RedisServer
 from worker._util.host import usable_cores
 from worker.prompting.tokenizer import load_tokenizer
 
-LLAMA, BATCHING, GENERATE = "llama-server", "transformers batching", "generate"
+BF16, Q8_0, Q4_0 = LLAMAS = ("llama-server BF16", "llama-server Q8_0", "llama-server Q4_0")
+BATCHING, GENERATE = "transformers batching", "generate"
+START = "start"
 WORKERS = {
     "native": {"says": "bfloat16 on the native"},
     "native int8": {"says": "int8 on the native", "quantize": "int8"},
-    "portable": {"says": " on cpu)", "backend_option": "native=off"},
+    "portable": {"says": " on cpu)", "native": "off"},
 }
 
 
@@ -50,27 +54,31 @@ class Load(NamedTuple):
 @dataclass(frozen=True)
 class Scenario:
     ours: tuple[str, ...]
-    peer: str | None
+    peers: tuple[str, ...]
     loads: tuple[Load, ...]
     rounds: int = 3
     model: str = SMOLLM
 
 
 SCENARIOS = {
-    "native": Scenario(("native", "native int8"), LLAMA, (Load(1), Load(16)), rounds=5),
-    "portable": Scenario(("portable",), BATCHING, (Load(1), Load(16))),
-    "generate": Scenario(("native", "portable"), GENERATE, (Load(16),)),
-    "follow-up": Scenario(("native", "portable"), None, ()),
+    "native": Scenario(("native",), (BF16,), (Load(1), Load(16))),
+    "int8": Scenario(("native int8",), (Q8_0, Q4_0), (Load(1), Load(16))),
+    START: Scenario(("native",), (), ()),
+    "portable": Scenario(("portable",), (BATCHING,), (Load(1), Load(16))),
+    "generate": Scenario(("native", "portable"), (GENERATE,), (Load(16),)),
+    "follow-up": Scenario(("native", "portable"), (), ()),
     "360m": Scenario(
-        ("native",), LLAMA, (Load(1), Load(16)), rounds=2, model="HuggingFaceTB/SmolLM2-360M-Instruct"
+        ("native",), (BF16,), (Load(1), Load(16)), rounds=2, model="HuggingFaceTB/SmolLM2-360M-Instruct"
     ),
-    "long": Scenario(("native",), LLAMA, (Load(1, 2048),)),
-    "staggered": Scenario(("native",), LLAMA, (Load(16, gap=0.25),)),
-    "deep-queue": Scenario(("native",), None, (Load(16), Load(160)), rounds=1),
-    "long-replies": Scenario(("native",), None, (Load(16), Load(16, new_tokens=640)), rounds=1),
+    "long": Scenario(("native",), (BF16,), (Load(1, 2048),)),
+    "staggered": Scenario(("native",), (BF16,), (Load(16, gap=0.25),)),
+    "deep-queue": Scenario(("native",), (), (Load(16), Load(160)), rounds=1),
+    "long-replies": Scenario(("native",), (), (Load(16), Load(16, new_tokens=640)), rounds=1),
 }
 # `generate` answers one at a time, so a few chats show its rate at any number.
 _GENERATE_CHATS = 2
+# One short chat takes a second, which is too little for a steady figure.
+_SHORT_LOAD_REPEATS = 3
 _QUIET_CORES = 0.15
 
 
@@ -125,28 +133,33 @@ async def compare(
     field: dict[str, Contender], scenario: Scenario, load: Load, prompts: Prompts
 ) -> list[Figure]:
     runs: dict[str, list[Run]] = {name: [] for name in field}
-    for number in range(scenario.rounds):
+    memory: dict[str, float | None] = {}
+    for number in range(scenario.rounds * (_SHORT_LOAD_REPEATS if load == Load(1) else 1)):
         batch = [prompts.make(load.prompt_tokens) for _ in range(load.chats)]
         for name in list(field)[:: -1 if number % 2 else 1]:
             share = batch[:_GENERATE_CHATS] if name == GENERATE else batch
             runs[name].append(await run(field[name], share, load.new_tokens, load.gap))
+            # After the first round, as each later one only adds its chats to the prefix cache.
+            memory.setdefault(name, field[name].memory())
 
     figures = []
-    for name, contender in field.items():
+    for name in field:
         rate, wait, foreign = map(statistics.median, zip(*runs[name], strict=True))
         line = f"  {load!s:36}{name:22}{rate:7.1f} tokens/s"
         if name != GENERATE:
             line += f", first token {wait:6.0f} ms"
-        if contender.process:
-            line += f", {contender.process.memory_info().rss / 2**20:5.0f} MiB"
-        if scenario.peer not in (None, name):
-            ratios = [
-                a.tokens_per_second / b.tokens_per_second
-                for a, b in zip(runs[name], runs[scenario.peer], strict=True)
-            ]
-            line += f", {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        if memory[name]:
+            line += f", {memory[name]:5.0f} MiB"
         print(line + disturbance(foreign), flush=True)
         figures.append(Figure(str(load), name, round(rate, 1)))
+    for ours, peer in itertools.product(scenario.ours, scenario.peers):
+        pairs = zip(runs[ours], runs[peer], strict=True)
+        ratios = [a.tokens_per_second / b.tokens_per_second for a, b in pairs]
+        line = f"    {ours} against {peer}: {statistics.median(ratios):.2f}x the rate"
+        line += f" ({min(ratios):.2f} to {max(ratios):.2f})"
+        if memory[peer]:
+            line += f", {memory[ours] / memory[peer]:.2f}x the memory"
+        print(line, flush=True)
     return figures
 
 
@@ -176,34 +189,40 @@ async def start(scenario: Scenario, arguments: argparse.Namespace) -> AsyncItera
             name: contenders.worker(redis.url, name, model, threads, **WORKERS[name])
             for name in scenario.ours
         }
-        if scenario.peer == LLAMA:
-            slots = max(load.chats for load in scenario.loads)
-            context = max(load.prompt_tokens + load.new_tokens for load in scenario.loads) + 64
-            starters[LLAMA] = contenders.llama_server(arguments.llama_server, model, threads, slots, context)
-        elif scenario.peer:
-            peer = contenders.generate if scenario.peer == GENERATE else contenders.continuous_batching
-            starters[scenario.peer] = peer(model, threads)
+        for peer in scenario.peers:
+            if peer in LLAMAS:
+                slots = max(load.chats for load in scenario.loads)
+                context = max(load.prompt_tokens + load.new_tokens for load in scenario.loads) + 64
+                program, precision = arguments.llama_server, peer.split()[-1]
+                starters[peer] = contenders.llama_server(program, model, precision, threads, slots, context)
+            else:
+                starter = contenders.generate if peer == GENERATE else contenders.continuous_batching
+                starters[peer] = starter(model, threads)
         async with AsyncExitStack() as stack:
             yield {name: await stack.enter_async_context(starter) for name, starter in starters.items()}
 
 
-async def measure(scenario: Scenario, arguments: argparse.Namespace) -> list[Figure]:
+async def measure(name: str, scenario: Scenario, arguments: argparse.Namespace) -> list[Figure]:
     # So that the servers are stopped too.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+    if name == START:
+        await compare_starts(arguments.threads, scenario.rounds)
+        return []
     prompts = Prompts(scenario.model)
     async with start(scenario, arguments) as field:
-        for name, contender in field.items():
+        for label, contender in field.items():
             await run(contender, [prompts.make(128) for _ in range(2)], 4)
             if not scenario.loads:
-                await follow_up(name, contender, scenario.rounds, prompts)
+                await follow_up(label, contender, scenario.rounds, prompts)
         return [figure for load in scenario.loads for figure in await compare(field, scenario, load, prompts)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"default: {' '.join(SCENARIOS)}")
-    parser.add_argument("--llama-server", metavar="PATH", help="a build of it that is native to this CPU")
+    parser.add_argument("--llama-server", metavar="PATH", help="built for this CPU, beside llama-quantize")
     parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--rounds", type=int, help="default: each scenario's own")
     parser.add_argument("--results", type=Path, default=Path("build/engine.json"), help="kept between runs")
     parser.add_argument("--plot", type=Path, metavar="SVG", help="draw the kept results, and measure nothing")
     arguments = parser.parse_args()
@@ -212,16 +231,16 @@ def main() -> None:
 
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
     if arguments.plot:
-        drawn = [name for name in ("native", "portable") if name in results]
+        drawn = [name for name in ("native", "int8", "portable") if name in results]
         arguments.plot.write_text(plot([[Figure(*figure) for figure in results[name]] for name in drawn]))
         return
     for name in arguments.scenarios or SCENARIOS:
-        scenario = SCENARIOS[name]
-        if scenario.peer == LLAMA and not arguments.llama_server:
+        scenario = replace(SCENARIOS[name], rounds=arguments.rounds or SCENARIOS[name].rounds)
+        if set(scenario.peers) & set(LLAMAS) and not arguments.llama_server:
             print(f"{name}: without its peer, as there is no --llama-server")
-            scenario = replace(scenario, peer=None)
+            scenario = replace(scenario, peers=())
         print(f"{name}: {scenario.model}, {arguments.threads} threads, rounds: {scenario.rounds}", flush=True)
-        results[name] = asyncio.run(measure(scenario, arguments))
+        results[name] = asyncio.run(measure(name, scenario, arguments))
         arguments.results.parent.mkdir(parents=True, exist_ok=True)
         arguments.results.write_text(json.dumps(results))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable
@@ -34,13 +35,21 @@ class Contender(NamedTuple):
     """Yields as each token arrives. Without a seed it is greedy."""
     process: psutil.Process | None = None
 
+    def memory(self) -> float | None:
+        """The resident MiB of its process and that one's children, or `None` if it runs in ours."""
+        if self.process is None:
+            return None
+        return sum(each.memory_info().rss for each in [self.process, *self.process.children(True)]) / 2**20
+
 
 @asynccontextmanager
 async def worker(
-    redis_url: str, name: str, model: str, threads: int, *, says: str, **flags: Any
+    redis_url: str, name: str, model: str, threads: int, *, says: str, native: str = "auto", **flags: Any
 ) -> AsyncIterator[Contender]:
     """A `chat-worker run` process, asked through the queue. `says` is the path that its log must name."""
     settings = {"model": model, "served_name": name, "threads": threads, "concurrency": CONCURRENCY}
+    # Replies to random words fall into loops, which speculation would race through, and no peer speculates.
+    settings["backend_option"] = [f"native={native}", "speculation=off"]
     async with (
         processes.worker(coordinator=redis_url, device="cpu", **settings, **flags) as process,
         Client(redis_url) as client,
@@ -62,12 +71,25 @@ async def worker(
         yield Contender(tokens, psutil.Process(process.pid))
 
 
+def _gguf(program: str, model: str, precision: str, folder: Path) -> Path:
+    """The model's weights for llama.cpp. The `llama-quantize` beside `program` makes all but BF16."""
+    weights = write_gguf(model, folder / "BF16.gguf")
+    if precision == "BF16":
+        return weights
+    quantize = Path(shutil.which(program) or program).with_name("llama-quantize")
+    if not quantize.exists():
+        raise SystemExit(f"{precision} needs {quantize}. Build it too.")
+    quantized = folder / f"{precision}.gguf"
+    subprocess.run([quantize, weights, quantized, precision], check=True, capture_output=True)
+    return quantized
+
+
 @asynccontextmanager
 async def llama_server(
-    program: str, model: str, threads: int, slots: int, context: int
+    program: str, model: str, precision: str, threads: int, slots: int, context: int
 ) -> AsyncIterator[Contender]:
     with tempfile.TemporaryDirectory() as folder:
-        weights, port = write_gguf(model, Path(folder, "model.gguf")), free_port()
+        weights, port = _gguf(program, model, precision, Path(folder)), free_port()
         flags = f"--host 127.0.0.1 --port {port} --offline --no-webui --cache-ram 0 -ub 128"
         sizes = f"-t {threads} -np {slots} -c {slots * context}"
         server = await asyncio.create_subprocess_exec(
