@@ -71,7 +71,28 @@ MESSAGE = {
     "stop_sequences": ["END"],
     "metadata": {"user_id": "ada"},
 }
+PARTS = [{"type": "input_text", "text": "See"}, {"type": "refusal", "refusal": "No"}]
+RESPONSE = SHARED | {
+    "model": MODEL,
+    "instructions": "Rules",
+    "input": [
+        {"role": "developer", "content": PARTS},
+        {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "Hm"}]},
+        {"type": "mcp_call", "id": "mcp_1", "name": "clock", "arguments": "{}", "error": {"content": "No"}},
+        {"type": "function_call", "call_id": CALL["id"], **CALL["function"]},
+        {"type": "function_call_output", "call_id": CALL["id"], "output": PARTS},
+    ],
+    "tools": [
+        {"type": "function", "name": "f", "parameters": SCHEMA},
+        {"type": "mcp", "server_label": "time", "allowed_tools": {"tool_names": ["clock"]}},
+    ],
+    "tool_choice": {"type": "allowed_tools", "tools": [{"name": "f"}, {"server_label": "time"}]},
+    "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
+    "reasoning": {"effort": "low"},
+    "max_tool_calls": 2,
+}
 SOUND = {
+    "/v1/responses": RESPONSE,
     "/v1/chat/completions": CHAT,
     "/v1/replies": CHAT,
     "/v1/completions": COMPLETION,

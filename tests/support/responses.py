@@ -28,14 +28,20 @@ def parsed(data):
 
 
 def check_stream(events, *, by_specification=True):
-    """Check a whole stream, and return the response that it ends with."""
-    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    """Check a whole stream in every way, and return the response that it ends with."""
     helper = ResponseStreamState(input_tools=omit, text_format=omit)
-    deltas, open_items, closed = {}, {}, {}
     for event in events:
         helper.handle_event(construct_type(type_=ResponseStreamEvent, value=event))
         if by_specification:
             _MODELS[event["type"]].model_validate(event)
+    return check_order(events)
+
+
+def check_order(events):
+    """Check that a whole stream's events build the response that it ends with, and return that."""
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    deltas, open_items, closed = {}, {}, {}
+    for event in events:
         if event["type"] == "response.output_item.added":
             assert event["output_index"] == len(deltas)
             open_items[event["item"]["id"]], deltas[event["item"]["id"]] = event["output_index"], ""

@@ -11,6 +11,7 @@ from harness.gateway import HI
 from harness.tool_scripts import call
 from tests.support.cuts import HARDEST, cut_logs, scenarios
 from tests.support.replies import Script, answer, request
+from tests.support.responses import check_order, check_stream, output_text, parsed
 from worker.client import ReplyInfo
 from worker.errors import ReplyDiverged
 from worker.gateway.apis.anthropic.render import MessageRenderer
@@ -18,14 +19,20 @@ from worker.gateway.apis.anthropic.request import MessageBody
 from worker.gateway.apis.openai.render import ChatRenderer, ClientQuirks, CompletionRenderer
 from worker.gateway.apis.openai.request import ChatBody, CompletionBody
 from worker.gateway.apis.replies import render as replies
+from worker.gateway.apis.responses.render import Head
+from worker.gateway.apis.responses.request import ResponseBody
+from worker.gateway.apis.responses.stream import ResponseStream
 from worker.gateway.apis.tgi.render import GenerateRenderer
 from worker.gateway.apis.tgi.request import GenerateBody
 from worker.gateway.view import ReplyReader, WholeReply
 from worker.net.sse import SseParser
 from worker.protocol import AttemptStarted, GeneratedTextResponse, ResetResponse, TokenResponse
+from worker.protocol.items import TextItem
 from worker.protocol.state import ReplyState
 
 INFO = ReplyInfo(id="r1", model="m", tenant="t", state="ended", submitted_at=0, position=None)
+ECHO = ResponseBody.read({"input": "Hi"}).echo() | {"model": "m", "created_at": 0}
+HEAD = Head(fields=ECHO, labels={"weather": "sky"}, spellings={}, dropped_options=[])
 
 
 class Chat:
@@ -154,6 +161,34 @@ def count_tokens(log):
     return count
 
 
+def response_events(log, **options):
+    """The events of a response's stream, and whether it ended in `reply_diverged`."""
+    stream = ResponseStream(HEAD, "r1", **options)
+    events, diverged = streamed(lambda _, update: stream.frames(update), log)
+    return events + ([] if diverged else parsed(stream.closing(0))), diverged, stream.renderer
+
+
+def assert_responses_give_the_final_text(log, lacks_resent_text):
+    *_, last = updates(log)
+    text = "".join(item.text for item in last.state.items if isinstance(item, TextItem))
+    assert lacks_resent_text or text == log[-1].text
+    outcome = response_events(log, after=10**6)[2].outcome()
+    assert (output_text(outcome), output_text(outcome, "reasoning")) == (text, last.state.reasoning)
+
+    events, diverged, _ = response_events(log)
+    if not diverged:
+        assert check_order(events)["output"] == outcome["output"]
+    if any(getattr(event, "from_start", False) for event in log):
+        return  # Only a failover can end a background stream, and a foreground one has the same rule for it.
+    assert not diverged
+
+    only_added, diverged, _ = response_events(log, append_only=True)
+    assert diverged == streamed(Chat.renderer().frames, log)[1]
+    assert only_added == (events[: len(only_added)] if diverged else events)
+    deltas = [event["delta"] for event in only_added if event["type"] == "response.output_text.delta"]
+    assert "".join(deltas) == expected_stream(log)[0]
+
+
 def assert_every_api_gives_the_final_text(log):
     final = log[-1]
     # A cancel between a reset and the settled text that follows it leaves the final event without that text.
@@ -174,6 +209,8 @@ def assert_every_api_gives_the_final_text(log):
     assert diverged or [event["type"] for event in events[-2:]] == ["message_delta", "message_stop"]
     blocks = whole(message_renderer(), log)["content"]
     assert "".join(block.get("text", "") for block in blocks) == final.text
+
+    assert_responses_give_the_final_text(log, lacks_resent_text)
 
     *events, last = streamed(replies.frames, log)[0]
     text = ""
@@ -236,6 +273,32 @@ def said(*texts):
 def test_retracted_text_is_passed_over_while_it_comes_again(api, tokens, sent, diverges):
     events, diverged = streamed(api.renderer().frames, said(*tokens))
     assert ("".join(map(api.piece, events)), diverged) == (sent, diverges)
+
+
+@pytest.mark.parametrize("second_try", ["answer", "thought"])
+async def test_cut_responses_satisfy_the_specification_and_the_sdk(second_try):
+    logs = await cut_logs(replace(HARDEST, passes=HARDEST.passes[-1:], second_try=second_try))
+    assert any(isinstance(event, ResetResponse) for log in logs for event in log)
+    for log in logs:
+        check_stream(response_events(as_read(log))[0])
+
+
+def test_a_background_response_withdraws_text_that_comes_out_differently():
+    events, _, _ = response_events(said("One", " two", None, "One", " too"))
+    assert output_text(check_stream(events)) == "One too"
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert [(item["status"], item["content"][0]["text"]) for item in done] == [
+        ("incomplete", "One two"),
+        ("completed", "One too"),
+    ]
+    assert [event["type"] for event in events].count("response.in_progress") == 2
+
+
+@pytest.mark.parametrize(("again", "diverges"), [(["One", " two"], False), (["Two", "!"], True), ([], True)])
+def test_a_response_goes_on_after_a_failover_only_with_the_same_events(again, diverges):
+    failover = ResetResponse(request_id="r1", from_start=True)
+    log = said(*again) if again else [GeneratedTextResponse(request_id="r1", finish_reason="cancelled")]
+    assert response_events([*said("One")[:-1], failover, *log])[1] == diverges
 
 
 async def test_a_new_thought_follows_an_abandoned_one_after_a_blank_line():

@@ -7,6 +7,7 @@ import pydantic
 import pytest
 from openresponses_types.types import ResponseResource
 
+from harness.pictures import data_url, picture
 from harness.waiting import soon
 from tests.gateway.peers import openai_client
 from tests.gateway.rig import MODEL, bearer, key
@@ -304,6 +305,56 @@ async def test_another_tenants_response_and_item_do_not_exist(rig):
     assert [status for status, _ in refusals] == [404] * 5 + [400, 404]
     assert json.loads(refusals[5][1])["error"]["code"] == "previous_response_not_found"
     assert (await rig.ask("GET", f"{URL}/{response['id']}", headers=bearer(ours))).json == response
+
+
+async def test_images_in_messages_and_outputs_reach_later_turns_and_are_kept_once(rig):
+    seeing = RedisCoordinator(rig.redis.url, model=MODEL, media=["image"], concurrency=4)
+    rig.worker = await rig._stack.enter_async_context(seeing)
+    photo, chart = data_url(picture()), data_url(picture(size=(8, 8)))
+    items = [
+        {"role": "user", "content": [{"type": "input_image", "image_url": photo, "detail": "auto"}]},
+        {"type": "function_call", "call_id": "c", "name": "plot", "arguments": "{}"},
+        {
+            "type": "function_call_output",
+            "call_id": "c",
+            "output": [{"type": "input_image", "image_url": chart}],
+        },
+    ]
+    first, _ = await rig.answered(URL, HI | {"input": items}, "Red")
+    _, request = await rig.answered(URL, HI | {"previous_response_id": first.json["id"]}, "Blue")
+
+    assert [(it.role, part.url) for it in request.input for part in it.parts] == [
+        ("user", photo),
+        ("tool", chart),
+    ]
+    listed = (await rig.ask("GET", f"{URL}/{first.json['id']}/input_items?order=asc")).json["data"]
+    assert [listed[0]["content"][0]["image_url"], listed[2]["output"][0]["image_url"]] == [photo, chart]
+    hashes = [name for kind in ("reply", "turn") for name in rig.redis.call("KEYS", f"*:{kind}:*")]
+    assert str([rig.redis.call("HVALS", name) for name in hashes]).count(photo.partition(",")[2]) == 1
+
+
+async def test_text_after_a_call_stays_in_its_turn(rig):
+    items = [
+        {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{broken"},
+        {"role": "assistant", "content": "Wait."},
+        {"type": "function_call_output", "call_id": "c", "output": "Done"},
+    ]
+    _, request = await rig.answered(URL, HI | {"input": items}, "Hi")
+    assert chat_of(request) == [("assistant", "Wait."), ("tool", "Done")]
+    assert request.input[0].tool_calls[0].raw_arguments == "{broken"
+
+
+async def test_a_background_request_with_an_idempotency_key_can_be_repeated(rig):
+    body, headers = HI | {"background": True}, {"Idempotency-Key": "once"}
+    first = await rig.ask("POST", URL, body, headers=headers)
+    job = await rig.claim()
+    await job.say("Hello")
+    await job.end()
+    again = (await rig.ask("POST", URL, body, headers=headers)).json
+    assert (again["id"], output_text(again)) == (first.json["id"], "Hello")
+    conflict = await rig.ask("POST", URL, body | {"input": "Bye"}, headers=headers)
+    assert (conflict.status, conflict.json["error"]["param"]) == (409, "Idempotency-Key")
+    assert len(rig.redis.call("KEYS", "*:turn:*")) == 1
 
 
 async def test_unknown_fields_are_listed(rig):

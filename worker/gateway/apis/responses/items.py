@@ -216,10 +216,11 @@ class _ChatBuilder:
     def say(self, content: Json) -> None:
         if self.messages and self.messages[-1]["role"] == "tool" and "parts" not in content:
             content = {"content": content["content"].removeprefix(PASS_SEPARATOR)}
-        if self._turn is None or self._turn["content"] or "parts" in self._turn:
-            self._begin_turn()
-        assert self._turn is not None
-        self._turn |= content
+        turn = self._turn
+        if turn is not None and turn["tool_calls"] and "parts" not in turn | content:
+            turn["content"] += content["content"]  # No other turn may come between calls and their results.
+        else:
+            self._begin_turn().update(content)
 
     def call(self, call: Json) -> None:
         turn = self._turn or self._begin_turn()

@@ -12,15 +12,17 @@ from typing_extensions import TypedDict
 
 from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable, ReplyNotFound
 from worker.gateway.api import Api, Route
-from worker.gateway.apis.responses import listing
+from worker.gateway.apis.responses import ids, listing
 from worker.gateway.apis.responses.admission import admit
 from worker.gateway.apis.responses.render import Head, ResponseRenderer, render_error, response_object
 from worker.gateway.apis.responses.request import NO_COMPACTION, NO_CONVERSATIONS, ResponseBody
-from worker.gateway.apis.responses.stored import StoredResponses
+from worker.gateway.apis.responses.stored import StoredResponse, StoredResponses
 from worker.gateway.apis.responses.stream import ResponseStream
 from worker.gateway.bodies import Json, RequestModel
 from worker.gateway.context import RequestContext
+from worker.gateway.errors import ErrorBody
 from worker.gateway.intake import Intake
+from worker.queue.layout import digest
 
 
 class ResponseObject(TypedDict):
@@ -51,10 +53,14 @@ class _FetchQuery(RequestModel):
 
 async def create(context: RequestContext) -> web.StreamResponse:
     caller, service = context.caller(), context.gateway.service
-    stored = StoredResponses(context.gateway, caller)
+    stored, key = StoredResponses(context.gateway, caller), context.request.headers.get("Idempotency-Key")
     async with AsyncExitStack() as connection:
-        with Intake(context.gateway, context.request, caller) as intake:
+        with Intake(context.gateway, context.request, caller, may_repeat=key is not None) as intake:
             submission, head = await admit(context, intake, stored)
+            if key is not None and head.is_background:
+                # The same key on /v1/replies must not find a reply that is no response.
+                submission.options["idempotency_key"] = digest("response", key)
+                submission.spellings["idempotency_key"] = "Idempotency-Key"
             try:
                 [reply_id] = await connection.enter_async_context(service.submitted(submission, bound=True))
             except ChatWorkerError as error:
@@ -69,9 +75,14 @@ async def create(context: RequestContext) -> web.StreamResponse:
         if not head.is_background:
             return context.respond(await _whole(context, head, reply_id))
     # From here on, the reply outlives this request.
+    response = StoredResponse(reply_id, head, {"status": "queued", "output": []})
+    if key is not None:
+        response = await stored.get(ids.response_id(reply_id))
+        if response.head.turn != head.turn:  # An earlier request has made it.
+            await stored.release(head)
     if wants_stream:
-        return await _stream(context, ResponseStream(head, reply_id), is_resumable=True)
-    return context.respond(response_object(head, reply_id, {"status": "queued", "output": []}))
+        return await _stream(context, ResponseStream(response.head, reply_id), is_resumable=True)
+    return context.respond(response.json())
 
 
 async def fetch(context: RequestContext) -> web.StreamResponse:
@@ -159,18 +170,34 @@ async def _ended_at(context: RequestContext, renderer: ResponseRenderer) -> floa
     return None
 
 
-def _refusal(reason: str) -> Route:
-    return Route(partial(refuse, reason), f"Refused: {reason}", status=400)
+def _refused(reason: str, *methods: str) -> dict[str, Route]:
+    """The routes for a part of the API that is left out."""
+    handler, summary = partial(refuse, reason), f"Refused: {reason}"
+    return {
+        it: Route(handler, summary, RequestModel if it == "POST" else None, ErrorBody, status=400)
+        for it in methods
+    }
 
 
-_NO_CONVERSATIONS = _refusal(NO_CONVERSATIONS)
 API = Api(
     {
         "/v1/responses": {
-            "POST": Route(create, "Create a response", ResponseBody, ResponseObject, ResponseEvent),
-            "GET": _refusal("the WebSocket is not supported: use POST, with stream"),
+            "POST": Route(
+                create,
+                "Create a response",
+                ResponseBody,
+                ResponseObject,
+                ResponseEvent,
+                headers={
+                    "Idempotency-Key": "Makes a repeat of a background request return the same response"
+                },
+            ),
+            **_refused("the WebSocket is not supported: use POST, with stream", "GET"),
         },
-        "/v1/responses/compact": {"POST": _refusal(NO_COMPACTION)},
+        "/v1/responses/compact": _refused(NO_COMPACTION, "POST"),
+        "/v1/responses/input_tokens": _refused(
+            "this route is not supported: use /v1/messages/count_tokens", "POST"
+        ),
         "/v1/responses/{id}": {
             "GET": Route(
                 fetch,
@@ -194,8 +221,8 @@ API = Api(
                 query={"after": "An item's id", "limit": "From 1 to 100", "order": "asc or desc"},
             )
         },
-        "/v1/conversations": {"POST": _NO_CONVERSATIONS},
-        "/v1/conversations/{path:.+}": dict.fromkeys(("GET", "POST", "DELETE"), _NO_CONVERSATIONS),
+        "/v1/conversations": _refused(NO_CONVERSATIONS, "POST"),
+        "/v1/conversations/{path:.+}": _refused(NO_CONVERSATIONS, "GET", "POST", "DELETE"),
     },
     render_error=render_error,
 )
