@@ -178,6 +178,12 @@ class Refusal(ChatWorkerError):
     default_message = "The request was refused."
 
 
+class ContentFiltered(Refusal):
+    """The model server's own filter ended a reply. A stored error is known for one by this message."""
+
+    default_message = "The model server's content filter ended the reply."
+
+
 class ToolError(ChatWorkerError):
     """Raise it from a tool to tell the model what went wrong."""
 
@@ -265,7 +271,10 @@ def _problems_of(error: ValidationError, most: int = 3) -> list[Problem]:
     for problem in error.errors(include_input=False, include_url=False)[:most]:
         # Angle brackets mark the tag of a union's branch, which is no part of the field's name.
         field = ".".join(str(part)[:64] for part in problem["loc"] if not str(part).startswith("<"))
-        problems.append((field or None, problem["msg"].removeprefix("Value error, ")))
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "model_type":  # The rest names one of our classes.
+            message = message.partition(" or instance of ")[0]
+        problems.append((field or None, message))
     return problems
 
 

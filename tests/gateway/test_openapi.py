@@ -64,7 +64,8 @@ async def test_it_has_every_route_and_says_which_need_a_key(rig, document):
 
 def test_every_route_that_takes_a_body_has_its_model(document):
     for path, methods in document["paths"].items():
-        if "post" in methods and not path.endswith("/cancel"):
+        can_succeed = methods.get("post", {}).get("responses", {}).keys() - {"default"}
+        if can_succeed and not path.endswith("/cancel"):
             assert "$ref" in methods["post"]["requestBody"]["content"]["application/json"]["schema"], path
 
 

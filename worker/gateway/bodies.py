@@ -6,7 +6,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from worker.errors import InvalidRequest, did_you_mean
@@ -26,12 +34,12 @@ _Path = tuple[str | int, ...]
 UserName = Annotated[Name | None, BeforeValidator(lambda name: None if name == "" else name)]
 Copies = Annotated[int, Field(ge=1, le=MAX_COPIES)]
 
-# Routes ask for the prompt's tokens in their own way, and only for a prompt that the caller wrote.
-OPTIONS = OPTION_NAMES - {"sampling_parameters", "prompt_logprobs"}
+# Routes take and give the prompt's tokens in their own way, and only for a prompt that the caller wrote.
+OPTIONS = OPTION_NAMES - {"sampling_parameters", "prompt_logprobs", "input_is_ids"}
 # How vLLM, SGLang and llama.cpp are told what form an answer must have.
 _OTHERS_GRAMMARS = (
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
-    *("json_schema", "regex", "ebnf"),
+    *("allowed_token_ids", "json_schema", "regex", "ebnf"),
 )
 
 
@@ -90,6 +98,8 @@ class Submission(NamedTuple):
     """A response that is not streamed needs each reply's tokens."""
     echoes: bool = False
     """The response repeats the inputs, so its renderer keeps them."""
+    keeps_filtered: bool = False
+    """A reply that a server's content filter ended is no error. See `view.keep_filtered`."""
 
 
 class RequestModel(BaseModel):
@@ -165,6 +175,8 @@ class Options(RequestModel):
     passed_on: ClassVar[Collection[str]] = OPTIONS
     unsupported: ClassVar[Mapping[str, str]] = {
         "tenant": "the API key says whose a request is",
+        "input_is_ids": "give token ids as the prompt of /v1/completions",
+        "lora_path": "adapters are not supported",
         "prompt_logprobs": "use echo with logprobs, on /v1/completions",
         **dict.fromkeys(_OTHERS_GRAMMARS, "use this API's own field for structured output"),
     }
@@ -205,18 +217,28 @@ class Options(RequestModel):
         return options
 
 
+class _NamedSchema(RequestModel):
+    """A JSON schema, with what OpenAI's clients say about it."""
+
+    name: str = Field("", max_length=256)
+    strict: bool | None = None
+    value: Json | None = Field(None, alias="schema")
+
+
 class GrammarFormat(RequestModel):
-    """OpenAI's `response_format`, and TGI's `grammar` in its old and new forms."""
+    """OpenAI's `response_format`, in llama.cpp's form too, and TGI's `grammar` in its old and new forms."""
 
     type: str
-    value: Any = None
-    json_schema: Json = {}
+    value: Any = Field(None, validation_alias=AliasChoices("value", "schema"))
+    json_schema: _NamedSchema = _NamedSchema()
 
     def grammar(self, field: str) -> Json | None:
         """Our `grammar` option. Errors name this object as `field`."""
         if self.type == "text":
             return None
         if self.type == "regex":
+            if not isinstance(self.value, str):
+                raise InvalidRequest("give the pattern as a string", field=f"{field}.value")
             return {"type": "regex", "value": self.value}
         if self.type not in ("json", "json_object", "json_schema"):
             raise InvalidRequest("use text, json_object, json_schema, json or regex", field=f"{field}.type")
@@ -227,7 +249,8 @@ class GrammarFormat(RequestModel):
             except InvalidRequest:
                 raise InvalidRequest("it is not a JSON schema", field=f"{field}.value") from None
         if self.type == "json_schema":
-            wrapper = self.json_schema or schema
+            is_named = self.json_schema.model_fields_set
+            wrapper = self.json_schema.model_dump(by_alias=True) if is_named else schema
             if not isinstance(wrapper, dict) or (schema := wrapper.get("schema")) is None:
                 raise InvalidRequest("it needs a schema", field=f"{field}.json_schema")
             as_written = {"name": wrapper.get("name") or None, "strict": wrapper.get("strict")}

@@ -75,7 +75,10 @@ class RequestContext:
                     intake.release()
                 if submission.stream:
                     return await self.stream(ids, renderer.frames)
-                replies = [WholeReply(with_tokens=submission.with_tokens) for _ in ids]
+                replies = [
+                    WholeReply(with_tokens=submission.with_tokens, keeps_filtered=submission.keeps_filtered)
+                    for _ in ids
+                ]
                 await self._follow(ids, lambda index, update: replies[index].add(update))
             return self.respond(renderer.whole(replies))
 

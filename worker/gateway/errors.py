@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 
 from typing_extensions import TypedDict
 
-from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable, describe_problems
+from worker.errors import (
+    ChatWorkerError,
+    ContextOverflow,
+    InvalidRequest,
+    QueueUnavailable,
+    describe_problems,
+)
 
 
 class Unauthorized(ChatWorkerError):
@@ -98,6 +104,8 @@ _CODES = {
     504: "backend_timeout deadline_exceeded",
 }
 _STATUSES = {code: status for status, codes in _CODES.items() for code in codes.split()}
+# LiteLLM and LangChain look for these words in a message, and only then shorten a chat or fall back.
+_OVERFLOW_WORDS = "This model's maximum context length is exceeded (context_length_exceeded)."
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -150,7 +158,10 @@ def render_error(failure: Failure) -> tuple[int, Any]:
     """The status and the body of an error in OpenAI's shape."""
     status = failure.status
     kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    about = {"message": failure.message, "type": kind, "param": failure.field, "code": failure.code}
+    message = failure.message
+    if failure.code in (ContextOverflow.code, "context_length_exceeded"):
+        message = f"{message.removesuffix('.')}. {_OVERFLOW_WORDS}"
+    about = {"message": message, "type": kind, "param": failure.field, "code": failure.code}
     return status, {"error": about}
 
 

@@ -100,12 +100,11 @@ def _operation(path: str, method: str, api: Api, route: Route, schemas: Mapping[
         "operationId": "_".join([method.lower(), *re.findall(r"\w+", path)]),
         "summary": route.summary,
         "parameters": list(_parameters(path, route)),
-        "responses": {
-            str(route.status): {"description": success, "content": content},
-            "default": {"description": "An error.", "content": error},
-        },
+        "responses": {"default": {"description": "An error.", "content": error}},
         "security": [{"key": []}] if route.needs_key else [],
     }
+    if route.status < 400:  # Some routes are there only to say that they are not supported.
+        operation["responses"][str(route.status)] = {"description": success, "content": content}
     if route.body is not None:
         body = {"application/json": {"schema": schemas[route.body]}}
         operation["requestBody"] = {"required": True, "content": body}

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import assert_never
+from dataclasses import dataclass, replace
+from typing import assert_never, cast
 
-from worker.errors import ReplyDiverged, ReplyFailed, UnsupportedOption
+from worker.errors import ContentFiltered, ReplyDiverged, ReplyFailed, UnsupportedOption
 from worker.protocol import (
     OPTION_NAMES,
     ErrorResponse,
@@ -15,6 +15,7 @@ from worker.protocol import (
     ScoredToken,
     TokenResponse,
 )
+from worker.protocol.events import FinishReason
 from worker.protocol.items import (
     Change,
     Delta,
@@ -145,15 +146,17 @@ class WholeReply:
     final: GeneratedTextResponse
     state: ReplyState
 
-    def __init__(self, *, with_tokens: bool) -> None:
+    def __init__(self, *, with_tokens: bool, keeps_filtered: bool = False) -> None:
         self.tokens: list[ShownToken] = []
         """One for each token that was generated. Any other text joins the last ordinary token before it."""
         self._last_with_text: ShownToken | None = None
-        self._with_tokens = with_tokens
+        self._with_tokens, self._keeps_filtered = with_tokens, keeps_filtered
         self._open_pass: list[ShownToken] = []
 
     def add(self, update: Update) -> None:
         """Take the next update into account. Raises the error that ended the reply."""
+        if self._keeps_filtered:
+            update = keep_filtered(update)
         _raise_failure(update)
         event = update.event
         if self._with_tokens:
@@ -176,6 +179,17 @@ class WholeReply:
             if token.spelling is None:
                 self._last_with_text = token
         self._open_pass.clear()
+
+
+def keep_filtered(update: Update) -> Update:
+    """The update, but with a success in place of the error for a model server's content filter.
+
+    This is for an API that has a finish reason for it: `content_filter`, which no stored event has.
+    """
+    event = update.event
+    if isinstance(event, ErrorResponse) and event.error == ContentFiltered.default_message:
+        return replace(update, event=update.state.success(cast(FinishReason, "content_filter")))
+    return update
 
 
 def best_first(replies: Iterable[WholeReply]) -> list[WholeReply]:

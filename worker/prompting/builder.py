@@ -23,6 +23,7 @@ from worker.prompting.formats.known import HERMES
 from worker.prompting.formats.responses import ResponseFormat, ResponseReader
 from worker.prompting.prompt import Prompt, PromptRequest, size_of
 from worker.prompting.template import ChatTemplate
+from worker.prompting.token_ids import DecodedPrompt
 from worker.protocol import Message, media_of
 
 _BYTES_PER_TOKEN = 4
@@ -120,10 +121,26 @@ class PromptBuilder:
             return Prompt(inputs=text)
         parameters, limit = self._request.parameters, self._limits.prompt
         keep = min(parameters.truncate or math.inf, limit if parameters.on_overflow == "cut" else math.inf)
+        if isinstance(text, DecodedPrompt):
+            return self._given_ids(text.ids[-int(min(keep, len(text.ids))) :])
         ids = self._ending_ids(text, keep, "the prompt")
         if len(ids) > keep:
             return self._from_ids(ids[-int(keep) :])
         return Prompt(inputs=ids if self._form == "ids" else self._with_one_bos(text), tokens=len(ids))
+
+    def _given_ids(self, ids: list[int]) -> Prompt:
+        """The caller's own ids. A server that takes text encodes it anew, and scores must fit the ids."""
+        if len(ids) > self._limits.prompt:
+            raise self._limits.overflow("the prompt")
+        if self._form == "ids":
+            return Prompt(inputs=ids, tokens=len(ids))
+        text = self._template.decode(ids)
+        encoded = self._template.encode(text)
+        if self._request.parameters.prompt_logprobs and encoded != ids:
+            raise UnsupportedOption(
+                "this backend takes text, and would score other tokens than these", field="input"
+            )
+        return Prompt(inputs=self._with_one_bos(text), tokens=len(encoded))
 
     def _chat(self, chat: list[Message]) -> Prompt:
         parameters = self._request.parameters

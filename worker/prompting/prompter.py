@@ -14,6 +14,7 @@ from worker.prompting.cancellation import run_until
 from worker.prompting.fitting import TokenLimits
 from worker.prompting.prompt import Prompt, PromptRequest
 from worker.prompting.template import ChatTemplate
+from worker.prompting.token_ids import DecodedPrompt
 from worker.protocol import Message, WorkParameters
 
 MAX_COUNTED_TOKENS = 2**18
@@ -71,6 +72,13 @@ class Prompter:
             return await asyncio.get_running_loop().run_in_executor(thread, run_until, cancelled, build)
         finally:
             cancelled.set()
+
+    async def decode(self, input: str | list[Message]) -> str:
+        """The text of a raw prompt that is token ids. Raises `InvalidRequest`."""
+        thread = self._threads[len(input) > _MAX_SHORT_INPUT_CHARS]
+        return await asyncio.get_running_loop().run_in_executor(
+            thread, DecodedPrompt.read, input, self.template
+        )
 
     async def render(self, input: str | list[Message]) -> str:
         """The input as the text that the model would read."""

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 from pydantic_core import to_json
 
 from worker.protocol.messages import ToolChoice, ToolDefinition
@@ -36,11 +36,15 @@ _RESERVED_ARGUMENT = re.compile(
 )
 
 
+# With this, an error is about the one branch that the value was meant for, and names neither.
+_TEXT_OR_OBJECT = Discriminator(lambda value: "<text>" if isinstance(value, str) else "<object>")
+
+
 class Grammar(StoredModel):
     """What the reply has to match: a JSON schema, or a regular expression."""
 
     type: Literal["json", "regex"]
-    value: JsonObject | Text
+    value: Annotated[Annotated[JsonObject, Tag("<object>")] | Annotated[Text, Tag("<text>")], _TEXT_OR_OBJECT]
     name: Name | None = declare(None, Trait.ADDED)
     """The caller's name for the schema, for servers that show it to the model."""
     strict: bool | None = declare(None, Trait.ADDED)
@@ -71,6 +75,7 @@ def _only_arguments(arguments: JsonObject) -> JsonObject:
 
 
 _TemplateArguments = Annotated[JsonObject, AfterValidator(_only_arguments)]
+_Plugin = Annotated[Annotated[Name, Tag("<text>")] | Annotated[PluginEntry, Tag("<object>")], _TEXT_OR_OBJECT]
 _Effort = Annotated[str, Field(pattern="^[a-z]{1,16}$")]
 _Biases = dict[TokenId, Annotated[float, Field(ge=-100, le=100)]]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -119,7 +124,7 @@ class GenerationControls(StoredModel):
     """Variables for the model's chat template."""
     extra: JsonObject = declare({}, Trait.HINT, example={})
     """A remote server's own options, by its own names."""
-    plugins: list[Name | PluginEntry] = declare([], _UNIVERSAL, max_length=256)
+    plugins: list[_Plugin] = declare([], _UNIVERSAL, max_length=256)
     """The worker's tools that this job may use."""
 
 
@@ -138,6 +143,8 @@ class WorkParameters(GenerationControls):
     safety_level: int = declare(0, _UNIVERSAL, ge=0, le=9)
     on_overflow: Literal["error", "cut"] = declare("error", _UNIVERSAL)
     """What happens to a last message, or a raw prompt, that is too long by itself."""
+    input_is_ids: bool = declare(False, _UNIVERSAL | Trait.ADDED)
+    """The raw prompt is token ids, in decimal and with spaces between them."""
     count_only: bool = declare(False, _UNIVERSAL | Trait.ADDED)
     """Generate nothing, and give the length of the whole prompt in the final event's usage."""
 

@@ -33,10 +33,13 @@ _OBJECT = TypeAdapter[JsonObject](JsonObject)
 
 
 async def before_prompt(
-    hooks: Hooks, journal: Journal, render: Callable[[str | list[Message]], Awaitable[str]]
+    hooks: Hooks,
+    request: WorkRequest,
+    journal: Journal,
+    render: Callable[[str | list[Message]], Awaitable[str]],
 ) -> str | list[Message]:
-    """The job's input after all hooks. What an earlier worker logged is not decided again."""
-    request, logged = journal.job.request, journal.state.rewrite
+    """The request's input after all hooks. What an earlier worker logged is not decided again."""
+    logged = journal.state.rewrite
     pending = list(hooks.before_prompt) if journal.state.attempt is None else []
     names = [hook.name for hook in pending]
     if logged is not None and logged.hook in names:

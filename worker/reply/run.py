@@ -130,7 +130,9 @@ class ReplyRun:
             # An older client has not checked them.
             await asyncio.to_thread(check_schemas, request.parameters)
         toolset, dropped_tools = await self._toolset()
-        input = await hooks.before_prompt(services.hooks, self._journal, services.prompter.render)
+        if request.parameters.input_is_ids:
+            request = request.model_copy(update={"input": await services.prompter.decode(request.input)})
+        input = await hooks.before_prompt(services.hooks, request, self._journal, services.prompter.render)
         if lacking := media_in(input) - capabilities.media:
             raise UnsupportedOption(f"this model's backend takes no {min(lacking)}", field="input")
         if request.parameters.count_only:

@@ -177,7 +177,7 @@ BAD_CHATS = [
     ({"logit_bias": {"a": 1}}, "logit_bias.a"),
     ({"response_format": {"type": "xml"}}, "response_format.type"),
     ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-    ({"response_format": {"type": "regex", "value": {}}}, "response_format"),
+    ({"response_format": {"type": "regex", "value": {}}}, "response_format.value"),
     ({"tools": [{"type": "custom"}]}, "tools.0.type"),
     ({"tool_choice": 5}, "tool_choice"),
     ({"plugins": "clock"}, "plugins"),
@@ -190,7 +190,12 @@ BAD_CHATS = [
 ]
 BAD_COMPLETIONS = [
     ({"prompt": ""}, "prompt"),
-    ({"prompt": [1, 2]}, "prompt"),
+    ({"prompt": []}, "prompt"),
+    ({"prompt": [1, -2]}, "prompt"),
+    ({"prompt": [True]}, "prompt"),
+    ({"prompt": ["a", [1]]}, "prompt"),
+    ({"prompt": [[1], []]}, "prompt"),
+    ({"prompt": [1], "echo": True}, "echo"),
     ({"prompt": ["a", "b"], "n": MAX_COPIES}, "prompt"),
     ({"prompt": ["a", ""]}, "prompt"),
     ({"n": 3, "best_of": 2}, "best_of"),
@@ -295,6 +300,7 @@ def test_any_value_in_any_field_gives_a_submission_or_a_refusal(kind, sound, dat
     assert submission.options.keys() <= {
         *OPTIONS,
         "prompt_logprobs",
+        "input_is_ids",
         "priority",
         "deadline",
         "user",

@@ -15,7 +15,7 @@ from harness.waiting import soon, until
 from tests.gateway.peers import call, hub_client, openai_client, text_generation, tgi_client
 from tests.gateway.rig import CHAT, MODEL
 from worker.coordinators.base import Interruption
-from worker.errors import BackendError, BackendOverloaded, ContextOverflow, StreamBroken
+from worker.errors import BackendError, BackendOverloaded, ContextOverflow, InvalidRequest, StreamBroken
 from worker.gateway import metrics
 from worker.protocol import (
     Message,
@@ -198,7 +198,7 @@ async def test_each_client_raises_its_own_kind_of_error(rig, error, name, said):
 )
 async def test_an_error_that_names_its_field_only_in_its_message_still_has_it(rig, said, message, param):
     asking, script = await rig.begin(CHATS, CHAT)
-    await script.fail(ContextOverflow(said))
+    await script.fail(InvalidRequest(said))
     error = (await asking).json["error"]
     assert (error["message"], error["param"]) == (message, param)
 

@@ -10,7 +10,7 @@ from worker.backends.remote.errors import GIVEN_UP, UNFINISHED
 from worker.backends.remote.openai import server_data
 from worker.backends.remote.openai.dialect import Dialect
 from worker.backends.remote.values import Json, count, finite, malformed, section, string, token_id
-from worker.errors import BackendError, Refusal, StreamBroken, UnsupportedOption
+from worker.errors import BackendError, ContentFiltered, StreamBroken, UnsupportedOption
 from worker.interface import StreamDetails, Token
 from worker.protocol import ScoredToken, UncheckedCall
 
@@ -77,7 +77,7 @@ class ChunkReader:
         if reason is None:
             raise StreamBroken(UNFINISHED)
         if reason == "content_filter":
-            raise Refusal("The model server's content filter ended the reply.")
+            raise ContentFiltered
         if reason not in _ENDED and reason not in _CUT_SHORT:
             raise StreamBroken(GIVEN_UP)
         details = self._counted("eos_token" if reason in _ENDED else "length")

@@ -10,11 +10,21 @@ from worker.gateway.apis.openai.request import ChatBody, CompletionBody, OpenAiB
 from worker.gateway.bodies import Json
 from worker.gateway.history import public_id
 from worker.gateway.sse import FrameTemplate, frame, to_json
-from worker.gateway.view import AppendOnly, ShownToken, Update, WholeReply, as_number, best_first, notices
+from worker.gateway.view import (
+    AppendOnly,
+    ShownToken,
+    Update,
+    WholeReply,
+    as_number,
+    best_first,
+    keep_filtered,
+    notices,
+)
 from worker.protocol import GeneratedTextResponse, ScoredToken, ToolCall
 from worker.protocol.state import ReplyState
 
 FINGERPRINT = "chat-worker"
+_SHARED_REASONS = {"length", "tool_calls", "content_filter"}
 
 
 class ClientQuirks(enum.Enum):
@@ -39,6 +49,7 @@ class _Renderer(ABC):
         self._finals: dict[int, GeneratedTextResponse] = {}
 
     def frames(self, index: int, update: Update) -> Iterator[bytes]:
+        update = keep_filtered(update)
         thought, tokens = self._sent[index].additions(update)
         if thought:
             yield from map(frame, self._thought_chunks(index, thought))
@@ -81,7 +92,8 @@ class ChatRenderer(_Renderer):
     def whole(self, replies: Sequence[WholeReply]) -> Json:
         choices, finals = [], [reply.final for reply in replies]
         for index, (reply, final) in enumerate(zip(replies, finals, strict=True)):
-            message: Json = {"role": "assistant", "content": final.text, **_reasoning(final.reasoning)}
+            message: Json = {"role": "assistant", "content": final.text, "refusal": None}
+            message |= _reasoning(final.reasoning)
             if final.tool_calls:
                 message["content"] = final.text or None
                 message["tool_calls"] = _calls(final)
@@ -120,7 +132,10 @@ class ChatRenderer(_Renderer):
     def _logprobs(self, tokens: Iterable[ShownToken]) -> Json | None:
         if not self._scored:
             return None
-        return {"content": [scored_token(token) for token in tokens if token.spelling is None]}
+        return {
+            "content": [scored_token(token) for token in tokens if token.spelling is None],
+            "refusal": None,
+        }
 
 
 class CompletionRenderer(_Renderer):
@@ -169,7 +184,8 @@ class CompletionRenderer(_Renderer):
         prompt: Sequence[ScoredToken] = ()
         echo = self._echoes[index // self._n]
         if echo is not None and index not in self._offsets:
-            text, prompt = echo + text, state.prompt_scores
+            prompt = state.prompt_scores
+            text = (echo if isinstance(echo, str) else "".join(token.text for token in prompt)) + text
         self._offsets.setdefault(index, 0)
         logprobs = self._logprobs(index, prompt, tokens) if self._scored else None
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
@@ -204,7 +220,7 @@ def _calls(final: GeneratedTextResponse) -> list[Json]:
 
 def _ending(final: GeneratedTextResponse, state: ReplyState) -> Json:
     """How a choice ends. The model's other calls are named beside the caller's, if they were refused."""
-    reason = final.finish_reason if final.finish_reason in ("length", "tool_calls") else "stop"
+    reason = final.finish_reason if final.finish_reason in _SHARED_REASONS else "stop"
     refused = [
         {"name": item.call.name, "error": item.refusal}
         for item in state.calls.values()

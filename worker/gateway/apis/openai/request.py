@@ -13,6 +13,7 @@ from worker.protocol import Name
 
 MAX_MESSAGES = 4096
 COMPLETION_TOKENS = 16
+_Prompt = str | list[int]
 _CACHE_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
 
 
@@ -36,6 +37,13 @@ class _Tool(RequestModel):
 
     type: Literal["function"] = "function"
     function: _Function
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _only_functions(cls, kind: Any) -> Any:
+        if kind != "function":
+            raise ValueError("only function tools are supported. Name the workers' own tools in plugins")
+        return kind
 
 
 class _Reasoning(RequestModel):
@@ -77,6 +85,11 @@ class ChatBody(OpenAiBody):
         "functions": "use tools",
         "function_call": "use tool_choice",
         "web_search_options": "name the workers' tools in plugins",
+        "continue_final_message": "the model always begins a new turn. Use /v1/completions",
+        "echo": "use /v1/completions",
+        "chat_template": "the worker's own template is used",
+        **dict.fromkeys(("system", "instructions", "documents"), "put it into messages"),
+        "previous_response_id": "use /v1/responses",
     }
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -91,12 +104,17 @@ class ChatBody(OpenAiBody):
     reasoning_effort: str = ""
     reasoning: _Reasoning = _Reasoning()
     thinking: _Reasoning = _Reasoning()
+    add_generation_prompt: Literal[True] = True
 
     @property
     def wants_logprobs(self) -> bool:
         return self.logprobs or bool(self.top_logprobs)
 
     def submission(self) -> Submission:
+        match self.model_extra:
+            case {"moderation": {"policy": {"input": {"mode": "block"}} | {"output": {"mode": "block"}}}}:
+                raise InvalidRequest("only the workers' hooks can block a reply", field="moderation.policy")
+        tools, tool_choice = self._tools()
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         options, spellings = self.options(
             "messages",
@@ -104,13 +122,14 @@ class ChatBody(OpenAiBody):
             logprobs=("logprobs", self.wants_logprobs),
             top_n_tokens=("top_logprobs", self.top_logprobs),
             grammar=("response_format", self.response_format.grammar("response_format")),
-            tools=("tools", [tool.function.ours() for tool in self.tools]),
-            tool_choice=("tool_choice", self._tool_choice()),
+            tools=("tools", [tool.ours() for tool in tools]),
+            tool_choice=("tool_choice", tool_choice),
             reasoning_effort=self._effort(),
         )
         options.setdefault("user", self.safety_identifier)
         chat = our_chat(self.messages)
-        return Submission(self.model, [chat], options, spellings, self.n, self.stream, self.wants_logprobs)
+        submission = Submission(self.model, [chat], options, spellings, self.n, self.stream)
+        return submission._replace(with_tokens=self.wants_logprobs, keeps_filtered=True)
 
     def _effort(self) -> tuple[str, str | None]:
         """The field that says how much the model is to think, and what it says. Turning thinking off wins."""
@@ -126,13 +145,31 @@ class ChatBody(OpenAiBody):
         turned_on = [(field, "medium") for field, given in switches.items() if given.enabled or given.type]
         return [*named, *turned_on, ("reasoning_effort", None)][0]
 
-    def _tool_choice(self) -> Json | str:
+    def _tools(self) -> tuple[list[_Function], Json | str]:
+        """The caller's functions that the model is offered, and our `tool_choice`."""
+        functions = [tool.function for tool in self.tools]
         match self.tool_choice:
             case "auto" | "none" | "required":
-                return str(self.tool_choice)
+                return functions, str(self.tool_choice)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+                return _allowed(functions, allowed), mode
             case {"function": {"name": str(name)}} | {"name": str(name)} | str(name):
-                return {"name": name}
-        raise InvalidRequest("use auto, none or required, or name one function", field="tool_choice")
+                return functions, {"name": name}
+        advice = "use auto, none or required, name one function, or give allowed_tools with a mode and tools"
+        raise InvalidRequest(advice, field="tool_choice")
+
+
+def _allowed(functions: list[_Function], allowed: list[Any]) -> list[_Function]:
+    """Those of the functions that a `tool_choice` of the type `allowed_tools` names."""
+    known, names = {function.name for function in functions}, set()
+    for index, tool in enumerate(allowed):
+        match tool:
+            case {"function": {"name": str(name)}} | {"name": str(name)} if name in known:
+                names.add(name)
+            case _:
+                field = f"tool_choice.allowed_tools.tools.{index}"
+                raise InvalidRequest("it names none of the functions in tools", field=field)
+    return [function for function in functions if function.name in names]
 
 
 class CompletionBody(OpenAiBody):
@@ -141,20 +178,24 @@ class CompletionBody(OpenAiBody):
     unsupported: ClassVar[Mapping[str, str]] = {
         **Options.unsupported,
         "suffix": "filling in the middle is not supported",
+        "prompt_embeds": "give text or token ids as the prompt",
     }
 
-    prompt: list[str] = Field(min_length=1, max_length=MAX_COPIES)
+    prompt: list[_Prompt]
     max_tokens: int | None = None
     best_of: Copies | None = None
     echo: bool = False
     logprobs: int | None = None
 
-    @field_validator("prompt", mode="before", json_schema_input_type=str | list[str])
+    @field_validator("prompt", mode="plain", json_schema_input_type=_Prompt | list[str] | list[list[int]])
     @classmethod
-    def _as_list(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and not all(isinstance(item, str) for item in prompt):
-            raise ValueError("give text: token ids are not supported")
-        return prompt if isinstance(prompt, list) else [prompt]
+    def _as_list(cls, given: Any) -> Any:
+        prompts = given if isinstance(given, list) and not _is_ids(given) else [given]
+        if not (all(isinstance(prompt, str) for prompt in prompts) or all(map(_is_ids, prompts))):
+            raise ValueError("give a string, a list of token ids, or a list of several of one kind")
+        if not 1 <= len(prompts) <= MAX_COPIES:
+            raise ValueError(f"give from 1 to {MAX_COPIES} prompts")
+        return prompts
 
     @property
     def only_scores(self) -> bool:
@@ -171,15 +212,23 @@ class CompletionBody(OpenAiBody):
             raise InvalidRequest("there is nothing to stream with 0", field="max_tokens")
         if copies * len(self.prompt) > MAX_COPIES:
             raise InvalidRequest(f"prompts times n, or best_of, may be at most {MAX_COPIES}", field="prompt")
-        scored = self.logprobs is not None
+        scored, has_ids = self.logprobs is not None, not isinstance(self.prompt[0], str)
+        if has_ids and self.echo and not scored:
+            raise InvalidRequest("token ids are echoed only with logprobs", field="echo")
         options, spellings = self.options(
             "prompt",
             max_new_tokens=("max_tokens", 1 if self.only_scores else self.max_tokens),
             logprobs=("logprobs" if scored else "best_of", scored or copies > self.n),
             top_n_tokens=("logprobs", self.logprobs),
+            input_is_ids=("prompt", has_ids),
             prompt_logprobs=("echo", scored and self.echo),
             grammar=("response_format", self.response_format.grammar("response_format")),
         )
         options.setdefault("max_new_tokens", COMPLETION_TOKENS)
-        submission = Submission(self.model, self.prompt, options, spellings, copies, self.stream)
-        return submission._replace(with_tokens=options["logprobs"], echoes=self.echo)
+        prompts = [it if isinstance(it, str) else " ".join(map(str, it)) for it in self.prompt]
+        submission = Submission(self.model, prompts, options, spellings, copies, self.stream)
+        return submission._replace(with_tokens=options["logprobs"], echoes=self.echo, keeps_filtered=True)
+
+
+def _is_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and all(type(id) is int and id >= 0 for id in prompt)
