@@ -86,8 +86,7 @@ class KeptStore(QueueStore):
 
     async def read_turns(self, last: str) -> list[str]:
         """The thread that ends in this turn, from its start. Empty if it has expired."""
-        async with self._bulk_reads:
-            turns: list[str] = await self._run("read_turns", {"id": last})
+        turns: list[str] = await self._run("read_turns", {"id": last})
         return turns[::-1]
 
     async def release_turn(self, turn_id: str) -> None:

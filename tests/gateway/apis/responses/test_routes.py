@@ -312,7 +312,7 @@ async def test_images_in_messages_and_outputs_reach_later_turns_and_are_kept_onc
     rig.worker = await rig._stack.enter_async_context(seeing)
     photo, chart = data_url(picture()), data_url(picture(size=(8, 8)))
     items = [
-        {"role": "user", "content": [{"type": "input_image", "image_url": photo, "detail": "auto"}]},
+        {"role": "user", "content": [{"type": "input_image", "image_url": photo, "detail": "low"}]},
         {"type": "function_call", "call_id": "c", "name": "plot", "arguments": "{}"},
         {
             "type": "function_call_output",
@@ -327,6 +327,7 @@ async def test_images_in_messages_and_outputs_reach_later_turns_and_are_kept_onc
         ("user", photo),
         ("tool", chart),
     ]
+    assert request.input[0].parts[0].detail == "low"
     listed = (await rig.ask("GET", f"{URL}/{first.json['id']}/input_items?order=asc")).json["data"]
     assert [listed[0]["content"][0]["image_url"], listed[2]["output"][0]["image_url"]] == [photo, chart]
     hashes = [name for kind in ("reply", "turn") for name in rig.redis.call("KEYS", f"*:{kind}:*")]
@@ -355,6 +356,17 @@ async def test_a_background_request_with_an_idempotency_key_can_be_repeated(rig)
     conflict = await rig.ask("POST", URL, body | {"input": "Bye"}, headers=headers)
     assert (conflict.status, conflict.json["error"]["param"]) == (409, "Idempotency-Key")
     assert len(rig.redis.call("KEYS", "*:turn:*")) == 1
+
+
+async def test_the_tokens_of_a_call_are_not_scored_with_the_answer_and_a_broken_call_is_not_shown(rig):
+    asking, job = await rig.begin(URL, HI | {"include": ["message.output_text.logprobs"], "stream": True})
+    await job.say("", raw_text="<tool_call>", finish_reason="tool_calls")
+    await job.send(ToolCallResponse, call=OSLO, refusal="There is no such tool.")
+    await job.send(ToolResultResponse, call_id=OSLO.id, content="Error", failed=True)
+    await job.say("Sorry")
+    await job.end()
+    [message] = check_stream(events_of(await asking))["output"]
+    assert [token["token"] for token in message["content"][0]["logprobs"]] == ["Sorry"]
 
 
 async def test_unknown_fields_are_listed(rig):

@@ -21,13 +21,14 @@ _REPLAYED_THOUGHT = re.compile(r"<think>\n(.*)\n</think>", re.DOTALL)
 class _Part(RequestModel):
     """A piece of a message's content, or of a function's output."""
 
-    without_effect: ClassVar[Collection[str]] = ("annotations", "logprobs", "parsed", "detail")
+    without_effect: ClassVar[Collection[str]] = ("annotations", "logprobs", "parsed")
     unsupported: ClassVar[dict[str, str]] = {"file_id": "there is no store of files: send the content itself"}
 
     type: Literal["input_text", "output_text", "text", "refusal", "input_image", "input_file"]
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    detail: str | None = None
     file_data: str | None = None
     file_url: str | None = None
     filename: str = ""
@@ -42,7 +43,7 @@ class _Part(RequestModel):
         if value is None:
             raise InvalidRequest("Field required", field=f"{field}.{name}")
         if self.type == "input_image":
-            return images.image(value, field=f"{field}.{name}")
+            return images.image(value, field=f"{field}.{name}", detail=self.detail)
         if self.type == "input_file":
             return images.file(value, field=f"{field}.{name}", filename=self.filename)
         return value

@@ -70,7 +70,7 @@ def _parts(message: Message) -> list[Json]:
         elif isinstance(part, TextPart):
             parts.append({"type": "input_text", "text": part.text})
         elif isinstance(part, ImagePart):
-            parts.append({"type": "input_image", "image_url": part.url, "detail": "auto"})
+            parts.append({"type": "input_image", "image_url": part.url, "detail": part.detail or "auto"})
         else:
             parts.append({"type": "input_file", "filename": part.filename, "file_data": part.url})
     return parts

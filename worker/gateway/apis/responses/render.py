@@ -135,6 +135,8 @@ class ResponseRenderer:
                     yield from self._end(change.final)
                 case _:
                     assert_never(change)
+        if isinstance(update.event, TokenResponse) and update.event.finish_reason:
+            self._logprobs = []  # Those that are left spell a call or a stop sequence.
 
     def closing(self, ended_at: float | None) -> Iterator[Json]:
         """The events that end the stream of a reply that has ended, or has been given a `failure`."""
@@ -240,7 +242,6 @@ class ResponseRenderer:
         reason = getattr(update.event, "finish_reason", None)
         is_cut = reason in ("length", "cancelled") or isinstance(update.event, ErrorResponse)
         yield from self._shown[item.index].close("incomplete" if is_cut else "completed")
-        self._logprobs = [] if reason else self._logprobs
 
     def _retract(self, items: list[Item]) -> Iterator[Json]:
         shown = [self._shown.pop(item.index) for item in items if item.index in self._shown]

@@ -25,7 +25,6 @@ class _Format(RequestModel):
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = ""
-    description: str | None = None
     json_schema: Json | None = Field(None, alias="schema")
     strict: bool | None = None
 
@@ -40,7 +39,7 @@ class _Format(RequestModel):
         if self.type != "json_schema":
             return {"type": self.type}
         # The specification of Open Responses allows only null for the schema here.
-        about = {"name": self.name, "description": self.description, "strict": bool(self.strict)}
+        about = {"name": self.name, "description": None, "strict": bool(self.strict)}
         return {"type": self.type, "schema": None, **about}
 
 
