@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,10 @@ from loguru import logger
 from harness.redis_servers import FakeRedisServer, RedisCluster, RedisSentinel, RedisServer
 from tests.support import recordings
 from tests.support.queues import QueueRig
+
+# Without a GPU, the kernels run in Triton's interpreter. Triton reads this as it is imported.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -43,5 +43,6 @@ class Batch:
 
     def slots(self, page_size: int) -> np.ndarray:
         """Where in the cache each row's key and value go, as `page * page_size + offset`."""
-        pages: np.ndarray = self.pages[self.page_tables + self.positions // page_size]
-        return pages * page_size + self.positions % page_size
+        pages = self.pages[self.page_tables + self.positions // page_size]
+        slots: np.ndarray = pages * page_size + self.positions % page_size
+        return slots

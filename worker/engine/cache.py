@@ -84,8 +84,11 @@ def _default_share(device: torch.device, free: int, one_context: int) -> int:
 
 
 def allocate(layers: list[LayerShape], pages: int) -> list[torch.Tensor]:
-    """Each layer's cache. It is uninitialized, so a CPU commits a page's memory on its first write."""
+    """Each layer's cache. It is uninitialized, so a CPU commits a page's memory on its first write.
+
+    One spare page follows the last. No sequence gets it, so the rows that only pad a step can write there.
+    """
     return [
-        torch.empty(pages * page_size, 2, heads, head_size, dtype=dtype, device=device)
+        torch.empty((pages + 1) * page_size, 2, heads, head_size, dtype=dtype, device=device)
         for heads, head_size, dtype, device, page_size in layers
     ]

@@ -1,6 +1,8 @@
 """What differs between CPU, CUDA and MPS."""
 
+import os
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,20 @@ def best_dtype(devices: list[torch.device], checkpoint: object) -> torch.dtype:
         case _:
             native = torch.backends.mps.is_macos_or_newer(14, 0)
     return torch.bfloat16 if native and checkpoint != torch.float16 else torch.float16
+
+
+def why_no_kernels(devices: set[torch.device]) -> str | None:
+    """Why the Triton kernels cannot run a model that is on these devices, or `None` if they may."""
+    if len(devices) > 1:
+        return "the model is spread over several devices"
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    (device,) = devices
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "they need an NVIDIA GPU of compute capability 8.0 or later"
+    return None
 
 
 def free_memory(device: torch.device) -> int:

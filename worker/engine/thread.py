@@ -37,6 +37,9 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._readers: dict[Sequence, Results] = {}
+        self._held: list[StepResult] = []
+        """On a GPU, a step's results wait until the next step is launched. The event loop then handles them
+        while the GPU works, and does not keep the interpreter's lock from the thread that feeds it."""
         self._failure: ChatWorkerError | None = None
         self._loaded: asyncio.Future[loader.ModelInfo] = self._loop.create_future()
         # The same thread loads and steps, as torch keeps a pool of workers for each calling thread.
@@ -102,9 +105,13 @@ class EngineThread:
         try:
             self.engine, info = loader.load(options)
             self._post(self._announce, info)
+            overlaps = any(device.type == "cuda" for device in self.engine.runner.devices)
             while self._run_commands():
-                if outcomes := self.engine.step():
-                    self._post(self._deliver, outcomes)
+                outcomes = self.engine.step(launched=self._flush)
+                self._flush()
+                self._held = outcomes
+                if not overlaps:
+                    self._flush()
         except ChatWorkerError as error:
             self._post(self._fail, error)
         except BaseException as error:
@@ -114,10 +121,16 @@ class EngineThread:
     def _run_commands(self) -> bool:
         """Apply the commands that have come, and sleep while there is no work. False means stop."""
         while self.engine.scheduler.idle or not self._commands.empty():
+            self._flush()
             if (command := self._commands.get()) is None:
                 return False
             command()
         return True
+
+    def _flush(self) -> None:
+        if self._held:
+            self._post(self._deliver, self._held)
+            self._held = []
 
     def _post(self, callback: Callable[..., None], *arguments: Any) -> None:
         # The loop is closed if the process gave up waiting for this thread.

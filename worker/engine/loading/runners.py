@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from loguru import logger
 
-from worker.engine import architectures, cache
+from worker.engine import architectures, cache, devices
 from worker.engine.batch import Batch
 from worker.engine.options import EngineOptions
 from worker.engine.runners.base import ModelRunner
 from worker.engine.sequence import Chunk, Sequence
+from worker.errors import ChatWorkerError
 from worker.interface import GenerateStreamParameters
 
 
@@ -26,9 +27,32 @@ def choose_runner(name: str, model: Any, budget: cache.Budget, settings: EngineO
         if budget.kv_memory is not None:
             logger.warning("--kv-memory has no effect on this model, which keeps its own cache.")
         return PlainRunner(model, context=budget.context, prefill_tokens=budget.prefill_tokens)
-    runner = PagedRunner(model, budget=budget)
+    if (runner := _gpu_runner(model, budget, settings.gpu_kernels)) is not None:
+        placement += ", with the GPU kernels"
+    else:
+        runner = PagedRunner(model, budget=budget)
     announce_batched(name, placement, runner, budget)
     return runner
+
+
+def _gpu_runner(model: Any, budget: cache.Budget, wanted: str) -> ModelRunner | None:
+    """The runner of the GPU path, or `None` and a log line if that cannot serve this model here."""
+    places = {parameter.device for parameter in model.parameters()}
+    if wanted == "auto" and all(place.type != "cuda" for place in places):
+        return None
+    if not (reason := "gpu_kernels=off is set" if wanted == "off" else devices.why_no_kernels(places)):
+        try:
+            from worker.engine.gpu.runner import GpuRunner
+
+            return GpuRunner(model, budget=budget)
+        except ChatWorkerError:
+            raise
+        except Exception as error:
+            # Triton has many ways to fail: no C compiler, a GPU that it does not know, too large a head.
+            devices.raise_if_broken(error, places)
+            reason = f"they failed to start ({type(error).__name__}: {devices.first_line(error)})"
+    logger.info("Not using the GPU kernels, because {}.", reason)
+    return None
 
 
 def announce_batched(name: str, placement: str, runner: ModelRunner, budget: cache.Budget) -> None:
