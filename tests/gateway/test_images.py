@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -211,3 +212,22 @@ async def test_python_and_http_accept_each_others_saved_messages(sighted):
         assert (await sighted.claim()).request.input == chat
     with pytest.raises(InvalidRequest, match=r"input\.0\.tool_cals"):
         await sighted.client.submit([{"role": "user", "content": "", "tool_cals": []}], model=CHAT["model"])
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+async def test_the_other_apis_fetch_and_check_images_alike(sighted, site, route):
+    def body(url):
+        if route == "/v1/responses":
+            return {
+                "model": CHAT["model"],
+                "input": [{"role": "user", "content": [{"type": "input_image", "image_url": url}]}],
+            }
+        content = [{"type": "image", "source": {"type": "url", "url": url}}]
+        return CHAT | {"max_tokens": 8, "messages": [{"role": "user", "content": content}]}
+
+    await sighted.new_gateway(allow_image_url=[site.url], **LOOPBACK)
+    refused = await sighted.ask("POST", route, body(f"{site.url}/page"))
+    assert refused.status == 400
+    assert re.match(r"\w+\.0\.content\.0\..*not an image", refused.json["error"]["message"])
+    _, request = await sighted.answered(route, body(f"{site.url}/cat"), "Ok")
+    assert looks(request.input[0].media[0].read()) == ((32, 16), "red", "blue")

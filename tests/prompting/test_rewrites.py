@@ -30,7 +30,7 @@ def test_a_rewrite_changes_only_text(rewrite):
     chat = REWRITES[rewrite](CHAT)
     assert chat != CHAT
     for message in chat:
-        assert [dict(part) for part in message.parts if part.type == "image"] == [IMAGE]
+        assert [part.model_dump() for part in message.parts if part.type == "image"] == [IMAGE]
         assert message.content == "\n".join(part.text for part in message.parts if part.type == "text")
     assert (chat[2].reasoning, chat[2].server_data) == ("Hm.", {"turn": "<a>"})
     assert all(call.server_data == CALL["server_data"] for call in chat[2].tool_calls)
