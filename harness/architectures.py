@@ -84,6 +84,8 @@ _WRAPPERS = {
         _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
     ),
     "Gemma4UnifiedForConditionalGeneration": ("Gemma4UnifiedForCausalLM", None),
+    "Idefics3ForConditionalGeneration": ("LlamaForCausalLM", _VISION),
+    "LlavaForConditionalGeneration": ("LlamaForCausalLM", _VISION),
     "Llama4ForConditionalGeneration": (
         "Llama4ForCausalLM",
         _VISION
@@ -106,7 +108,7 @@ def tiny(name, **sizes):
         return _phi_4_mini(sizes)
     if name in _WRAPPERS:
         text_architecture, _ = _WRAPPERS[name]
-        return wrapped(name, text_architecture, CHANGES[text_architecture] | sizes)
+        return wrapped(name, text_architecture, CHANGES.get(text_architecture, {}) | sizes)
     return make_model(name, **copy.deepcopy(CHANGES.get(name, {})) | sizes)
 
 

@@ -1,2 +1,3 @@
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"

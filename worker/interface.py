@@ -96,7 +96,7 @@ class GenerateStreamRequest:
     parameters: GenerateStreamParameters
     images: tuple[ImagePart, ...] = ()
     """The images of a chat that comes as text or ids, in order. Text has an `IMAGE_MARK` in the place of
-    each, and ids have the template's placeholder. Messages hold their images themselves."""
+    each, and ids have its `Capabilities.image_text`. Messages hold their images themselves."""
     tenant: str = ""
     """Whose request it is. A cache of prompts must not be shared between tenants."""
     generated: tuple[Token, ...] = ()
@@ -196,8 +196,10 @@ class Capabilities:
     media: frozenset[str] = frozenset()
     """The types of message parts that it takes besides text, which are `image` and `file`. Files need
     messages as input."""
-    image_tokens: Callable[[ImagePart], int] | None = field(default=None, compare=False)
-    """How many tokens an image adds to a prompt's ids. It blocks, and raises `InvalidRequest`."""
+    image_placeholder: str = ""
+    """For a backend that takes ids and images: the token that the model's template writes for an image."""
+    image_text: Callable[[ImagePart], str] | None = field(default=None, compare=False)
+    """The text that replaces that placeholder, before tokenizing. It blocks, and raises `InvalidRequest`."""
     fingerprint: str = ""
     """Equal between backends whose token ids mean the same. A worker takes no jobs while it is changed."""
     model_id: str | None = None

@@ -3,13 +3,15 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from worker.backends.base import Backend, BackendOptions
 from worker.engine.detokenizer import Detokenizer, Vocabulary
 from worker.engine.loading.loader import ModelInfo
+from worker.engine.options import EngineOptions
 from worker.engine.sampling.processors import PROCESSORS
-from worker.engine.sequence import Sequence
+from worker.engine.sequence import ImageSpan, Sequence
 from worker.engine.thread import EngineThread
 from worker.errors import BackendUnavailable, ContextOverflow, InvalidRequest, UnsupportedOption
 from worker.interface import (
@@ -32,11 +34,15 @@ class LocalBackend(Backend):
 
     def __init__(self, options: BackendOptions) -> None:
         self._options = options
+        self._shares_cache = False
+        # One thread, since a large image takes hundreds of megabytes while it is processed.
+        self._image_thread = ThreadPoolExecutor(1, "images")
         self._loaded: tuple[EngineThread, ModelInfo] | None = None
 
     async def __aenter__(self) -> Self:
         thread = EngineThread(self._options)
         self._loaded = thread, await thread.start()
+        self._shares_cache = EngineOptions.parse(self._options.settings).share_prefix_cache
         # Plain numbers, which are safe to read while the engine's thread steps. Pages that only hold a
         # cached prefix do not count as used.
         engine, scheduler = thread.engine, thread.engine.scheduler
@@ -52,6 +58,7 @@ class LocalBackend(Backend):
             (thread, model), self._loaded = self._loaded, None
             if model.grammars is not None:
                 model.grammars.close()
+            self._image_thread.shutdown(wait=False, cancel_futures=True)
             await thread.stop()
 
     async def ready(self) -> Capabilities:
@@ -63,6 +70,9 @@ class LocalBackend(Backend):
             options=frozenset(_OPTIONS - _lacking(model)),
             continues_grammar=True,
             continues_from="ids",
+            media=frozenset({"image"} if model.images else ()),
+            image_placeholder=model.images.placeholder if model.images else "",
+            image_text=model.images.text if model.images else None,
             fingerprint=model.vocabulary.fingerprint,
             model_id=self._options.model,
             max_total_tokens=model.max_total_tokens,
@@ -72,6 +82,9 @@ class LocalBackend(Backend):
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
         thread, model = self._running()
         sequence, detokenizer = _prepare(request, model)
+        sequence.cache_scope = "" if self._shares_cache else request.tenant
+        if request.images:
+            sequence.images = await self._locate_images(request, sequence, model)
         grammar = sequence.parameters.grammar
         if model.grammars and grammar and not sequence.finish_reason:
             sequence.constraint = await model.grammars.compile(grammar, sequence.reply)
@@ -102,6 +115,16 @@ class LocalBackend(Backend):
             cached_tokens=min(sequence.cached_tokens or 0, sequence.prompt_length),
         )
         yield GenerateStreamResponse(token=last, details=details)
+
+    async def _locate_images(
+        self, request: GenerateStreamRequest, sequence: Sequence, model: ModelInfo
+    ) -> tuple[ImageSpan, ...]:
+        if model.images is None:
+            raise UnsupportedOption("this model takes no images", field="input")
+        prompt = sequence.tokens[: sequence.prompt_length]
+        return await asyncio.get_running_loop().run_in_executor(
+            self._image_thread, model.images.locate, prompt, request.images, sequence.cache_scope
+        )
 
     def _running(self) -> tuple[EngineThread, ModelInfo]:
         if self._loaded is None:

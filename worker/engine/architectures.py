@@ -25,9 +25,11 @@ BATCHED = frozenset(
         "GlmForCausalLM",
         "GptOssForCausalLM",
         "GraniteForCausalLM",
+        "Idefics3ForConditionalGeneration",
         "Llama4ForCausalLM",
         "Llama4ForConditionalGeneration",
         "LlamaForCausalLM",
+        "LlavaForConditionalGeneration",
         "Ministral3ForCausalLM",
         "MinistralForCausalLM",
         "Mistral3ForConditionalGeneration",
@@ -43,6 +45,17 @@ BATCHED = frozenset(
         "Qwen3MoeForCausalLM",
         "SmolLM3ForCausalLM",
         "Starcoder2ForCausalLM",
+    }
+)
+# In these, an image reaches the text model only as embeddings, at ordinary positions, and under the mask
+# that `images_attend_both_ways` describes. The tests compare every entry with `generate`, too.
+BATCHED_WITH_IMAGES = frozenset(
+    {
+        "Gemma3ForConditionalGeneration",
+        "Gemma4ForConditionalGeneration",
+        "Idefics3ForConditionalGeneration",
+        "LlavaForConditionalGeneration",
+        "Mistral3ForConditionalGeneration",
     }
 )
 _NATIVE_MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
@@ -69,6 +82,22 @@ def why_not_batched(model: Any) -> str | None:
 def _with_head(decoder: str) -> str:
     """The name of the class that adds a language-model head to the decoder of this name."""
     return re.sub(r"(Text)?Model$", "ForCausalLM", decoder)
+
+
+def why_no_images(model: Any) -> str | None:
+    """Why a model with an image encoder cannot be given images, or `None` if its processor decides that."""
+    name = type(model).__name__
+    if model.config.is_encoder_decoder or getattr(model.config, "image_token_id", None) is None:
+        return "its images do not take the place of tokens"
+    if why_not_batched(model) is None and name not in BATCHED_WITH_IMAGES:
+        return f"{name} is batched for text alone"
+    return None
+
+
+def images_attend_both_ways(text_config: Any, *, windowed: bool = True) -> bool:
+    """Whether an image's tokens also see its later ones, in a layer with or without a sliding window."""
+    in_windows = getattr(text_config, "use_bidirectional_attention", None) == "vision"  # Gemma 4
+    return text_config.model_type == "gemma3_text" or (in_windows and windowed)
 
 
 def why_not_native(config: Any) -> str | None:

@@ -1,10 +1,20 @@
 """One step's work as flat arrays, which is the form that every runner takes."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from worker.engine.sequence import Chunk
+from worker.engine.sequence import Chunk, ImageSpan, Sequence
+
+
+class ImageRows(NamedTuple):
+    """The part of an image that a batch holds: its positions in the sequence, and where their rows begin."""
+
+    sequence: Sequence
+    span: ImageSpan
+    positions: range
+    first_row: int
 
 
 class Batch:
@@ -21,7 +31,11 @@ class Batch:
         page_tables: list[int] = []
         pages: list[int] = []
         output_rows: list[int] = []
+        self.images: list[ImageRows] = []
+        """Empty unless some rows are an image's, whose embeddings the runner has to put in place."""
         for chunk in self.chunks:
+            if chunk.sequence.images:
+                self.images += _image_rows(chunk, len(tokens))
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.end)
             page_tables += [len(pages)] * chunk.length
@@ -43,6 +57,12 @@ class Batch:
 
     def slots(self, page_size: int) -> np.ndarray:
         """Where in the cache each row's key and value go, as `page * page_size + offset`."""
-        pages = self.pages[self.page_tables + self.positions // page_size]
+        pages: np.ndarray = self.pages[self.page_tables + self.positions // page_size]
         slots: np.ndarray = pages * page_size + self.positions % page_size
         return slots
+
+
+def _image_rows(chunk: Chunk, first_row: int) -> Iterable[ImageRows]:
+    for span in chunk.sequence.images_in(chunk.start, chunk.end):
+        positions = range(max(span.start, chunk.start), min(span.end, chunk.end))
+        yield ImageRows(chunk.sequence, span, positions, first_row + positions.start - chunk.start)

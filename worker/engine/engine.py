@@ -161,7 +161,9 @@ class Engine:
             sequence.constraint.advance(draw.token_id)
         return sequence, Generated(draw, finish_reason)
 
-    def _diagnose(self, error: Exception) -> BackendError:
+    def _diagnose(self, error: Exception) -> ChatWorkerError:
+        if isinstance(error, InvalidRequest):  # An image is decoded only when a step needs it.
+            return error.with_traceback(None)
         devices.raise_if_broken(error, self.runner.devices)
         if devices.is_out_of_memory(error):
             logger.warning("A step ran out of memory. If this recurs, lower --kv-memory or --concurrency.")
@@ -170,7 +172,7 @@ class Engine:
         return BackendError(f"The model failed on this request ({type(error).__name__}).")
 
     def _retry_in_halves(
-        self, chunks: list[Chunk], failure: BackendError, run: Callable[[list[Chunk]], list[StepResult]]
+        self, chunks: list[Chunk], failure: ChatWorkerError, run: Callable[[list[Chunk]], list[StepResult]]
     ) -> list[StepResult]:
         """Runs a failed step again in halves, which need less memory and single out a request at fault."""
         if len(chunks) > 1:
@@ -179,8 +181,12 @@ class Engine:
         sequence, start, end = chunks[0]
         if chunks[0].draft:
             return run([Chunk(sequence, start, len(sequence.tokens))])
-        if isinstance(failure, BackendOverloaded) and end - start > 1 and self.runner.limits.prefill_tokens:
-            middle = (start + end) // 2
+        middle = sequence.chunk_end((start + end) // 2)
+        if (
+            isinstance(failure, BackendOverloaded)
+            and start < middle < end
+            and self.runner.limits.prefill_tokens
+        ):
             # The first half yields no token, so any outcome of it is the sequence's failure.
             return run([Chunk(sequence, start, middle)]) or run([Chunk(sequence, middle, end)])
         self.remove(sequence)

@@ -1,8 +1,8 @@
 """The engine's own `--backend-option`s."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, Json
 
 from worker.interface import BackendSettings
 
@@ -12,6 +12,10 @@ class EngineOptions(BackendSettings, frozen=True):
 
     native: Literal["auto", "off", "avx2", "avx512"] = "auto"
     prefix_cache: bool = True
+    share_prefix_cache: bool = False
+    """Whether a tenant's prompts may start from the pages of another's."""
+    image_options: Json[dict[str, Any]] = Field(default_factory=dict)
+    """Arguments for the model's processor, such as `do_image_splitting`."""
     prefill_tokens: int | None = Field(None, ge=1)
     """How many prompt tokens one step may compute. `None` leaves it to the runner."""
     gpu_kernels: Literal["auto", "on", "off"] = "auto"

@@ -1,7 +1,8 @@
 """Allocates the pages of the KV cache, and finds the pages that can be used again (prefix caching).
 
-A full page has a hash of all the tokens up to its end. Sequences that begin alike share such pages, and
-nobody writes to them. A hashed page that loses its last holder stays until its memory is needed.
+A full page has a hash of its sequence's scope, and of all the tokens and images up to its end. Sequences that
+begin alike share such pages, and nobody writes to them. A hashed page that loses its last holder stays until
+its memory is needed.
 """
 
 import hashlib
@@ -119,7 +120,15 @@ class PagePool:
         """A page's hash. It is cryptographic, since a collision would show one user's context to another."""
         hashes, size = sequence.page_hashes, self._page_size
         for known in range(len(hashes), index + 1):
-            tokens = array("i", sequence.tokens[known * size : (known + 1) * size]).tobytes()
-            before = hashes[-1] if hashes else bytes([sequence.is_long])
-            hashes.append(hashlib.sha256(before + tokens).digest())
+            start, end = known * size, (known + 1) * size
+            tokens = array("i", sequence.tokens[start:end]).tobytes()
+            # Images of one size have the same tokens.
+            images = b"".join(span.image.digest for span in sequence.images_in(start, end))
+            before = hashes[-1] if hashes else _root_hash(sequence)
+            hashes.append(hashlib.sha256(before + tokens + images).digest())
         return hashes[index]
+
+
+def _root_hash(sequence: Sequence) -> bytes:
+    """What stands before the first page. It has another length than a page's hash, so it is never one."""
+    return hashlib.sha256(sequence.cache_scope.encode()).digest() + bytes([sequence.is_long])

@@ -152,7 +152,8 @@ class Scheduler:
 
         Half of the budget is kept for the oldest, so that none starves. The rest goes to whichever has the
         fewest tokens left, so that a short chat never waits for all of a long one. Prompts of one length
-        still go one after the other, which gives earlier first tokens than equal shares would.
+        still go one after the other, which gives earlier first tokens than equal shares would. A share
+        that would end inside an image that attends both ways goes on to the end of it.
         """
         budget = self._limits.prefill_tokens or self._limits.cache_tokens
         shares = dict.fromkeys(prompts, 0)
@@ -169,4 +170,7 @@ class Scheduler:
             more = min(sequence.pending - shares[sequence], budget)
             shares[sequence] += more
             budget -= more
+        for sequence, share in shares.items():
+            if share:
+                shares[sequence] = sequence.chunk_end(sequence.computed + share) - sequence.computed
         return shares

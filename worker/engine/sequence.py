@@ -1,11 +1,13 @@
 """The types that the scheduler, the runners and the sampler share. None of them holds a tensor."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from worker.engine.speculation import PromptLookup
 from worker.interface import GenerateStreamParameters
+from worker.protocol import ImagePart
 
 
 class Constraint(Protocol):
@@ -47,6 +49,27 @@ class TokenCounts:
         return self
 
 
+@dataclass(frozen=True)
+class PromptImage:
+    """An image of a prompt. Equal ones have the same bytes, and may share what is cached for them."""
+
+    digest: bytes
+    cache_scope: str
+    part: ImagePart = field(compare=False)
+
+
+class ImageSpan(NamedTuple):
+    """The positions of a prompt from an image's first image token to its last."""
+
+    start: int
+    end: int
+    image: PromptImage
+    blocks: tuple[range, ...]
+    """The runs of positions that attend to each other both ways, and so have to be computed together."""
+    inputs: Callable[[tuple[PromptImage, ...], list[int], Any], dict[str, Any]]
+    """Processes images for the model. See `ImageReader.inputs`."""
+
+
 @dataclass(slots=True, kw_only=True, eq=False)
 class Sequence:
     """One request's tokens, and its place in the cache. Once submitted, it belongs to the engine's thread."""
@@ -63,6 +86,9 @@ class Sequence:
     prompt_logprobs: list[float | None] | None = None
     """The prompt's log-probabilities so far, if they are wanted. The first token's is `None`. The list is
     complete, and safe to read, once the reply has a token."""
+    images: tuple[ImageSpan, ...] = ()
+    cache_scope: str = ""
+    """Only sequences of one scope share pages. It is the tenant, unless the operator has chosen otherwise."""
 
     computed: int = 0
     """How many leading tokens have their keys and values in the cache."""
@@ -111,6 +137,15 @@ class Sequence:
         if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.end_ids:
             return "eos_token"
         return "length" if len(self.tokens) >= self.max_length else None
+
+    def images_in(self, start: int, end: int) -> list[ImageSpan]:
+        """The images that have a position from `start` up to `end`."""
+        return [span for span in self.images if span.start < end and start < span.end]
+
+    def chunk_end(self, wanted: int) -> int:
+        """The first position from `wanted` on at which a chunk may end, which is not inside a block."""
+        blocks = (block for span in self.images_in(wanted, wanted) for block in span.blocks)
+        return next((block.stop for block in blocks if block.start < wanted < block.stop), wanted)
 
 
 class Chunk(NamedTuple):

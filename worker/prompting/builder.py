@@ -11,7 +11,7 @@ from typing import Literal, cast
 from pydantic_core import to_json
 
 from worker.errors import InvalidRequest, UnsupportedOption
-from worker.interface import IMAGE_TOKENS_GUESS, Capabilities
+from worker.interface import IMAGE_MARK, IMAGE_TOKENS_GUESS, Capabilities
 from worker.prompting import fitting, media
 from worker.prompting.cancellation import checkpoint
 from worker.prompting.counting import MAX_TOKEN_CHARS, TokenCounter
@@ -24,7 +24,7 @@ from worker.prompting.formats.responses import ResponseFormat, ResponseReader
 from worker.prompting.prompt import Prompt, PromptRequest, size_of
 from worker.prompting.template import ChatTemplate
 from worker.prompting.token_ids import DecodedPrompt
-from worker.protocol import Message, media_of
+from worker.protocol import ImagePart, Message, media_of
 
 _BYTES_PER_TOKEN = 4
 _MAX_OPENING_TOKENS = 32
@@ -73,6 +73,8 @@ class PromptBuilder:
         self._own_messages = set() if isinstance(request.input, str) else set(map(id, request.input))
         self._escaped: dict[int, Message] = {}
         """Fitting prepares a message many times, and escapes it once."""
+        self._image_texts: dict[str, str] = {}
+        """By the image's data."""
         is_shown = self._strategy is ToolStrategy.TEMPLATE and self._tools and template.shows(self._tools)
         self._template_tools = self._tools if is_shown else []
         is_ours = self._form != "messages" and not isinstance(request.input, str)
@@ -99,7 +101,10 @@ class PromptBuilder:
 
     def ids(self, chat: Sequence[Message]) -> list[int]:
         """What the model will read, or our best guess where a server applies the template."""
-        return self._template.encode_chat(media.without_marks(self._text(chat)))
+        if not self._counted_images(chat):
+            return self._template.encode_chat(media.without_marks(self._text(chat)))
+        text, images = media.placed(self._text(chat), media.images_of(chat))
+        return self._template.encode_chat(media.filled(text, IMAGE_MARK, map(self._image_text, images)))
 
     def estimate(self, chat: Sequence[Message], limit: float) -> float:
         size = size_of(chat) + self._request.tools_size
@@ -108,10 +113,12 @@ class PromptBuilder:
         # The texts alone may show that a chat is too long, and then it need not be escaped and rendered.
         if size > limit * 8 and self._counter.count((it.content for it in reversed(chat)), limit) > limit:
             return math.inf
-        return self._counter.count_chat(media.without_marks(self._text(chat)), limit)
+        # From the newest back, so that images which cannot fit are never looked at.
+        of_images = self._counter.count(map(self._image_text, reversed(self._counted_images(chat))), limit)
+        return of_images + self._counter.count_chat(media.without_marks(self._text(chat)), limit)
 
     def may_fit(self, chat: Sequence[Message], limit: float) -> bool:
-        if size_of(chat) + self._request.tools_size <= 2 * limit:
+        if size_of(chat) + self._request.tools_size <= 2 * limit and not self._counted_images(chat):
             return True  # Counting so short a chat exactly costs little.
         generous = limit * 1.05 + 2 * len(self._template.boundaries) * min(len(chat), limit / 64)
         return self.estimate(chat, generous) <= generous
@@ -157,7 +164,9 @@ class PromptBuilder:
         answer, cut = parameters.sampling_parameters.max_new_tokens, parameters.on_overflow == "cut"
         fitted, ids = fitting.fit(chat, self, self._limits, answer=answer, cut=cut)
         return replace(
-            Prompt(inputs=ids) if self._form == "ids" else self._written(fitted),
+            Prompt(inputs=ids, images=self._placed_images(fitted))
+            if self._form == "ids"
+            else self._written(fitted),
             tokens=len(ids),
             server_tools=server_tools,
             dropped_messages=len(chat) - len(fitted),
@@ -273,12 +282,30 @@ class PromptBuilder:
         """The rendered chat, with a numbered mark for each image unless a server is to render it."""
         if self._form == "messages":
             return self._template.text(tool_format.without_tool_roles(chat, self._tools))
-        return self._template.text(
-            media.with_marks(self._prepared(chat)), self._template_tools, self._arguments
-        )
+        placeholder = self._capabilities.image_placeholder if self._counted_images(chat) else ""
+        marked = media.with_marks(self._prepared(chat))
+        return self._template.text(marked, self._template_tools, self._arguments, placeholder)
+
+    def _counted_images(self, chat: Sequence[Message]) -> list[ImagePart]:
+        """The chat's images, if their tokens are part of the ids."""
+        return media.images_of(chat) if self._capabilities.image_text else []
+
+    def _placed_images(self, chat: Sequence[Message]) -> tuple[ImagePart, ...]:
+        """The chat's images in the order of its ids."""
+        images = media.images_of(chat)
+        return media.placed(self._text(chat), images)[1] if images else ()
+
+    def _image_text(self, image: ImagePart) -> str:
+        assert self._capabilities.image_text is not None
+        if image.data not in self._image_texts:
+            checkpoint()
+            self._image_texts[image.data] = self._capabilities.image_text(image)
+        return self._image_texts[image.data]
 
     def _estimated_tokens(self, prompt: Prompt, size: int) -> int:
         """`size` is that of the prompt as JSON, in which an image's bytes say nothing of its tokens."""
+        if self._form == "ids":
+            return len(prompt.inputs)
         chat = cast(list[Message], prompt.inputs) if self._form == "messages" else []
         attached = [*prompt.images, *media_of(chat)]
         of_text = prompt.tokens or (size - sum(len(part.data) for part in attached)) // _BYTES_PER_TOKEN

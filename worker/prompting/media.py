@@ -5,7 +5,7 @@ Repairs and templates may then move messages as they like: the rendered text say
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 
 from worker.errors import InvalidRequest
@@ -23,7 +23,7 @@ def with_marks(chat: Sequence[Message]) -> list[Message]:
         pieces, follows_text = [], False
         for part in message.parts:
             if isinstance(part, ImagePart):
-                pieces.append(f"{IMAGE_MARK}{next(numbers)}{IMAGE_MARK}")
+                pieces.append(mark(next(numbers)))
             elif isinstance(part, TextPart):
                 pieces.append(f"\n{part.text}" if follows_text else part.text)
             follows_text = isinstance(part, TextPart)
@@ -36,12 +36,37 @@ def images_of(chat: Sequence[Message]) -> list[ImagePart]:
     return [part for message in chat for part in message.parts if isinstance(part, ImagePart)]
 
 
+def numbers_in(text: str) -> list[int]:
+    return [int(number) for number in NUMBERED_MARK.findall(text)]
+
+
+def as_parts(text: str) -> list[dict[str, str]]:
+    """A marked text as the typed parts that a template for images takes."""
+    parts = []
+    for index, piece in enumerate(NUMBERED_MARK.split(text)):
+        if index % 2:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def filled(text: str, slot: str, fillings: Iterable[str]) -> str:
+    """The text with the next of `fillings` in the place of each `slot`. There must be as many of both."""
+    first, *rest = text.split(slot)
+    return first + "".join(filling + piece for filling, piece in zip(fillings, rest, strict=True))
+
+
+def mark(number: int) -> str:
+    return f"{IMAGE_MARK}{number}{IMAGE_MARK}"
+
+
 def placed(text: str, images: Sequence[ImagePart]) -> tuple[str, tuple[ImagePart, ...]]:
     """A rendered chat with a plain `IMAGE_MARK` for each image, and the images in the order of those.
 
     Raises `InvalidRequest` if the template has lost one.
     """
-    numbers = [int(number) for number in NUMBERED_MARK.findall(text)]
+    numbers = numbers_in(text)
     if set(numbers) != set(range(len(images))):
         raise InvalidRequest("the chat template has no place for one of the images.", field="input")
     return NUMBERED_MARK.sub(IMAGE_MARK, text), tuple(images[number] for number in numbers)

@@ -15,7 +15,7 @@ from worker.prompting.fitting import TokenLimits
 from worker.prompting.prompt import Prompt, PromptRequest
 from worker.prompting.template import ChatTemplate
 from worker.prompting.token_ids import DecodedPrompt
-from worker.protocol import Message, WorkParameters
+from worker.protocol import Message, WorkParameters, media_of
 
 MAX_COUNTED_TOKENS = 2**18
 """The longest prompt that is counted, unless the model reads more. Tokenizing takes much memory."""
@@ -67,7 +67,7 @@ class Prompter:
         def build() -> Prompt:
             return PromptBuilder(self.template, request, capabilities, limits).build()
 
-        thread = self._threads[request.size > _MAX_SHORT_INPUT_CHARS]
+        thread = self._threads[request.size > _MAX_SHORT_INPUT_CHARS or bool(media_of(request.input))]
         try:
             return await asyncio.get_running_loop().run_in_executor(thread, run_until, cancelled, build)
         finally:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from worker.prompting import media
 from worker.prompting.sandbox import Program
 from worker.protocol import JsonObject, Message, ToolCall, ToolDefinition
 
@@ -26,6 +27,8 @@ class Renderer:
     special_tokens: Mapping[str, Any]
     content_parts: bool = False
     """A message's content is a list of typed parts, as templates for models that see images want it."""
+    image_parts: bool = False
+    """A message's image marks become parts of the type `image`, for the template to write in its own way."""
     lists_no_tools: bool = False
     """Without tools it is given an empty list of them, not `None`."""
     null_content: bool = False
@@ -67,6 +70,8 @@ class Renderer:
                 fields["content"] = message.content or (None if self.null_content else "")
             if self.content_parts and fields["content"] is not None:
                 fields["content"] = [{"type": "text", "text": message.content}]
+            if self.image_parts and media.numbers_in(message.content):
+                fields["content"] = media.as_parts(message.content)
             if message.tool_call_id in calls:
                 call = calls[message.tool_call_id]
                 fields |= {"tool_call_id": call["id"], "name": call["function"]["name"]}

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from worker.errors import ConfigError, InvalidRequest
+from worker.prompting import media
 from worker.prompting.escaping import MARKER_SHAPES, TOKEN_BREAK, MarkerEscaper
 from worker.prompting.formats import notation, probes
 from worker.prompting.formats import tools as tool_format
@@ -105,10 +108,16 @@ class ChatTemplate:
         chat: Sequence[Message],
         tools: Sequence[ToolDefinition] = (),
         arguments: JsonObject | None = None,
+        image_placeholder: str = "",
     ) -> str:
-        """The chat, whatever its order of roles, with nothing left out. Raises `InvalidRequest`."""
+        """The chat, whatever its order of roles, with nothing left out. Raises `InvalidRequest`.
+
+        With `image_placeholder`, the chat's image marks end up where the template writes that token.
+        """
         try:
             chat = self._roles.repaired(chat, has_tools=bool(tools))
+            if image_placeholder:
+                return self._with_images(chat, tools, arguments, image_placeholder)
             return self._renderer.render(chat, tools, arguments)
         except RenderError as error:
             field = "chat_template_kwargs" if arguments and self._renders(chat, tools) else "input"
@@ -159,6 +168,31 @@ class ChatTemplate:
     def decode(self, ids: Sequence[int]) -> str:
         assert self.tokenizer is not None
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def _with_images(
+        self,
+        chat: Sequence[Message],
+        tools: Sequence[ToolDefinition],
+        arguments: JsonObject | None,
+        token: str,
+    ) -> str:
+        numbers = [number for message in chat for number in media.numbers_in(message.content)]
+        with_parts = replace(self._renderer, image_parts=True)
+        with suppress(RenderError):
+            text = with_parts.render(chat, tools, arguments)
+            if text.count(token) == len(numbers):
+                return media.filled(text, token, map(media.mark, numbers))
+        # The template has no place for some image, as in a tool's result. Then all go in as text, each
+        # between whatever the template writes around one in a user's message.
+        asking = Message(role="user", content=probes.QUESTION + media.mark(0) + probes.ANSWER)
+        around = re.search(
+            f"{probes.QUESTION}(.*){re.escape(token)}(.*){probes.ANSWER}",
+            Prober(with_parts).render([asking]),
+            re.DOTALL,
+        )
+        before, after = around.groups() if around else ("", "")
+        text = self._renderer.render(chat, tools, arguments)
+        return media.NUMBERED_MARK.sub(lambda found: before + found[0] + after, text)
 
     def _renders(self, chat: Sequence[Message], tools: Sequence[ToolDefinition]) -> bool:
         try:

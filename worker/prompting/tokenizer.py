@@ -41,6 +41,9 @@ def load_tokenizer(
             tokenizer = load(local_files_only=True)
             if not tokenizer.chat_template:  # That is the last file to be downloaded.
                 tokenizer = load()
+        if not tokenizer.chat_template and (template_file := find("chat_template.json")):
+            # Older models that read images keep their template with their processor.
+            tokenizer.chat_template = json.loads(Path(template_file).read_bytes())["chat_template"]
         if tokenizer.eos_token is None and (config_file := find("config.json")):
             _adopt_special_tokens(tokenizer, Path(config_file))
     # The context is the backend's to state; this limit would only log warnings.

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
+from worker.engine.architectures import images_attend_both_ways
+
 _IMPLEMENTATION = "chat_worker_packed"
 
 
@@ -29,6 +31,8 @@ class Layer(NamedTuple):
     """A token sees only its own block of this many positions. Llama 4 calls this chunked attention."""
     shared: bool = False
     """Whether the keys and values are those of the earlier layer `number`, which has cached them already."""
+    sees_whole_images: bool = False
+    """Whether a token in one of an image's `blocks` sees the rest of that block too."""
 
 
 class Attender(Protocol):
@@ -65,7 +69,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     config, number = module.config, module.layer_idx
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    layer = Layer(number, scaling, sliding_window, softcap, sinks=s_aux)
+    both_ways = images_attend_both_ways(config, windowed=sliding_window is not None)
+    layer = Layer(number, scaling, sliding_window, softcap, sinks=s_aux, sees_whole_images=both_ways)
     if getattr(module, "is_kv_shared_layer", False):
         layer = layer._replace(number=_key_source(config, number), shared=True)
     if config.model_type == "llama4_text":

@@ -92,6 +92,10 @@ class PortableAttender:
 
         keys, queries = key_positions[:, None, None, :], query_positions[:, None, :, None]
         hidden = keys > queries
+        if layer.sees_whole_images and (chunk := group[0]).length > 1:  # Such a chunk is alone in its group.
+            for span in chunk.sequence.images_in(chunk.start, chunk.end):
+                for block in span.blocks:
+                    hidden &= (queries < block.start) | (keys >= block.stop)
         if layer.window:
             hidden |= keys <= queries - layer.window
         if layer.block:

@@ -58,6 +58,8 @@ class GpuRunner(PagedRunner):
         return self._llama is not None
 
     def forward(self, batch: Batch) -> Tensor:
+        if batch.images:
+            return super().forward(batch)
         prompts = [chunk.length for chunk in batch.chunks if chunk.length > MAX_DECODE_TOKENS]
         wanted, rope_positions = batch.output_rows, self._positions(batch)
         if not prompts and self.decode_steps.fits(batch):

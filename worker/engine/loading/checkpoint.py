@@ -22,6 +22,8 @@ _QUANTIZER_PACKAGES = {
 _QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.5625}
 # One GPU takes the whole model if the weights need no more than this share of its free memory.
 _MAX_WEIGHT_SHARE = 0.75
+# As causal language models, these checkpoints would load without their image encoders.
+_WITH_IMAGE_ENCODER = frozenset({"Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"})
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_STAY = (
     "--quantize leaves a mixture of experts nearly as large as it was, because bitsandbytes does not "
@@ -73,6 +75,8 @@ def _auto_class(config: Any) -> Any:
         return transformers.AutoModelForSeq2SeqLM
     has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     is_causal_lm = has_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not has_own_code and _WITH_IMAGE_ENCODER.intersection(config.architectures or ()):
+        return transformers.AutoModelForImageTextToText
     # Many models that also read images, such as Mistral 3 and Qwen3-VL, are listed only as such.
     if not is_causal_lm and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText

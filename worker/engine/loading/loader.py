@@ -13,6 +13,7 @@ from worker._util import host
 from worker.engine import architectures, cache, devices
 from worker.engine.detokenizer import Vocabulary
 from worker.engine.engine import Engine
+from worker.engine.images import ImageReader
 from worker.engine.loading import generation_config, runners
 from worker.engine.options import EngineOptions
 from worker.engine.runners.base import ModelRunner
@@ -35,6 +36,7 @@ class ModelInfo:
 
     vocabulary: Vocabulary
     grammars: GrammarCompiler | None
+    images: ImageReader | None
     embedded_ids: int
     predicted_ids: int
     max_total_tokens: int
@@ -51,6 +53,7 @@ class _LoadedModel(NamedTuple):
     generation_config: Any
     context: int
     embedded_ids: int
+    images: ImageReader | None = None
 
 
 def load(options: BackendOptions) -> tuple[Engine, ModelInfo]:
@@ -103,6 +106,7 @@ def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tu
     return engine, ModelInfo(
         vocabulary=vocabulary,
         grammars=grammars,
+        images=model.images,
         predicted_ids=predicted_ids,
         embedded_ids=model.embedded_ids,
         max_total_tokens=min(model.context, runner.limits.cache_tokens),
@@ -133,7 +137,7 @@ def _load_with_transformers(
     name: str, options: BackendOptions, settings: EngineOptions, targets: list[torch.device]
 ) -> _LoadedModel:
     # Not at the top, as the native path starts seconds sooner without transformers' modeling code.
-    from worker.engine.loading import checkpoint
+    from worker.engine.loading import checkpoint, processor
 
     source: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(name, **source)
@@ -141,7 +145,8 @@ def _load_with_transformers(
     budget = _budget(config, options, settings)
     runner = runners.choose_runner(name, model, budget, settings)
     embedded_ids = model.get_input_embeddings().weight.shape[0]
-    return _LoadedModel(runner, model.config, model.generation_config, budget.context, embedded_ids)
+    images = processor.load_image_reader(model, options, settings)
+    return _LoadedModel(runner, model.config, model.generation_config, budget.context, embedded_ids, images)
 
 
 def _budget(config: Any, options: BackendOptions, settings: EngineOptions) -> cache.Budget:

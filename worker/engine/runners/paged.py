@@ -15,7 +15,9 @@ from worker.engine.batch import Batch
 from worker.engine.devices import upload
 from worker.engine.rotary import LongRope
 from worker.engine.runners.base import ModelRunner
+from worker.engine.runners.embeddings import ImageEmbeddings
 from worker.engine.runners.prepack import prepack_linears
+from worker.engine.sequence import Sequence
 
 # Per step. Enough to keep the device busy, and few enough that running chats keep flowing.
 _CUDA_PREFILL_TOKENS = 2048
@@ -35,6 +37,7 @@ class PagedRunner(ModelRunner):
             model.set_submodule("model.rotary_emb", self._long_rope)
         prepack_linears(model)
         self._head = model.get_output_embeddings()
+        self._images = ImageEmbeddings(model)
 
         probe = _Probe()
         with torch.inference_mode():
@@ -51,8 +54,13 @@ class PagedRunner(ModelRunner):
         attender = PortableAttender(batch, self.cache, self.limits.page_size)
         rows = batch.output_rows
         # Not every kernel takes an empty input.
-        logits = self._call_model(batch.tokens, self._positions(batch), rows if len(rows) else [0], attender)
+        kept = rows if len(rows) else [0]
+        with self._images.placed(batch):
+            logits = self._call_model(batch.tokens, self._positions(batch), kept, attender)
         return logits[: len(rows)]
+
+    def forget(self, sequence: Sequence) -> None:
+        self._images.forget(sequence)
 
     def _positions(self, batch: Batch) -> np.ndarray:
         """Each row's position, in the form that the model's position encoding takes."""

@@ -47,7 +47,7 @@ class PlainRunner(ModelRunner):
         sequence, start, end = chunk
         if start == 0 or self._state is None:
             # Where a key depends on the length at which it was made, retrace the original steps.
-            start = sequence.prompt_length if self._replays else end
+            start = sequence.prompt_length if self._replays else _prefill_end(sequence, end)
             self._state, logits = self._prefill(sequence, start, chunk.outputs)
         for token in sequence.tokens[start:end]:
             logits = self._extend(self._state, [token], outputs=1)
@@ -61,7 +61,7 @@ class PlainRunner(ModelRunner):
         """Computes the first `length` tokens, in parts if it can, with the logits of the last `outputs`."""
         size = self._prefill_tokens
         state = self._prepare(sequence, length)
-        if length <= size or not self._takes_parts(state):
+        if length <= size or sequence.images or not self._takes_parts(state):
             return state, self._advance(state, None, outputs)
 
         def outputs_before(end: int) -> int:
@@ -114,6 +114,8 @@ class PlainRunner(ModelRunner):
             first = defaults.decoder_start_token_id
             first = defaults.bos_token_id if first is None else first
             extra["decoder_input_ids"] = upload([[first, *reply]], device)
+        if spans := sequence.images:
+            extra |= spans[0].inputs(tuple(span.image for span in spans), tokens, self._model)
         ids = upload([tokens], device)
         state: _State = self._model.generate(
             ids,
@@ -153,3 +155,10 @@ class PlainRunner(ModelRunner):
         logits: Tensor = state.outputs.logits[0]
         # A view would keep the unwanted rows in memory.
         return logits[len(logits) - outputs :].clone()
+
+
+def _prefill_end(sequence: Sequence, end: int) -> int:
+    """How far the first pass may go. There, an image token that the model wrote would pass for an image's."""
+    if sequence.images and (image_token := sequence.tokens[sequence.images[0].start]) in sequence.reply:
+        return sequence.tokens.index(image_token, sequence.prompt_length)
+    return end

@@ -5,6 +5,7 @@ import functools
 import torch
 from loguru import logger
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from worker.engine.devices import first_line
@@ -25,10 +26,14 @@ class PackedLinear(nn.Module):
         return outputs
 
 
-def prepack_linears(model: nn.Module) -> None:
-    """Replace the plain linear layers that are on the CPU, if this build of torch can."""
+def prepack_linears(model: PreTrainedModel) -> None:
+    """Replaces the text model's plain linear layers that are on the CPU, if this build of torch can.
+
+    An image encoder keeps its own, as some of those read a layer's `weight`.
+    """
+    wanted = {id(module) for module in (*model.get_decoder().modules(), model.get_output_embeddings())}
     # By name, so that each original weight is freed as soon as its layer is replaced.
-    for name in [name for name, _ in model.named_modules()]:
+    for name in [name for name, module in model.named_modules() if id(module) in wanted]:
         layer = model.get_submodule(name)
         # Exact types: quantized layers are subclasses.
         if type(layer) not in (nn.Linear, Conv1D):
