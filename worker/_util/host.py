@@ -1,6 +1,8 @@
 """The CPU time and memory that this process may use, which in a container is less than it sees."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,6 +32,12 @@ def free_memory(root: Path = _ROOT) -> int:
             case [limit, used] if limit.isdigit():
                 limits.append(int(limit) - int(used) + _reclaimable(group))
     return max(0, min(limits))
+
+
+def trim_heap() -> None:
+    """Gives freed memory back to the system. glibc keeps what lies between live blocks until it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cpu_features(root: Path = _ROOT) -> frozenset[str]:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 from contextlib import AsyncExitStack, suppress
 
+from worker._util import host
 from worker.launch.process import on_signals
 from worker.launch.worker import Worker, open_worker
 from worker.settings import Settings
@@ -23,6 +24,8 @@ async def serve(settings: Settings) -> None:
             worker = await stack.enter_async_context(open_worker(settings))
             # What is loaded by now stays, and scanning it again would pause every stream.
             gc.freeze()
+            # Parsing a tokenizer leaves tens of MiB behind.
+            host.trim_heap()
             await worker.runner.run()
 
     def stop() -> None:
