@@ -43,6 +43,25 @@ async def test_a_response_lists_them_whole_or_streamed(rig, route, body):
 
 
 @pytest.mark.parametrize(
+    ("route", "body", "nested"),
+    [
+        ("/v1/responses", {"input": [HI[0] | {"mood": "glad"}]}, "input.mood"),
+        ("/v1/messages", {"messages": [HI[0] | {"mood": "glad"}], "max_tokens": 5}, "messages.mood"),
+    ],
+)
+async def test_responses_and_messages_follow_the_same_rules(rig, route, body, nested):
+    answer, _ = await rig.answered(route, body | {"novel": 1}, "Yes")
+    assert answer.json["dropped_options"] == [nested, "novel"]
+    refused = await rig.ask("POST", route, body | {"guided_regex": "yes|no"})
+    assert (refused.status, "guided_regex: " in refused.text) == (400, True)
+
+
+async def test_a_new_reply_lists_those_inside_its_messages(rig):
+    created = await rig.ask("POST", "/v1/replies", {"messages": [HI[0] | {"mood": "glad"}]})
+    assert created.json["dropped_options"] == ["messages.mood"]
+
+
+@pytest.mark.parametrize(
     ("route", "body"),
     [
         ("/v1/replies", CHAT | {"temprature": 1}),

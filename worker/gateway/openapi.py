@@ -30,6 +30,11 @@ class _Schemas(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:
+        """`oneOf` would refuse a value that fits several branches, among which our own code chooses."""
+        described = super().tagged_union_schema(schema)
+        return {"anyOf": described.pop("oneOf"), **described}
+
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         described, model = super().model_schema(schema), schema["cls"]
         if issubclass(model, Options):

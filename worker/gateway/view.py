@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import assert_never, cast
 
+from typing_extensions import TypedDict
+
 from worker.errors import ContentFiltered, ReplyDiverged, ReplyFailed, UnsupportedOption
 from worker.protocol import (
     OPTION_NAMES,
@@ -205,6 +207,15 @@ def best_first(replies: Iterable[WholeReply]) -> list[WholeReply]:
 def as_number(logprob: float | None) -> float:
     """A log-probability for clients, which want a float on every token. JSON has no infinity."""
     return 0.0 if logprob is None else max(MIN_LOGPROB, logprob)
+
+
+class Notices(TypedDict, total=False):
+    """How a reply differs from what was asked for. Each is there only if it has something to say."""
+
+    dropped_options: list[str]
+    dropped_messages: int
+    model_changed: bool
+    prompt_changed: bool
 
 
 def notices(*finals: GeneratedTextResponse, dropped: Iterable[str] = ()) -> dict[str, object]:

@@ -4,16 +4,9 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from worker.gateway.view import Notices
+
 _FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
-
-
-class Notices(TypedDict, total=False):
-    """How a reply differs from what was asked for. Each is there only if it has something to say."""
-
-    dropped_options: list[str]
-    dropped_messages: int
-    model_changed: bool
-    prompt_changed: bool
 
 
 class CalledFunction(TypedDict):

@@ -4,7 +4,8 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from worker.gateway.apis.openai.shapes import FunctionCall, Notices
+from worker.gateway.apis.openai.shapes import FunctionCall
+from worker.gateway.view import Notices
 from worker.protocol.events import FinishReason
 
 

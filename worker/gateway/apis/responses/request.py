@@ -100,7 +100,7 @@ class ResponseBody(Options):
     safety_identifier: bodies.UserName = None
     prompt_cache_key: str | None = None
 
-    @field_validator("input", mode="before")
+    @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod
     def _as_items(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given

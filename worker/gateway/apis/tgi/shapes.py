@@ -4,7 +4,7 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from worker.gateway.apis.openai.shapes import Notices
+from worker.gateway.view import Notices
 
 
 class Token(TypedDict):
