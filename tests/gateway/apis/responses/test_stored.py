@@ -39,6 +39,12 @@ def keys(rig, kind):
     return rig.redis.call("KEYS", f"*:{kind}:*")
 
 
+def memory_of(rig, *kinds):
+    """The exact bytes of these keys. By default Redis estimates them from a sample of their fields."""
+    names = [name for kind in kinds for name in keys(rig, kind)]
+    return sum(rig.redis.call("MEMORY", "USAGE", name, "SAMPLES", 0) for name in names)
+
+
 def charged(rig):
     return int(rig.redis.call("HGET", PREFIX + "charges", "total") or 0)
 
@@ -67,8 +73,7 @@ async def test_by_the_setting_a_response_outlives_its_log_and_stays_charged(rig)
     assert output_text((await rig.ask("GET", f"{URL}/{first}")).json) == "y" * 10_000
     assert "expired" in (await rig.ask("GET", f"{URL}/{first}?stream=true")).json["error"]["message"]
     assert (await turn(rig, "Two", first))[1] == ["x" * 10_000, "y" * 10_000, "Two"]
-    taken = sum(rig.redis.call("MEMORY", "USAGE", name) for name in keys(rig, "reply") + keys(rig, "turn"))
-    assert charged(rig) >= taken > 30_000
+    assert charged(rig) >= memory_of(rig, "reply", "turn") > 30_000
     assert rig.redis.call("TTL", PREFIX + "charges") >= DAY
 
 
@@ -126,8 +131,7 @@ async def test_a_chain_over_two_models_takes_linear_memory_and_a_fixed_number_of
             calls = count_calls(patch)
             previous, chat = await turn(rig, "x" * 20_000, previous, model=model)
         assert len(chat) == 2 * number + 1
-        names = [name for kind in ("reply", "log", "turn") for name in keys(rig, kind)]
-        sizes.append(sum(rig.redis.call("MEMORY", "USAGE", name, "SAMPLES", 0) for name in names))
+        sizes.append(memory_of(rig, "reply", "log", "turn"))
         reads.append(len(calls))
     assert sizes[-1] < 1.1 * 12 * sizes[0]
     assert reads[-1] == reads[1] > 0
