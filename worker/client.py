@@ -23,7 +23,7 @@ from worker.queue.kept import KeptStore
 from worker.queue.layout import VERDICT, JobState, Queue
 from worker.queue.log import Cursor
 from worker.queue.reader import LogReader
-from worker.queue.records import ReplyStatus
+from worker.queue.records import ReplyStatus, Verdict
 from worker.queue.resources import LoopResources
 from worker.queue.status import QueueStatus
 from worker.queue.store import QueueStore, find_queues, served_models
@@ -252,6 +252,14 @@ def kept_store(client: Client, reply_or_turn: str) -> KeptStore:
     return KeptStore(client._servers, Queue.of_reply(reply_or_turn))
 
 
+async def end_if_waiting(client: Client, reply_id: str, verdict: Verdict) -> None:
+    """For the gateway: end a reply that no worker holds."""
+    store = client._store_of(reply_id)
+    [status] = await store.check([reply_id])
+    if status is not None and status.state == "waiting":
+        await store.end(reply_id, verdict)
+
+
 async def _withdraw(store: QueueStore, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:
     """Take back a submit whose outcome is unknown, however long Redis stays away."""
     while True:
@@ -308,10 +316,14 @@ class Reply:
         """All of its events so far, without waiting for more. Raises `ReplyNotFound`."""
         return [event async for page in self.pages() for event in page]
 
-    async def pages(self) -> AsyncGenerator[list[Event], None]:
-        """The events of `snapshot`, a few hundred at a time, so that a long reply need not be held whole."""
+    async def pages(self, *, top_tokens: bool = True) -> AsyncGenerator[list[Event], None]:
+        """The events of `snapshot`, a few hundred at a time, so that a long reply need not be held whole.
+
+        Without `top_tokens`, tokens lack them, and a reply that has them is read several times as fast.
+        """
         status = await self._client._status_of(self.id)
-        async with aclosing(read_shown(self._client._store_of(self.id), self.id, status.length)) as pages:
+        store = self._client._store_of(self.id)
+        async with aclosing(read_shown(store, self.id, status.length, top_tokens=top_tokens)) as pages:
             async for page in pages:
                 yield page
 

@@ -23,11 +23,11 @@ async def long(here, monkeypatch):
     await say(here.job, *TEXTS)
     here.bursts, decode = [0], log.decode_event
 
-    def count(*arguments):
+    def count(*arguments, **options):
         if here.bursts[-1] == 0:
             asyncio.get_running_loop().call_soon(here.bursts.append, 0)
         here.bursts[-1] += 1
-        return decode(*arguments)
+        return decode(*arguments, **options)
 
     monkeypatch.setattr(log, "decode_event", count)
     return here

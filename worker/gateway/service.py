@@ -13,6 +13,7 @@ from worker._util.background import Background
 from worker.client import Client, Reply, ReplyInfo, kept_store
 from worker.errors import ChatWorkerError, QueueUnavailable, ReplyNotFound
 from worker.gateway.bodies import Json, Submission
+from worker.gateway.outages import OutageWatch
 from worker.gateway.view import ReplyReader, Update
 from worker.protocol import Event, GeneratedTextResponse
 from worker.protocol.state import ReplyState
@@ -41,6 +42,7 @@ class ReplyService:
         self._outages = 0
         self._outage_timeout = outage_timeout
         self._background = Background()
+        self._watch = OutageWatch(client)
         self._submissions: set[asyncio.Future[None]] = set()
         """A future for each `submitted` block that is open."""
 
@@ -52,6 +54,7 @@ class ReplyService:
                     await asyncio.wait(self._submissions)
                 await self._background.wait()
         await self._background.stop()
+        await self._watch.close()
 
     async def models(self) -> list[str]:
         return await self._limited(self._client.models())
@@ -112,7 +115,8 @@ class ReplyService:
 
         Unless the block ends well they are cancelled, since their caller gets an error or has left. Only a
         reply with an idempotency key runs on: a repeat will find it, and an earlier request may have made it.
-        `bound` says that nobody will want the inputs once the replies have ended.
+        `bound` says that nobody will want the inputs once the replies have ended, and that during the
+        block they are not to wait for a model whose servers are gone.
         """
         ids: list[str] = []
         may_cancel = submission.options.get("idempotency_key") is None
@@ -121,10 +125,13 @@ class ReplyService:
         try:
             for index in range(len(submission.inputs)):
                 ids += await self._submit(submission, index, bound)
+            if bound:
+                self._watch.add(str(submission.model), ids)
             del submission
             yield list(ids)
-            ids.clear()
+            may_cancel = False
         finally:
+            self._watch.discard(ids)
             if ids and may_cancel:
                 self._background.start(self._cancel_all(ids))
             self._submissions.remove(left)
@@ -205,7 +212,7 @@ async def _progress(reply: Reply) -> tuple[Event | None, ReplyState]:
     state = ReplyState(reply.id)
     last: Event | None = await reply.final()
     if last is None:
-        async with aclosing(reply.pages()) as pages:
+        async with aclosing(reply.pages(top_tokens=False)) as pages:
             async for page in pages:
                 for last in page:
                     state.apply(last)

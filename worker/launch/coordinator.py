@@ -73,6 +73,7 @@ def create_coordinator(
             tools=[tool for tools in plugins.values() for tool in tools],
             plugins=plugins,
             media=media,
+            retry_timeout=settings.retry_timeout,
         )
     from worker.coordinators.oasst import OasstCoordinator
 

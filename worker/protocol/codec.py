@@ -4,10 +4,13 @@ Every release skips an event's unknown fields, but the first refuses a message o
 those are stored as that release knows them and, if that leaves something out, whole under `full` too.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, get_args
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
+from typing_extensions import TypedDict
 
 from worker.protocol.events import (
     Event,
@@ -20,7 +23,6 @@ from worker.protocol.messages import Message, ToolCall
 from worker.protocol.values import Trait, fields_with
 
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {kind.type: TypeAdapter(kind) for kind in get_args(Event)}
-_validate_token = _ADAPTERS[TokenResponse.type].validator.validate_json
 _NOT_STORED = {"request_id", "cursor", "worker"}
 _HOLDS_MESSAGES = (GeneratedTextResponse, RewrittenPromptResponse, ToolCallResponse)
 _IN_CALL = dict.fromkeys(fields_with(Trait.ADDED, ToolCall), True)
@@ -31,6 +33,19 @@ _ADDED: dict[str, Any] = {
     "input": {"__all__": _IN_MESSAGE},
     "steps": {"__all__": _IN_MESSAGE},
 }
+
+
+def _token_reader(skipped: set[str]) -> Callable[[bytes], dict[str, Any]]:
+    """What checks the fields that a stored token has. Filling in the rest is cheaper in its constructor."""
+    types = {
+        field.name: field.type for field in dataclasses.fields(TokenResponse) if field.name not in skipped
+    }
+    shape = TypedDict("StoredToken", types, total=False)  # type: ignore[misc]
+    return TypeAdapter(shape).validator.validate_json
+
+
+_read_token = _token_reader(_NOT_STORED)
+_read_bare_token = _token_reader({*_NOT_STORED, "top_tokens"})
 
 
 def encode_event(event: Event) -> bytes:
@@ -44,12 +59,14 @@ def encode_event(event: Event) -> bytes:
     return to_json({**whole, **older, "full": full} if full else whole)
 
 
-def decode_event(kind: str, payload: bytes, request_id: str) -> Event | None:
-    """The stored event, or `None` for a kind that only a later release knows."""
-    if kind == TokenResponse.type:  # Nearly every event is one, and a single step takes a third less time.
-        token: TokenResponse = _validate_token(payload.replace(b"{", b'{"request_id":"",', 1))
-        token.request_id = request_id
-        return token
+def decode_event(kind: str, payload: bytes, request_id: str, *, top_tokens: bool = True) -> Event | None:
+    """The stored event, or `None` for a kind that only a later release knows.
+
+    Without `top_tokens` a token's are skipped. They can be most of a log, and add nothing to its state.
+    """
+    if kind == TokenResponse.type:
+        read = _read_token if top_tokens else _read_bare_token
+        return TokenResponse(request_id=request_id, **read(payload))
     if (adapter := _ADAPTERS.get(kind)) is None:
         return None
     fields = {**from_json(payload), "request_id": request_id}

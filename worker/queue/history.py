@@ -28,11 +28,11 @@ class Page(NamedTuple):
     numbers: range
     entries: list[Entry]
 
-    def events(self) -> list[Event]:
+    def events(self, *, top_tokens: bool) -> list[Event]:
         """Raises `ReplyDamaged` if an entry is missing or unreadable."""
         if len(self.entries) != len(self.numbers):
             raise ReplyDamaged
-        return events_of(self.entries, self.reply_id)
+        return events_of(self.entries, self.reply_id, top_tokens=top_tokens)
 
 
 async def read_pages(store: QueueStore, lengths: Mapping[str, int]) -> AsyncGenerator[Page, None]:
@@ -58,12 +58,14 @@ async def read_pages(store: QueueStore, lengths: Mapping[str, int]) -> AsyncGene
                 busy_since = monotonic()
 
 
-async def read_shown(store: QueueStore, reply_id: str, length: int) -> AsyncGenerator[list[Event], None]:
+async def read_shown(
+    store: QueueStore, reply_id: str, length: int, *, top_tokens: bool
+) -> AsyncGenerator[list[Event], None]:
     """The events that a reader would get from the first `length` entries of a log, in pages."""
     state = ReplyState(reply_id)
     async with aclosing(read_pages(store, {reply_id: length})) as pages:
         async for page in pages:
-            events = page.events()
+            events = page.events(top_tokens=top_tokens)
             for event in events:
                 state.apply(event)
             if page.entries[-1].kind == VERDICT:
@@ -77,7 +79,7 @@ async def read_finals(store: QueueStore, last_entries: Mapping[str, Entry]) -> d
     states = {reply_id: ReplyState(reply_id) for reply_id in lengths}
     async for page in read_pages(store, lengths):
         try:
-            for event in page.events() if page.reply_id in states else ():
+            for event in page.events(top_tokens=False) if page.reply_id in states else ():
                 states[page.reply_id].apply(event)
         except ReplyDamaged:
             del states[page.reply_id]

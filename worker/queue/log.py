@@ -1,15 +1,27 @@
 """A reply's log as data: entries, cursors, and telling when a failover rewrote it. No I/O."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-from worker.errors import DeadlineExceeded, InvalidRequest, PoisonJob, ReplyDamaged
+from worker.errors import (
+    BackendUnavailable,
+    ChatWorkerError,
+    DeadlineExceeded,
+    InvalidRequest,
+    PoisonJob,
+    ReplyDamaged,
+)
 from worker.protocol import ErrorResponse, Event, Final, decode_event
 from worker.protocol.state import ReplyState
 from worker.queue.layout import worker_of
 
-_VERDICT_ERRORS = {b"expired": DeadlineExceeded, b"poison": PoisonJob}
+_VERDICT_ERRORS: dict[bytes, Callable[[], ChatWorkerError]] = {
+    b"expired": DeadlineExceeded,
+    b"poison": PoisonJob,
+    b"unavailable": partial(BackendUnavailable, "Every server of this model has been down for too long."),
+}
 _CURSOR = re.compile(r"([0-9]{1,12})-([0-9a-f]{0,32})")
 
 
@@ -72,10 +84,10 @@ class Cursor(NamedTuple):
         return entry.author == self.attempt or entry.follows == self.attempt
 
 
-def event_of(entry: Entry, reply_id: str) -> Event | None:
+def event_of(entry: Entry, reply_id: str, *, top_tokens: bool = True) -> Event | None:
     """An entry's event. `None` for a verdict, and for kinds that only a later release knows."""
     try:
-        event = decode_event(entry.kind, entry.payload, reply_id)
+        event = decode_event(entry.kind, entry.payload, reply_id, top_tokens=top_tokens)
     except (ValueError, TypeError) as error:
         raise ReplyDamaged from error
     if event is not None:
@@ -84,9 +96,10 @@ def event_of(entry: Entry, reply_id: str) -> Event | None:
     return event
 
 
-def events_of(entries: Sequence[Entry], reply_id: str) -> list[Event]:
+def events_of(entries: Sequence[Entry], reply_id: str, *, top_tokens: bool = True) -> list[Event]:
     """The events of a run of entries. Raises `ReplyDamaged` if one is unreadable."""
-    return [event for entry in entries if (event := event_of(entry, reply_id)) is not None]
+    events = [event_of(entry, reply_id, top_tokens=top_tokens) for entry in entries]
+    return [event for event in events if event is not None]
 
 
 def stored_final(last: Entry, reply_id: str) -> Final:

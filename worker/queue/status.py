@@ -19,6 +19,8 @@ class WorkerStatus:
     """Generated since it started."""
     plugins: dict[str, list[str]] = field(default_factory=dict)
     """Its tools, by the name of their plugin. A worker of the first release does not say."""
+    backend_is_gone: bool = False
+    """Its backend has been down for longer than its `--retry-timeout`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,6 +43,7 @@ class RedisCoordinator(Coordinator):
     """Claims one model's jobs from Redis, and holds them for as long as this worker's heartbeat goes on.
 
     The worker is given only jobs whose requirements it meets with `tools`, and a backend that takes `media`.
+    After a pause of `retry_timeout` seconds it reports its backend as gone.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class RedisCoordinator(Coordinator):
         tools: Collection[str] = (),
         media: Collection[str] = (),
         plugins: Mapping[str, Sequence[str]] | None = None,
+        retry_timeout: float = math.inf,
     ) -> None:
         self.worker_id = layout.new_worker_id()
         self._servers = Servers(RedisAddress.parse(url, key))
@@ -76,6 +78,8 @@ class RedisCoordinator(Coordinator):
         self._changed = asyncio.Event()
         self._background = Background(on_failure=self._give_up)
         self._draining = self._paused = self._connected = False
+        self._retry_timeout = retry_timeout
+        self._paused_at = math.inf
         self._has_subscribed = False
         self._last_fault = -math.inf
         self._false_deaths: dict[str, int] = {}
@@ -148,11 +152,11 @@ class RedisCoordinator(Coordinator):
         self._changed.set()
 
     def pause(self) -> None:
-        self._paused = True
+        self._paused, self._paused_at = True, min(self._paused_at, time.monotonic())
 
     def resume(self) -> None:
         if self._paused:
-            self._paused = False
+            self._paused, self._paused_at = False, math.inf
             self._changed.set()
 
     async def _take(self, slots: Slots) -> list[Lease]:
@@ -295,6 +299,7 @@ class RedisCoordinator(Coordinator):
     async def _heartbeat(self) -> None:
         activity = "draining" if self._draining else "paused" if self._paused else "ready"
         about = self._about | {"tokens": self._writer.tokens, "takes_jobs": self._max_deaths() is not None}
+        about["backend_is_gone"] = time.monotonic() - self._paused_at > self._retry_timeout
         false_deaths = dict(self._false_deaths)
         jobs_wait, self._handed_over, self.peer_is_ready, held = await self._store.heartbeat(
             activity, about, false_deaths

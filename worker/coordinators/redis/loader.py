@@ -57,7 +57,7 @@ class Loader:
             async for page in pages:
                 job = jobs[page.reply_id]
                 try:
-                    job.history += page.events()
+                    job.history += page.events(top_tokens=False)
                 except ReplyDamaged:
                     job.is_damaged = True
                 if job.lease.state == "open":
