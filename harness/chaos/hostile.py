@@ -27,6 +27,29 @@ ALLOWED = {
 """How each attack's requests may end."""
 
 
+def deep_schema() -> dict:
+    """A thousand definitions, each of which refers to the next."""
+    chain = {
+        f"d{number}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{number + 1}"}}}
+        for number in range(1000)
+    }
+    return {"$ref": "#/$defs/d0", "$defs": {**chain, "d1000": {"type": "null"}}}
+
+
+def wide_schema(uses: int = 900) -> dict:
+    """Many uses of one large constant."""
+    properties = {f"p{number}": {"$ref": "#/$defs/bulk"} for number in range(uses)}
+    return {"properties": properties, "$defs": {"bulk": {"const": [{"a": 1}] * 3000}}}
+
+
+def as_format(schema: dict) -> dict:
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "f", "schema": schema}}}
+
+
+def as_tool(schema: dict) -> dict:
+    return {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
+
+
 class HostileTenant:
     """Makes the attacks of `ALLOWED` on the run's own gateway, and counts how their requests ended."""
 
@@ -50,22 +73,10 @@ class HostileTenant:
         self.endings.update((name, ending) for ending in await self.attacks[name]())
 
     async def _deep_schema(self) -> list[str]:
-        """A thousand definitions, each of which refers to the next."""
-        chain = {
-            f"d{number}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{number + 1}"}}}
-            for number in range(1000)
-        }
-        schema = {"$ref": "#/$defs/d0", "$defs": {**chain, "d1000": {"type": "null"}}}
-        response_format = {"type": "json_schema", "json_schema": {"name": "deep", "schema": schema}}
-        return await self._chat("Hi", response_format=response_format)
+        return await self._chat("Hi", **as_format(deep_schema()))
 
     async def _wide_schema(self) -> list[str]:
-        """Nine hundred uses of one large constant."""
-        properties = {f"p{number}": {"$ref": "#/$defs/bulk"} for number in range(900)}
-        schema = {"properties": properties, "$defs": {"bulk": {"const": [{"a": 1}] * 3000}}}
-        return await self._chat(
-            "Hi", tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}]
-        )
+        return await self._chat("Hi", **as_tool(wide_schema()))
 
     async def _huge_messages(self, count: int, copies: int) -> list[str]:
         """Messages of nearly 4 MB, which no model can read."""

@@ -73,6 +73,17 @@ async def test_little_more_is_tokenized_than_the_context_holds(job, fits):
     assert not fits or CONTEXT // 2 <= prompt.tokens < CONTEXT
 
 
+@pytest.mark.parametrize("raw", [False, True])
+async def test_spaces_that_would_fit_in_tokens_are_cut_to_the_limit_on_characters(raw):
+    template = ChatTemplate(tokenizers.plain(SMOLLM))
+    prompt = await build(
+        template, request(" " * 600_000 + "Why?", raw=raw, on_overflow="cut"), context=20_000
+    )
+    text = template.decode(prompt.inputs)
+    assert "Why?" in text
+    assert 500_000 < text.count(" ") <= 2**19 + 100
+
+
 async def test_a_long_thread_keeps_nearly_all_that_fits_and_the_final_says_what_went():
     template = ChatTemplate(tokenizers.plain(SMOLLM))
     backend = Script(["ok"], limits={"max_total_tokens": CONTEXT})

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from pydantic import ValidationError
 
 from tests.support.replies import request
 from worker.errors import InvalidRequest
 from worker.interface import GenerateStreamParameters, GenerateStreamResponse, StreamDetails, Token
-from worker.protocol import WorkRequest, decode_event
+from worker.protocol import ScoredToken, TokenResponse, UncheckedCall, WorkRequest, decode_event, encode_event
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,15 @@ def test_a_job_survives_storage():
 def test_an_event_of_a_later_release_is_passed_over():
     assert decode_event("hologram", b"{}", "r") is None
     assert decode_event("token", b'{"text": "a", "colour": 1}', "r").text == "a"
+
+
+def test_a_token_is_read_back_whole_or_without_its_top_tokens():
+    call, top = UncheckedCall(name="f", arguments="{}"), ScoredToken(text="b", log_prob=-1.5)
+    token = TokenResponse(
+        request_id="r", text="a", finish_reason="tool_calls", calls=(call,), top_tokens=(top,)
+    )
+    assert decode_event("token", encode_event(token), "r") == token
+    assert decode_event("token", encode_event(token), "r", top_tokens=False) == replace(token, top_tokens=())
 
 
 def test_work_parameters_become_stream_parameters():

@@ -28,6 +28,7 @@ from worker.protocol import ImagePart, Message, media_of
 
 _BYTES_PER_TOKEN = 4
 _MAX_OPENING_TOKENS = 32
+_TURN_MARKUP_CHARS = 32
 _MUST_CALL = "Use a tool now."
 _new_bare_call_reader = partial(ResponseReader, ResponseFormat(calls=HERMES), opening=HERMES.lead)
 
@@ -75,6 +76,8 @@ class PromptBuilder:
         """Fitting prepares a message many times, and escapes it once."""
         self._image_texts: dict[str, str] = {}
         """By the image's data."""
+        self._rendered: tuple[Sequence[Message], str] = ((), "")
+        """The chat that was rendered last, and its text. Fitting estimates, counts and then writes it."""
         is_shown = self._strategy is ToolStrategy.TEMPLATE and self._tools and template.shows(self._tools)
         self._template_tools = self._tools if is_shown else []
         is_ours = self._form != "messages" and not isinstance(request.input, str)
@@ -99,6 +102,9 @@ class PromptBuilder:
         is_read_here = self._strategy is not ToolStrategy.SERVER and not isinstance(input, str)
         return self._with_reader(prompt) if is_read_here else prompt
 
+    def characters(self, chat: Sequence[Message]) -> int:
+        return size_of(chat) - MAX_TOKEN_CHARS * len(chat) + self._request.tools_size
+
     def ids(self, chat: Sequence[Message]) -> list[int]:
         """What the model will read, or our best guess where a server applies the template."""
         if not self._counted_images(chat):
@@ -107,8 +113,9 @@ class PromptBuilder:
         return self._template.encode_chat(media.filled(text, IMAGE_MARK, map(self._image_text, images)))
 
     def estimate(self, chat: Sequence[Message], limit: float) -> float:
-        size = size_of(chat) + self._request.tools_size
-        if size > limit * MAX_TOKEN_CHARS:
+        characters = self.characters(chat)
+        size = characters + MAX_TOKEN_CHARS * len(chat)
+        if size > limit * MAX_TOKEN_CHARS or characters > self._limits.characters:
             return math.inf
         # The texts alone may show that a chat is too long, and then it need not be escaped and rendered.
         if size > limit * 8 and self._counter.count((it.content for it in reversed(chat)), limit) > limit:
@@ -118,7 +125,8 @@ class PromptBuilder:
         return of_images + self._counter.count_chat(media.without_marks(self._text(chat)), limit)
 
     def may_fit(self, chat: Sequence[Message], limit: float) -> bool:
-        if size_of(chat) + self._request.tools_size <= 2 * limit and not self._counted_images(chat):
+        size = self.characters(chat) + _TURN_MARKUP_CHARS * len(chat)
+        if size <= 2 * limit and not self._counted_images(chat):
             return True  # Counting so short a chat exactly costs little.
         generous = limit * 1.05 + 2 * len(self._template.boundaries) * min(len(chat), limit / 64)
         return self.estimate(chat, generous) <= generous
@@ -175,6 +183,10 @@ class PromptBuilder:
     def _ending_ids(self, text: str, keep: float, what: str) -> list[int]:
         """The ids of an end of the text that has its last `keep` tokens. Raises if those are too many."""
         template, limit = self._template, self._limits.prompt
+        if len(text) > self._limits.characters:
+            if keep > limit:
+                raise self._limits.overflow(what, len(text))
+            text = text[-int(self._limits.characters) :]
         end = text if len(text) <= min(keep, limit) else self._counter.ending(text, min(keep, limit))
         if len(end) < len(text) and keep > limit:
             raise self._limits.overflow(what)
@@ -280,6 +292,13 @@ class PromptBuilder:
 
     def _text(self, chat: Sequence[Message]) -> str:
         """The rendered chat, with a numbered mark for each image unless a server is to render it."""
+        earlier, text = self._rendered
+        if not text or list(map(id, chat)) != list(map(id, earlier)):
+            text = self._render(chat)
+            self._rendered = list(chat), text
+        return text
+
+    def _render(self, chat: Sequence[Message]) -> str:
         if self._form == "messages":
             return self._template.text(tool_format.without_tool_roles(chat, self._tools))
         placeholder = self._capabilities.image_placeholder if self._counted_images(chat) else ""

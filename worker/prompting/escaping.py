@@ -1,12 +1,15 @@
 """Keeps text in a chat from passing for a turn marker."""
 
+import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import regex
 
 from worker.interface import IMAGE_MARK
-from worker.protocol import Message, ToolDefinition
+from worker.protocol import Message, ToolCall, ToolDefinition
+
+Model = TypeVar("Model", Message, ToolCall)
 
 MARKER_SHAPES = (
     r"<[|\uff5c][^\s<>]{1,48}[|\uff5c]>|\[/?(?:INST|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS)\]"
@@ -19,7 +22,8 @@ TOKEN_BREAK = "\U000f0000"
 _SHOWN_OF_A_CALL = ("id", "name", "arguments", "raw_arguments")
 _ESCAPE = regex.compile(rf"(?<=[<\[]){_ZERO_WIDTH_SPACE}")
 _ESCAPE_IN_JSON = regex.compile(rf"(?<=[<\[]|\\u003c)(?:{_ZERO_WIDTH_SPACE}|\\u200b)", regex.IGNORECASE)
-_RESERVED = regex.compile(f"[\U000f0000\U000f0001{IMAGE_MARK}]")
+_RESERVED_CHARS = f"\U000f0000\U000f0001{IMAGE_MARK}"
+_RESERVED = regex.compile(f"[{_RESERVED_CHARS}]")
 
 
 class MarkerEscaper:
@@ -38,12 +42,20 @@ class MarkerEscaper:
         tokens: Iterable[str] = (),
         removed: Sequence[str] = (),
     ) -> None:
+        markers, tokens = list(markers), list(tokens)
+        firsts = {
+            it[:1] for it in (*markers, *tokens, *removed, *_RESERVED_CHARS, *("<[" if by_shape else ""))
+        }
+        self._suspect = re.compile(f"[{re.escape(''.join(firsts))}]")
+        """Finds any character that could need escaping. Most short texts have none."""
         starts = ((_start_of(markers, by_shape), _ZERO_WIDTH_SPACE), (_start_of(tokens, False), TOKEN_BREAK))
         self._fillers = [(start, filler) for start, filler in starts if start]
         self._removed = removed
         self._removed_start = _start_of(removed, False)
 
     def text(self, text: str) -> str:
+        if not self._suspect.search(text):
+            return text
         # `concurrent` lets go of the interpreter's lock, which other replies are waiting for.
         text = _RESERVED.sub("\ufffd", text, concurrent=True)
         for start, filler in self._fillers:
@@ -62,16 +74,16 @@ class MarkerEscaper:
 
     def data(self, value: Any) -> Any:
         """A JSON value with every string escaped, keys included."""
-        match value:
-            case str():
-                return self.text(value)
-            case list():
-                return [self.data(item) for item in value]
-            case dict():
-                return {self.text(key): self.data(item) for key, item in value.items()}
-        return value
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.text(key): self.data(item) for key, item in value.items()}
+        return [self.data(item) for item in value] if isinstance(value, list) else value
 
     def tool(self, tool: ToolDefinition) -> ToolDefinition:
+        written = tool.model_dump_json()
+        if "\\" not in written and not self._suspect.search(written):  # A schema can take long to walk.
+            return tool
         return ToolDefinition.model_construct(
             **{name: self.data(getattr(tool, name)) for name in ToolDefinition.model_fields}
         )
@@ -81,12 +93,19 @@ class MarkerEscaper:
 
         Server data is left alone: it may be signed, and goes to the server that made it, not to a template.
         """
-        calls = [
-            call.model_copy(update={name: self.data(getattr(call, name)) for name in _SHOWN_OF_A_CALL})
-            for call in message.tool_calls
-        ]
-        changes = {"reasoning": self.text(message.reasoning), "tool_call_id": self.data(message.tool_call_id)}
-        return message.map_text(self.text).model_copy(update={**changes, "tool_calls": calls})
+        calls = [self._escaped(call, _SHOWN_OF_A_CALL) for call in message.tool_calls]
+        if calls != message.tool_calls:
+            message = message.model_copy(update={"tool_calls": calls})
+        if message.parts:
+            return self._escaped(message.map_text(self.text), ("reasoning", "tool_call_id"))
+        return self._escaped(message, ("content", "reasoning", "tool_call_id"))
+
+    def _escaped(self, model: Model, names: Sequence[str]) -> Model:
+        """The model with these fields escaped. It is copied only if that changes one."""
+        values = vars(model)
+        changes = {name: self.data(values[name]) for name in names if values[name]}
+        is_same = all(value == values[name] for name, value in changes.items())
+        return model if is_same else model.model_copy(update=changes)
 
 
 def has_escapes(text: str) -> bool:

@@ -10,6 +10,9 @@ from worker.errors import ContextOverflow
 from worker.interface import ANSWER_SHARE, Capabilities
 from worker.protocol import Message
 
+MAX_MEAN_TOKEN_CHARS = 16
+"""Prose averages 4 characters a token, and deeply indented code about 7."""
+_ALWAYS_READ_CHARS = 2**19
 _CUT_MARK = "\n[The rest was cut.]"
 _MIN_RESULT_CHARS = 100
 
@@ -26,14 +29,24 @@ class TokenLimits:
         total = min(capabilities.max_total_tokens or math.inf, max_total or math.inf)
         return cls(min(capabilities.max_input_tokens or math.inf, max_input or math.inf, total - 1), total)
 
-    def overflow(self, what: str) -> ContextOverflow:
-        return ContextOverflow(
-            f"{what} is too long for this model, which reads {self.prompt:.0f} tokens.", field="input"
-        )
+    @property
+    def characters(self) -> float:
+        """The most text in a prompt. Runs of spaces make few tokens, and take as long as any text to read."""
+        return max(MAX_MEAN_TOKEN_CHARS * self.prompt, _ALWAYS_READ_CHARS)
+
+    def overflow(self, what: str, characters: int = 0) -> ContextOverflow:
+        """The error for a part of the prompt that is too long, and has so many characters."""
+        limit = f"{self.prompt:.0f} tokens"
+        if characters > self.characters:
+            limit += f", in at most {self.characters:.0f} characters"
+        return ContextOverflow(f"{what} is too long for this model, which reads {limit}.", field="input")
 
 
 class Measure(Protocol):
     """Tells how many tokens a chat has as a prompt."""
+
+    def characters(self, chat: Sequence[Message]) -> int:
+        """About how much text the chat and its tools have."""
 
     def ids(self, chat: Sequence[Message]) -> list[int]:
         """The chat's tokens. This takes time in proportion to all of its text."""
@@ -62,7 +75,8 @@ def fit(
     for shorten, most, limit in attempts:
         if found := _longest_that_fits(shorten, most, measure, limit):
             return found
-    raise limits.overflow("the last message, with the system prompt and any tools,")
+    what = "the last message, with the system prompt and any tools,"
+    raise limits.overflow(what, measure.characters(by_turns(1)))
 
 
 def count_turns(chat: Sequence[Message]) -> int:

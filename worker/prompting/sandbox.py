@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from datetime import datetime
 from time import thread_time
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
@@ -102,12 +102,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """Refuses an operation whose result would be huge, before it is made."""
 
     intercepted_binops = frozenset({"*", "**"})
+    # Templates that were written for llama.cpp keep lists of their own.
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {(list, "append"): True, (list, "pop"): True}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Templates that were written for llama.cpp keep lists of their own."""
-        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
-            obj, attr, value
-        )
+        """Jinja's verdict goes by the object's type, and takes a third of a long chat's rendering."""
+        key = type(obj), attr
+        if key not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "**" and abs(right) > _MAX_EXPONENT:

@@ -154,7 +154,11 @@ class ChatTemplate:
     def encode(self, text: str, *, as_prompt: bool = True) -> list[int]:
         """Text as it is, special tokens included. A prompt begins with one BOS, if the model has that."""
         assert self.tokenizer is not None
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False)
+        ids: list[int]
+        if self.tokenizer.is_fast:  # transformers would also work out offsets, which takes as long again.
+            ids = self.tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        else:
+            ids = self.tokenizer.encode(text, add_special_tokens=False)
         return self._with_bos(ids) if as_prompt else ids
 
     def encode_chat(self, text: str) -> list[int]:

@@ -14,7 +14,11 @@ from worker.protocol.requests import WorkRequest
 from worker.protocol.values import StoredModel, Trait, fields_with
 
 _MODELS = (WorkRequest, WorkParameters, SamplingParameters, Grammar, ToolDefinition, Message, ToolCall)
-_ADDED: dict[type, frozenset[str]] = {model: fields_with(Trait.ADDED, model) for model in _MODELS}
+_ADDED: dict[type, dict[str, object]] = {
+    model: {name: model.model_fields[name].default for name in fields_with(Trait.ADDED, model)}
+    for model in _MODELS
+}
+"""The default of each field that was added."""
 _CALL_IDS = "field:calls.id"
 _MARKUP = "field:markup"
 _ONLY_SYSTEM = "chat:only_system"
@@ -82,7 +86,9 @@ def _added_fields(value: object) -> Iterator[str]:
         for item in value:
             yield from _added_fields(item)
     elif isinstance(value, StoredModel):
+        defaults = _ADDED.get(type(value), {})
         for name, inner in vars(value).items():
-            if name in _ADDED.get(type(value), ()) and inner != type(value).model_fields[name].default:
+            if name in defaults and inner != defaults[name]:
                 yield name
-            yield from _added_fields(inner)
+            if inner and not isinstance(inner, str):
+                yield from _added_fields(inner)

@@ -152,7 +152,8 @@ class _Document:
                 if owners and id(node) not in definitions:
                     owners[parent].uses.append(piece)
             piece.values += size
-            piece.depth = max(piece.depth, depth)
+            if depth > piece.depth:
+                piece.depth = depth
             owners.append(piece)
             depths.append(depth)
         for number, target in targets:
@@ -161,32 +162,33 @@ class _Document:
         return list(pieces.values())
 
     def _read(self, node: Any, number: int, base: str) -> None:
-        self._count(len(node))
-        chars = 0
+        nodes, values, chars = self._nodes, node, 0
+        known = len(nodes)
         if isinstance(node, dict):
-            chars = sum(map(len, node))
-            if not _SPECIAL.isdisjoint(node):
-                base = self._note_names(node, number, base)
-        for value in node.values() if isinstance(node, dict) else node:
+            values, chars = node.values(), sum(map(len, node))
+            if special := _SPECIAL.intersection(node):
+                base = self._note_names(node, special, number, base)
+        for value in values:
             if isinstance(value, str):
                 chars += len(value)
             elif isinstance(value, (dict, list)):
-                self._count(0, containers=1)
-                self._nodes.append((value, number, base))
-        self._count(chars // CHARS_PER_VALUE)
-        self._sizes.append(len(node) + chars // CHARS_PER_VALUE)
+                nodes.append((value, number, base))
+        size = len(node) + chars // CHARS_PER_VALUE
+        self._count(size, len(nodes) - known)
+        self._sizes.append(size)
 
-    def _note_names(self, node: JsonObject, number: int, base: str) -> str:
+    def _note_names(self, node: JsonObject, keywords: frozenset[str], number: int, base: str) -> str:
         """Records an object's id, anchors and references. Returns the base URI inside it."""
         if isinstance(identifier := node.get(self._id_keyword), str):
             base, anchor = self._locate(base, identifier)
             self._named.setdefault((base, anchor), node)
-        for keyword in _SPECIAL.intersection(node):
-            value = node[keyword]
-            if keyword in _ANCHORS and isinstance(value, str):
-                self._named.setdefault((base, value), node)
-            elif keyword in _REFERENCES and isinstance(value, str):
+        for keyword in keywords:
+            if not isinstance(value := node[keyword], str):
+                continue
+            if keyword in _REFERENCES:
                 self._references.append((number, base, value))
+            elif keyword in _ANCHORS:
+                self._named.setdefault((base, value), node)
         return base
 
     def _locate(self, base: str, reference: str) -> tuple[str, str]:

@@ -28,7 +28,7 @@ class Page(NamedTuple):
     numbers: range
     entries: list[Entry]
 
-    def events(self, *, top_tokens: bool) -> list[Event]:
+    def events(self, *, top_tokens: bool = True) -> list[Event]:
         """Raises `ReplyDamaged` if an entry is missing or unreadable."""
         if len(self.entries) != len(self.numbers):
             raise ReplyDamaged

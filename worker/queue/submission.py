@@ -19,6 +19,7 @@ from worker.queue.layout import Queue, digest
 
 MAX_PRIORITY = 100
 MAX_COPIES = 128
+MAX_MESSAGES = 2**15
 MAX_REPEATED_OWNER_BYTES = 256 * 1024
 """Up to this much in all, each copy has its own metadata, which is where the first release looks for it."""
 _OWNER_FIELDS = {"tenant", "user", "metadata"}
@@ -125,6 +126,8 @@ def _validate(input: object, arguments: Mapping[str, Any]) -> tuple[Placement, W
     if unknown := arguments.keys() - _ARGUMENTS:
         name = min(unknown)[:64]
         raise InvalidRequest(f"there is no such option{errors.did_you_mean(name, _ARGUMENTS)}", field=name)
+    if isinstance(input, list | tuple) and len(input) > MAX_MESSAGES:
+        raise InvalidRequest(f"a chat may have at most {MAX_MESSAGES:,} messages", field="input")
     options = {name: value for name, value in arguments.items() if name in OPTION_NAMES}
     sampling = {name: options.pop(name) for name in SamplingParameters.model_fields if name in options}
     if sampling and "sampling_parameters" in options:

@@ -113,12 +113,13 @@ def results_as_text(chat: Sequence[Message]) -> list[Message]:
 
 
 def result_as_text(result: Message) -> Message:
-    message = result.model_copy(update={"role": "user", "tool_call_id": None})
-    if parts := message.parts:
+    as_user = {"role": "user", "tool_call_id": None}
+    if parts := result.parts:
+        message = result.model_copy(update=as_user)
         # Only between two texts does a line break come by itself.
         after_start, before_end = ("" if isinstance(it, TextPart) else "\n" for it in (parts[0], parts[-1]))
         return message.with_parts([RESULT_START + after_start, *parts, before_end + RESULT_END])
-    return message.map_text(lambda text: f"{RESULT_START}\n{text}\n{RESULT_END}")
+    return result.model_copy(update=as_user | {"content": f"{RESULT_START}\n{result.content}\n{RESULT_END}"})
 
 
 def merged(messages: Sequence[Message], separator: str) -> Message:
