@@ -54,7 +54,9 @@ def with_media_from_user(chat: Sequence[Message]) -> list[Message]:
     arranged: list[Message] = []
     for message in chat:
         if moved and message.role == "user":
-            message, moved = message.with_parts([*moved, *(message.parts or [message.content])]), []
+            own: Sequence[Part | str] = message.parts
+            message = message.with_parts([*moved, *(own or [message.content])])
+            moved = []
         elif moved and message.role == "assistant":
             arranged.append(Message(role="user", content="").with_parts(moved))
             moved = []
