@@ -94,6 +94,12 @@ def test_the_system_prompt_comes_first_without_claude_codes_billing_line(system)
     assert chat(*HI, system=system) == [{"role": "system", "content": "Be brief."}, *HI]
 
 
+def test_a_call_with_a_long_id_from_another_service_keeps_its_result():
+    _, turn, answer = chat(*HI, assistant(use("x" * 2000)), user(result("x" * 2000)))
+    assert turn["tool_calls"][0]["id"] == answer["tool_call_id"]
+    assert len(answer["tool_call_id"]) <= 40
+
+
 def test_an_empty_prefill_is_no_prefill():
     assert chat(*HI, {"role": "assistant", "content": ""}) == HI
 

@@ -3,15 +3,17 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from worker.errors import InvalidRequest
 from worker.gateway import images
+from worker.gateway.apis.openai.messages import shortened
 from worker.gateway.bodies import Json, RequestModel
 from worker.protocol import Name
 
 T = TypeVar("T")
 Piece = str | images.Attachment
+_CallId = Annotated[str, Field(min_length=1), AfterValidator(shortened)]
 
 
 def _as_blocks(content: Any) -> Any:
@@ -163,7 +165,7 @@ class ToolResult(Block):
     """The result of a call. It is a block of the user's message."""
 
     type: Literal["tool_result"]
-    tool_use_id: Name
+    tool_use_id: _CallId
     content: Content[Annotated[_Material, _BY_TYPE, _only(*_MATERIAL_TYPES)]] = Field([])
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
@@ -180,7 +182,7 @@ class ToolUse(Block):
     """A call that the assistant made."""
 
     type: Literal["tool_use"]
-    id: Name
+    id: _CallId
     name: Name
     input: Json = Field({})
 

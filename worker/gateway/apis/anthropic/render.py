@@ -58,8 +58,8 @@ class MessageRenderer:
         if not self._has_begun:
             self._has_begun = True
             # The prompt's length comes with the last event, and clients take it from there.
-            pending = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(Usage())}
-            yield _event("message_start", message=self._head | pending)
+            pending: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+            yield _event("message_start", message={**self._head, **pending, "usage": _usage(Usage())})
         if thought and self._shows_thinking:
             if self._open_type != "thinking":
                 yield from self._start_block({"type": "thinking", "thinking": "", "signature": ""})
