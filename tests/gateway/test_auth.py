@@ -27,7 +27,7 @@ async def locked(rig):
 
 
 async def test_every_route_but_the_page_and_the_probes_needs_a_key(locked):
-    public = {("GET", route) for route in ("/", "/static/{name}", "/health", "/ready")}
+    public = {("GET", route) for route in ("/", "/static/{name}", "/health", "/ready", "/openapi.json")}
     for route, endpoints in ROUTES.items():
         for method in endpoints:
             path = re.sub("{.*}", "main.js", route)
