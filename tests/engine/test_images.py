@@ -10,6 +10,7 @@ from io import BytesIO
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from harness import vision_models
@@ -353,3 +354,11 @@ def test_template_that_is_kept_with_the_processor_is_found(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     assert load_tokenizer(str(tmp_path)).chat_template == template
+
+
+def test_processor_that_rewrites_the_whole_prompt_is_not_trusted():
+    tokenizer = vision_models.llava()[1].tokenizer
+    image_processor = transformers.SiglipImageProcessorPil(size={"height": 8, "width": 8}, image_seq_length=4)
+    processor = transformers.PaliGemmaProcessor(image_processor, tokenizer)
+    with pytest.raises(ValueError, match="depends on the rest of the prompt"):
+        images.ImageReader(processor, tokenizer.image_token_id, {}, both_ways=False)
