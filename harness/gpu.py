@@ -16,7 +16,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 """Where the kernels run: on the GPU, or else in Triton's interpreter."""
 # Heads of the size that real models have, so that the kernels are those that serve.
 REAL_HEADS = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 256}
-PROMPT_LENGTHS = (1, 15, 16, 17, 100, 300, 450)
+PROMPT_LENGTHS, NEW_TOKENS = ((1, 15, 16, 17, 100, 300, 450), 24) if DEVICE == "cuda" else ((20,), 2)
 
 
 class Errors(NamedTuple):
@@ -59,7 +59,9 @@ async def compare_paths(architecture, device, folder):
         settings = {"gpu_kernels": kernels, "native": "off", "prefill_tokens": "200"}
         async with serve(folder, device=device, dtype=dtype, settings=settings) as backend:
             # Sampled, as the likeliest token's probability says little about the others.
-            asks = (ask(backend, prompt, seed=1, max_new_tokens=24, ignore_eos=True) for prompt in prompts)
+            asks = (
+                ask(backend, prompt, seed=1, max_new_tokens=NEW_TOKENS, ignore_eos=True) for prompt in prompts
+            )
             replies = await asyncio.gather(*asks)
             path = path_of(engine_of(backend).runner)
         errors = []

@@ -92,7 +92,7 @@ async def measure(name: str, run: Run, rounds: int = 1) -> list[float]:
     """Tokens a second under each load, after a short run of it to warm up."""
     rates = []
     for load in LOADS:
-        await run(load._replace(new_tokens=2))
+        await run(load._replace(new_tokens=min(2, load.new_tokens)))
         samples = []
         for _ in range(rounds):
             start = time.perf_counter()

@@ -4,8 +4,17 @@ import pytest
 
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import speed
-from harness.gpu import Errors
+from harness.gpu import DEVICE, Errors
 from worker.engine.gpu.attender import KernelAttender
+
+
+async def test_the_whole_check_runs_on_small_loads(monkeypatch, capsys):
+    monkeypatch.setattr(speed, "LOADS", [speed.Load(1, 4, 2), speed.Load(2, 4, 1, samples=True)])
+    monkeypatch.setattr(speed, "ROUNDS", 1)
+    assert await gpu_check.check(DEVICE, "tiny", ["LlamaForCausalLM"])
+    printed = capsys.readouterr().out
+    for words in ("kernels, fused", "transformers, continuous", "Against portable", "GB/s", "gpu_kernels="):
+        assert words in printed
 
 
 @pytest.mark.gpu
