@@ -36,7 +36,7 @@ class Errors(NamedTuple):
 def path_of(runner):
     if not hasattr(runner, "decode_steps"):
         return "not used"
-    parts = {"kernels": True, "fused": runner.is_fused, "graphs": runner.decode_steps.is_captured}
+    parts = {"kernels": True, "fused": runner.is_fused, "graphs": runner.decode_steps.graphs}
     return ", ".join(part for part, is_used in parts.items() if is_used)
 
 

@@ -4,7 +4,6 @@ Speculation is off, as a random model repeats itself and would flatter it.
 """
 
 import asyncio
-import gc
 import random
 import statistics
 import tempfile
@@ -139,7 +138,7 @@ async def measure_transformers(folder: str, device: torch.device) -> list[float]
             _, manager = managers.popitem()
             manager.stop(block=True)
             model.destroy_cached_continuous_batching_manager()
-        free_memory()
+        devices.free_memory(device)
 
     async def continuous(load: Load) -> int:
         if load.samples not in managers:
@@ -165,11 +164,6 @@ async def measure_transformers(folder: str, device: torch.device) -> list[float]
         stop_managers()
 
 
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 async def compare(device: str, size: str) -> bool:
     """Prints the speeds. Returns whether the GPU path is faster than the portable path under every load."""
     random.seed(0)
@@ -178,11 +172,10 @@ async def compare(device: str, size: str) -> bool:
     print(f"\n{f'Tokens/s, {size}':28}" + "".join(f"{load!s:>20}" for load in LOADS))
     with tempfile.TemporaryDirectory() as folder:
         limit = bandwidth / save_random_model(folder, size, target)
-        free_memory()
         kernels = await measure_engine("GPU path", folder, device, "on", ROUNDS)
-        free_memory()
+        devices.free_memory(target)
         portable = await measure_engine("Portable path", folder, device, "off", 1)
-        free_memory()
+        devices.free_memory(target)
         peer = await measure_transformers(folder, target)
     for name, theirs in (("Against portable", portable), ("Against transformers", peer)):
         print(

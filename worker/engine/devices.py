@@ -1,5 +1,6 @@
 """What differs between CPU, CUDA and MPS."""
 
+import gc
 import os
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -65,6 +66,7 @@ def why_no_kernels(devices: set[torch.device]) -> str | None:
 def free_memory(device: torch.device) -> int:
     match device.type:
         case "cuda":
+            gc.collect()  # A runner that failed to start may still hold its cache.
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info(device)[0]
         case "mps":

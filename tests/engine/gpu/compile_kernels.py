@@ -57,7 +57,6 @@ def main():
     late = 0
     for architecture, dtype, sizes in MODELS:
         runner = GpuRunner(tiny(architecture, **sizes).to(dtype), budget=cache.Budget(512, concurrency=4))
-        step(runner, [(1, 2)])
         at_start = len(built)
         for spans in ([(0, 1)], [(15, 16), (0, 16), (7, 40)], [(0, 300)], [(0, 17)] * 3 + [(4, 5)]):
             step(runner, spans)

@@ -158,7 +158,7 @@ def test_two_steps_of_one_padded_size_could_be_one_graph(architecture, monkeypat
     # A GPU's layers are not packed, and packed weights have no address to compare.
     monkeypatch.setattr("worker.engine.runners.paged.prepack_linears", lambda model: None)
     steps = make_runner(architecture).decode_steps
-    steps._graphs.clear()
+    steps.graphs.clear()
     recordings, step = [], steps._step
 
     def recorded(rows):

@@ -6,13 +6,15 @@ arrays are copied into one buffer that never moves.
 
 import bisect
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from loguru import logger
 from torch import Tensor
 
 from worker.engine.batch import Batch
-from worker.engine.devices import upload
+from worker.engine.devices import first_line, upload
 from worker.engine.gpu.kernels.attention import Rows
 
 MAX_ROWS = 512
@@ -22,61 +24,79 @@ _ARRAYS = len(Rows._fields) - 1
 _SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, MAX_ROWS + 1, 32))
 
 
+def padded(rows: int) -> int:
+    """The size at which a step of this many rows runs, up to `MAX_ROWS`."""
+    return _SIZES[bisect.bisect_left(_SIZES, min(rows, MAX_ROWS))]
+
+
 class DecodeSteps:
     """Runs steps from fixed buffers at padded sizes: eagerly at first, and as graphs after `capture`."""
 
     def __init__(
-        self, step: Callable[[Rows], Tensor], *, rows: int, pages: int, spare_page: int, device: torch.device
+        self, step: Callable[[Rows], Tensor], logits: Tensor, *, pages: int, spare_page: int
     ) -> None:
-        """`step` gives the logits of all its rows. `rows` and `pages` size the buffer."""
-        self._step = step
-        self.sizes = _SIZES[: bisect.bisect_left(_SIZES, rows) + 1]
-        self._spare_page = spare_page
-        self._buffer = torch.empty(_ARRAYS * self.sizes[-1] + pages + 1, dtype=torch.int32, device=device)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        """`step` gives the logits of all its rows. They are kept in `logits`, whose length is `padded`.
 
-    @property
-    def is_captured(self) -> bool:
-        return len(self._graphs) == len(self.sizes)
+        `pages` is the most that the page tables of one batch list together.
+        """
+        self._step = step
+        self._logits = logits
+        self._spare_page = spare_page
+        self._buffer = logits.new_empty(_ARRAYS * len(logits) + pages + 1, dtype=torch.int32)
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        """By size. A size that has none runs eagerly."""
 
     def fits(self, batch: Batch) -> bool:
-        return len(batch) <= self.sizes[-1] and _ARRAYS * self.sizes[-1] + len(batch.pages) < len(
-            self._buffer
-        )
+        most = len(self._logits)
+        return len(batch) <= most and _ARRAYS * most + len(batch.pages) < len(self._buffer)
 
     def run(self, batch: Batch, rope_positions: np.ndarray) -> Tensor:
         """The logits of every row of the batch. The next call overwrites them."""
-        size = self.sizes[bisect.bisect_left(self.sizes, len(batch))]
+        size = padded(len(batch))
         self._load(batch, rope_positions, size)
-        if size not in self._graphs:
-            return self._step(self._rows(size))[: len(batch)]
-        graph, logits = self._graphs[size]
-        graph.replay()
-        return logits[: len(batch)]
+        if size in self.graphs:
+            self.graphs[size].replay()
+        else:
+            self._compute(size)
+        return self._logits[: len(batch)]
 
     def capture(self) -> None:
-        """Records a graph of each size. Raises `RuntimeError` if the step waits for the device."""
+        """Records a graph of each size whose step does not wait for the device, and logs the others."""
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        failures = {}
         # The largest goes first, so that the others fit into the memory that it leaves in the pool.
-        for size in reversed(self.sizes):
+        for size in reversed([size for size in _SIZES if size <= len(self._logits)]):
             self._load(Batch([]), np.zeros(0), size)
-            self._rehearse(size)
-            graph = torch.cuda.CUDAGraph()
-            # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time.
-            with torch.cuda.stream(stream):
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    logits = self._step(self._rows(size))
-                finally:
-                    graph.capture_end()
-            self._graphs[size] = graph, logits
+            try:
+                self._rehearse(size)
+                self.graphs[size] = self._record(size, pool, stream)
+            except RuntimeError as error:
+                torch.cuda.synchronize()  # This raises if the device itself has failed.
+                failures[size] = first_line(error)
+        if failures:
+            size = min(failures)
+            logger.info("Not using CUDA graphs from {} rows up: {}", size, failures[size])
+
+    def _record(self, size: int, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                self._compute(size)
+            finally:
+                graph.capture_end()
+        return graph
+
+    def _compute(self, size: int) -> None:
+        self._logits[:size].copy_(self._step(self._rows(size)))
 
     def _rehearse(self, size: int) -> None:
         """Runs a step for real, which sets libraries up. A wait raises here, where that does no harm."""
-        self._step(self._rows(size))
-        torch.cuda.set_sync_debug_mode("error")
+        self._compute(size)
         try:
-            self._step(self._rows(size))
+            torch.cuda.set_sync_debug_mode("error")
+            self._compute(size)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()

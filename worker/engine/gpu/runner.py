@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from loguru import logger
 from torch import Tensor
 
 from worker.engine import cache, devices
@@ -19,6 +18,7 @@ from worker.engine.gpu.sampler import DeviceSampler
 from worker.engine.runners.paged import PagedRunner
 from worker.engine.sampling.sampler import Draw
 from worker.engine.sequence import Sequence
+from worker.interface import GenerateStreamParameters
 
 # At half this many rows, a step takes little longer than reading the weights does.
 _SPECULATION_ROWS = 128
@@ -31,27 +31,35 @@ class GpuRunner(PagedRunner):
     """
 
     def __init__(self, model: Any, *, budget: cache.Budget) -> None:
-        if model.device.type == "cuda":
+        device = model.device
+        if device.type == "cuda":
             # Triton and CUDA graphs launch on the thread's current device, wherever the tensors are.
-            torch.cuda.set_device(model.device)
-        # First, as it moves weights, and the cache takes the memory that is then free.
+            torch.cuda.set_device(device)
+        has_experts = any(".experts." in name for name, _ in model.named_parameters())
+        if has_experts:
+            _choose_experts_kernel(model)
+
+        # Whatever takes much memory comes first, since the cache takes what is then free.
         self._llama = FusedLlama(model) if is_llama(model) else None
-        super().__init__(model, budget=budget)
-        self.limits = replace(self.limits, speculation_rows=_SPECULATION_ROWS)
-        rows = min(max(budget.concurrency, _SPECULATION_ROWS), graphs.MAX_ROWS)
-        self.decode_steps = graphs.DecodeSteps(
-            self._decode,
-            rows=rows,
-            pages=budget.concurrency * math.ceil(budget.context / self.limits.page_size),
-            spare_page=self.limits.pages,
-            device=self._device,
+        vocabulary = model.get_output_embeddings().out_features
+        self._sampler = DeviceSampler(budget.concurrency, vocabulary, device)
+        self._all_rows = torch.arange(
+            graphs.padded(max(budget.concurrency, _SPECULATION_ROWS)), device=device
         )
-        self._all_rows = torch.arange(graphs.MAX_ROWS, device=self._device)
+        logits = torch.empty(len(self._all_rows), vocabulary, dtype=torch.float32, device=device)
+        super().__init__(model, budget=budget)
+
+        # With experts, each further row reads further weights, so drafts are no cheaper than on a CPU.
+        if not has_experts:
+            self.limits = replace(self.limits, speculation_rows=_SPECULATION_ROWS)
+        pages = budget.concurrency * math.ceil(budget.context / self.limits.page_size)
+        self.decode_steps = graphs.DecodeSteps(
+            self._decode, logits, pages=pages, spare_page=self.limits.pages
+        )
         with torch.inference_mode():
-            vocabulary = self._compile().shape[1]
-            self._sampler = DeviceSampler(budget.concurrency, vocabulary, self._device)
-            if self._device.type == "cuda":
-                self._capture()
+            self._compile()
+            if device.type == "cuda":
+                self.decode_steps.capture()
 
     @property
     def is_fused(self) -> bool:
@@ -88,15 +96,22 @@ class GpuRunner(PagedRunner):
             return self._llama.logits(self.layers, attender, output_rows)
         return self._logits(rows.tokens.long(), rows.rope_positions.long(), output_rows, attender)
 
-    def _compile(self) -> Tensor:
-        """Runs a decoding token and a prompt of two, all on the spare page. Returns one row of logits."""
+    def _compile(self) -> None:
+        """Runs a decoding token and a prompt of two, all on the spare page, and draws a token."""
         arrays = [0, 0, 0], [0, 0, 1], [0, 0, 1], [0, 0, 0], [self.limits.pages]
         rows = Rows(*(devices.upload(array, self._device, np.int32) for array in arrays))
-        return self._step(rows, [2], self._all_rows[:1])
+        sequence = Sequence(tokens=[0], prompt_length=1, max_length=2, parameters=GenerateStreamParameters())
+        self.sample(self._step(rows, [2], self._all_rows[:1]), [sequence])
+        self.forget(sequence)
 
-    def _capture(self) -> None:
-        try:
-            self.decode_steps.capture()
-        except RuntimeError as error:
-            devices.raise_if_broken(error, self.devices)
-            logger.info("Not using CUDA graphs for this model: {}", devices.first_line(error))
+
+def _choose_experts_kernel(model: Any) -> None:
+    """Has the experts use torch's grouped product, on the GPUs for which that is one kernel.
+
+    By default, transformers copies the chosen experts in small steps to save launches, which a graph lacks.
+    """
+    decoder = model.get_decoder()
+    is_datacenter = model.device.type == "cuda" and torch.cuda.get_device_capability()[0] in (9, 10)
+    is_plain_bfloat16 = model.dtype == torch.bfloat16 and not getattr(model, "is_quantized", False)
+    if is_datacenter and is_plain_bfloat16 and decoder._can_set_experts_implementation():
+        decoder.set_experts_implementation("grouped_mm")

@@ -39,12 +39,13 @@ class DeviceSampler:
 
     def sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Draw | None]:
         """A draw for each row, or `None` if its logits are not numbers. A failed call is safe to repeat."""
+        logits = logits.float()
         try:
             slots = self._slots_of(sequences)
             scores = self._process(logits, sequences, _BEFORE_KERNELS)
             scores = kernels.apply_options(scores.contiguous(), self._table, slots)
             scores = self._process(scores, sequences, _BETWEEN_KERNELS)
-            return describe(logits.float(), kernels.draw(scores, self._table, slots), sequences)
+            return describe(logits, kernels.draw(scores, self._table, slots), sequences)
         except Exception:
             # Their slots may count a token that they will not get.
             for sequence in sequences:
