@@ -36,7 +36,7 @@ chaos: install  ## 10,000 replies through 200 faults
 soak: install  ## 15 minutes of mixed load, watching for leaks
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-gpu-check: $(VENV)/.runtime  ## Parity and speed on a GPU, with random weights
+gpu-check: $(VENV)/.runtime  ## Results and speed of both paths on a GPU, with random weights
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 docs: install  ## Rewrite the generated parts of the docs

@@ -24,6 +24,8 @@ MODELS = [
     ("Qwen3ForCausalLM", torch.float16, {"head_dim": 64}),
     ("GptOssForCausalLM", torch.bfloat16, {"head_dim": 64, "num_attention_heads": 16}),
     ("Gemma2ForCausalLM", torch.bfloat16, {"head_dim": 256}),
+    ("Gemma4ForCausalLM", torch.bfloat16, {"head_dim": 128, "global_head_dim": 512}),
+    ("Phi3ForCausalLM", torch.float32, {"head_dim": 96}),
 ]
 
 
