@@ -18,7 +18,8 @@ class EngineOptions(BackendSettings, frozen=True):
     """Arguments for the model's processor, such as `do_image_splitting`."""
     prefill_tokens: int | None = Field(None, ge=1)
     """How many prompt tokens one step may compute. `None` leaves it to the runner."""
-    gpu_kernels: Literal["auto", "on", "off"] = "auto"
+    gpu_kernels: bool = False
+    """Whether to take the GPU path. It is off by default until it has been seen to work on a GPU."""
     speculation: bool = True
     grammar_seconds: float = Field(1, gt=0, le=3600)
     """The CPU time that compiling a grammar may take, and that each of its tokens may take."""

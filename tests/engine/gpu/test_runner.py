@@ -48,8 +48,10 @@ async def test_both_paths_are_as_close_in_bfloat16_as_transformers_is(architectu
 
 
 @pytest.mark.gpu
-async def test_a_gpu_gets_the_whole_path_by_default(folder, logs):
+async def test_a_gpu_gets_the_whole_path_once_it_is_turned_on(folder, logs):
     async with serve(folder, device="auto", dtype="auto") as backend:
+        assert path_of(engine_of(backend).runner) == "not used"
+    async with serve(folder, device="auto", dtype="auto", settings=ON) as backend:
         assert path_of(engine_of(backend).runner) == "kernels, fused, graphs"
     assert any("with the GPU kernels" in line for line in logs)
 
@@ -65,7 +67,10 @@ async def test_replies_are_the_cpus_under_drafts_preemption_and_every_batch_size
 
     replies = {}
     for device in ("cpu", "cuda"):
-        async with serve(folder, device=device, concurrency=70, kv_memory=2**21) as backend:
+        settings = {"gpu_kernels": "on"}
+        async with serve(
+            folder, device=device, concurrency=70, kv_memory=2**21, settings=settings
+        ) as backend:
             asks = (ask(backend, prompt, **options(number)) for number, prompt in enumerate(prompts))
             replies[device] = [reply.ids for reply in await asyncio.gather(*asks)]
             engine = engine_of(backend)
@@ -81,7 +86,7 @@ async def test_a_model_that_waits_for_the_device_runs_without_graphs(tmp_path, m
     forward = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x) + 0 * x.sum().item())
     (prompt,) = random_prompts(20)
-    async with serve(save_model(model, tmp_path), device="cuda") as backend:
+    async with serve(save_model(model, tmp_path), device="cuda", settings=ON) as backend:
         assert (await ask(backend, prompt)).ids == generate(model, prompt)
         assert path_of(engine_of(backend).runner) == "kernels"
     assert any("Not using CUDA graphs" in line for line in logs)
@@ -98,14 +103,11 @@ async def test_kernels_that_cannot_start_leave_the_portable_path(llama, folder, 
     assert any("Not using the GPU kernels" in line and "shared memory" in line for line in logs)
 
 
-@pytest.mark.parametrize(
-    ("wanted", "reason"), [("on", "they need an NVIDIA GPU"), ("off", "gpu_kernels=off")]
-)
-async def test_the_log_says_why_the_kernels_are_not_used(folder, wanted, reason, monkeypatch, logs):
+async def test_a_device_that_cannot_run_the_kernels_gets_the_portable_path(folder, monkeypatch, logs):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    async with serve(folder, settings={"gpu_kernels": wanted}) as backend:
+    async with serve(folder, settings=ON) as backend:
         assert path_of(engine_of(backend).runner) == "not used"
-    assert any(f"Not using the GPU kernels, because {reason}" in line for line in logs)
+    assert any("Not using the GPU kernels, because they need an NVIDIA GPU" in line for line in logs)
 
 
 class Recording(TorchDispatchMode):

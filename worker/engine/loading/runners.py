@@ -35,12 +35,16 @@ def choose_runner(name: str, model: Any, budget: cache.Budget, settings: EngineO
     return runner
 
 
-def _gpu_runner(model: Any, budget: cache.Budget, wanted: str) -> ModelRunner | None:
+def _gpu_runner(model: Any, budget: cache.Budget, wanted: bool) -> ModelRunner | None:
     """The runner of the GPU path, or `None` and a log line if that cannot serve this model here."""
     places = {parameter.device for parameter in model.parameters()}
-    if wanted == "auto" and all(place.type != "cuda" for place in places):
+    if not wanted:
+        if any(place.type == "cuda" for place in places):
+            logger.info(
+                "--backend-option gpu_kernels=on may be faster. `make gpu-check` tries it on this GPU."
+            )
         return None
-    if not (reason := "gpu_kernels=off is set" if wanted == "off" else devices.why_no_kernels(places)):
+    if (reason := devices.why_no_kernels(places)) is None:
         try:
             from worker.engine.gpu.runner import GpuRunner
 
