@@ -98,8 +98,29 @@ async def test_a_client_that_is_dropped_closes_once_its_replies_are_too(redis):
     await until(lambda: not client_threads() and redis.info("clients")["connected_clients"] == 1)
 
 
+async def test_dropping_a_client_under_a_lock_that_its_thread_needs_is_no_deadlock(redis, monkeypatch):
+    """The garbage collector runs wherever memory is allocated, such as inside the logging module."""
+    lock, close = threading.Lock(), Client.__aexit__
+
+    async def close_with_lock(client):
+        with lock:
+            await close(client)
+
+    def drop():
+        client = SyncClient(redis.url)
+        client.models()
+        with lock:
+            del client
+
+    monkeypatch.setattr(Client, "__aexit__", close_with_lock)
+    monkeypatch.setattr("worker.sync_client.CLOSE_TIMEOUT", 0)
+    dropping = threading.Thread(target=drop, daemon=True)
+    dropping.start()
+    await until(lambda: not dropping.is_alive() and not client_threads())
+
+
 FORKING = """
-import os, sys
+import os, sys, threading
 from worker import SyncClient
 
 client = SyncClient(sys.argv[1])
@@ -110,11 +131,18 @@ if os.fork() == 0:
 os.wait()
 left_open = client.finished("store", models=["forked"])
 print(reply.result().finish_reason, next(left_open).id == reply.id)
+
+def outlast_the_main_thread():
+    threading.main_thread().join()
+    with SyncClient(sys.argv[1].replace("127.0.0.1", "localhost"), timeout=5) as late:
+        print(late.follow(reply.id).info().state)
+
+threading.Thread(target=outlast_the_main_thread).start()
 """
 
 
-async def test_it_works_on_both_sides_of_a_fork_and_lets_the_program_end_quietly(redis):
+async def test_it_works_across_a_fork_and_after_the_main_thread_and_ends_quietly(redis):
     program = await asyncio.create_subprocess_exec(
         sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING, redis.url, stdout=-1, stderr=-1
     )
-    assert await asyncio.wait_for(program.communicate(), DEADLINE) == (b"cancelled True\n", b"")
+    assert await asyncio.wait_for(program.communicate(), DEADLINE) == (b"cancelled True\nended\n", b"")

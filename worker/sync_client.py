@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
@@ -15,7 +15,28 @@ from worker.queue.connection.servers import Closed
 
 P = ParamSpec("P")
 T = TypeVar("T")
+CLOSE_TIMEOUT = 10.0
 _END = object()
+
+
+class _ThreadPerCall(ThreadPoolExecutor):
+    """Runs the loop's blocking work, such as looking up a host.
+
+    A real pool takes no work once the main thread has ended, while a program's other threads can run on.
+    """
+
+    def submit(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        threading.Thread(target=run, daemon=True).start()
+        return future
 
 
 class _LoopThread:
@@ -36,6 +57,7 @@ class _LoopThread:
                 raise Closed
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
+                self._loop.set_default_executor(_ThreadPerCall())
                 self._thread.start()
             return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
@@ -50,16 +72,16 @@ class _LoopThread:
             if self._loop is not None and not self._is_closed:
                 asyncio.run_coroutine_threadsafe(stop(), self._loop)
             self._is_closed = True
-        # The garbage collector can call this from any thread, the loop's own included.
+        # The garbage collector can call this from any thread, the loop's own included, and under any lock,
+        # which the loop may need in order to end.
         if self._loop is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+            self._thread.join(CLOSE_TIMEOUT)
 
     def _serve(self) -> None:
         loop = self._loop
         assert loop is not None
-        with asyncio.Runner(
-            loop_factory=lambda: loop
-        ) as runner:  # On exit it cancels the calls that are left.
+        # On exit, the runner cancels the calls that are left.
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.get_loop().run_forever()
 
 
