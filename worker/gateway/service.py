@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 MAX_CALLS_AT_ONCE = 12
 MAX_LONG_READS_AT_ONCE = 2
+MAX_FEED_READS_AT_ONCE = 4
 RECONNECT_DELAY = 0.1
 
 
@@ -39,6 +40,7 @@ class ReplyService:
         self._client = client
         self._places = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
         self._long_reads = asyncio.Semaphore(MAX_LONG_READS_AT_ONCE)
+        self._feed_reads = asyncio.Semaphore(MAX_FEED_READS_AT_ONCE)
         self._outages = 0
         self._outage_timeout = outage_timeout
         self._background = Background()
@@ -66,7 +68,9 @@ class ReplyService:
         return await self._limited(self._client.follow(reply_id).info())
 
     async def finished_page(self, tenant: str, after: str, limit: int) -> FinishedPage:
-        return await self._limited(self._client.finished_page(tenant, after=after, limit=limit))
+        """Readers wait in a line of their own, since a page can take many round trips and long logs."""
+        reading = self._client.finished_page(tenant, after=after, limit=limit)
+        return await self._limited(reading, self._feed_reads)
 
     async def open_replies(self, model: str, tenant: str) -> int:
         return await self._limited(self._client.open_replies(model, tenant))

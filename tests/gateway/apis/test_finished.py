@@ -7,6 +7,7 @@ import pytest
 
 from harness.waiting import soon, until
 from tests.gateway.rig import CHAT, MODEL, bearer, key
+from worker import Client
 from worker.errors import BackendError
 from worker.gateway.options import GatewayOptions
 from worker.gateway.server import listen
@@ -78,6 +79,21 @@ async def test_a_request_waits_for_a_reply_even_of_a_model_that_is_new(rig):
     waiting = rig.start(page(rig, after=(await page(rig))["cursor"], wait=60))
     done = await cancelled(rig, model="never/served")
     assert ids(await soon(waiting)) == done
+
+
+async def test_readers_of_the_feed_hold_up_no_submission(rig, monkeypatch):
+    searches = []
+
+    async def search_for_ever(*arguments, **options):
+        searches.append(arguments)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Client, "finished_page", search_for_ever)
+    monkeypatch.setattr("worker.gateway.service.MAX_CALLS_AT_ONCE", 1)
+    await rig.new_gateway()
+    rig.start(page(rig))
+    await until(lambda: searches)
+    assert (await soon(rig.ask("POST", "/v1/replies", CHAT))).status == 201
 
 
 async def test_a_gateway_that_stops_answers_those_who_wait(rig):
