@@ -1,5 +1,7 @@
 """Anthropic's own SDK against a gateway. The test plays the worker, or runs one in this process."""
 
+from types import SimpleNamespace
+
 import anthropic
 import pytest
 
@@ -106,6 +108,17 @@ async def test_a_message_says_why_it_ended(served, stream, fields, text, reason,
     message = await served.ask(stream, **fields)
     assert [block.text for block in message.content] == ([text] if text else [])
     assert (message.stop_reason, message.stop_sequence) == (reason, stop)
+
+
+@both_ways
+async def test_a_servers_content_filter_is_the_stop_reason_refusal(rig, stream):
+    async with sdk(rig) as client:
+        asking = rig.start(Served(SimpleNamespace(model=MODEL), client).ask(stream))
+        job = await rig.claim()
+        await job.say("So far")
+        await job.fail(errors.ContentFiltered())
+        message = await asking
+    assert (message.stop_reason, blocks(message)) == ("refusal", [{"type": "text", "text": "So far"}])
 
 
 @both_ways

@@ -10,13 +10,18 @@ from worker.gateway.bodies import Json
 from worker.gateway.errors import Failure
 from worker.gateway.history import public_id
 from worker.gateway.sse import frame, to_json
-from worker.gateway.view import AppendOnly, Update, WholeReply, notices
+from worker.gateway.view import AppendOnly, Update, WholeReply, keep_filtered, notices
 from worker.protocol import GeneratedTextResponse, Usage
 
 SIGNATURE = "unsigned"
 """Clients send a thought back only if it has a signature. Nothing checks this one."""
 
-_STOP_REASONS = {"length": "max_tokens", "stop_sequence": "stop_sequence", "tool_calls": "tool_use"}
+_STOP_REASONS = {
+    "length": "max_tokens",
+    "stop_sequence": "stop_sequence",
+    "tool_calls": "tool_use",
+    "content_filter": "refusal",
+}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -54,6 +59,7 @@ class MessageRenderer:
         return {**self._head, "content": content, **_ending(final), **self._totals(final)}
 
     def frames(self, index: int, update: Update) -> Iterator[bytes]:
+        update = keep_filtered(update)
         thought, tokens = self._sent.additions(update)
         if not self._has_begun:
             self._has_begun = True

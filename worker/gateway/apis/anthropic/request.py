@@ -168,7 +168,7 @@ class MessageBody(_Body):
                 raise InvalidRequest("the request also gives it under another name", field="stop")
             submission.options["stop"] = list(filter(None, self.stop_sequences))
             submission.spellings["stop"] = "stop_sequences"
-        return submission._replace(stream=self.stream)
+        return submission._replace(stream=self.stream, keeps_filtered=True)
 
 
 class CountBody(_Body):
