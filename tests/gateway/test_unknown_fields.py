@@ -5,7 +5,9 @@ import pytest
 from harness.gateway import HI
 from tests.gateway.rig import CHAT
 from worker.errors import InvalidRequest
-from worker.gateway.apis.openai.request import ChatBody
+from worker.gateway.apis.anthropic.request import MessageBody
+from worker.gateway.apis.openai.request import ChatBody, CompletionBody
+from worker.gateway.apis.responses.request import ResponseBody
 from worker.gateway.bodies import MAX_DROPPED_NAMES
 
 CHATS = "/v1/chat/completions"
@@ -26,6 +28,55 @@ TOOL = {"type": "function", "function": {"name": "f", "colour": "red"}}
 )
 def test_unknown_fields_are_listed_at_any_depth(given, dropped):
     assert ChatBody.read(CHAT | given).dropped_options == dropped
+
+
+BODIES = {
+    ChatBody: CHAT,
+    CompletionBody: {"prompt": "Once"},
+    ResponseBody: {"input": "Hi"},
+    MessageBody: CHAT | {"max_tokens": 5},
+}
+JSON = {"type": "json_schema", "schema": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "field", "advice"),
+    [
+        (ChatBody, {"max_token": 5}, "max_token", "mean max_tokens?"),
+        (ChatBody, {"maxTokens": 5}, "maxTokens", "mean max_tokens?"),
+        (ChatBody, {"max_output_tokens": 5}, "max_output_tokens", "mean max_tokens?"),
+        (ChatBody, {"response_fromat": JSON}, "response_fromat", "mean response_format?"),
+        (ChatBody, {"stop_sequences": ["."]}, "stop_sequences", "mean stop?"),
+        (ChatBody, {"tool": [TOOL]}, "tool", "mean tools?"),
+        (ChatBody, {"systemPrompt": "Be brief."}, "systemPrompt", "put it into messages"),
+        (
+            ChatBody,
+            {"tools": [{"function": {"name": "f", "input_schema": {"type": "object"}}}]},
+            "tools.0.function.input_schema",
+            "mean parameters?",
+        ),
+        (CompletionBody, {"max_completion_tokens": 500}, "max_completion_tokens", "mean max_tokens?"),
+        (ResponseBody, {"max_ouput_tokens": 5}, "max_ouput_tokens", "mean max_output_tokens?"),
+        (ResponseBody, {"text_format": JSON}, "text_format", "calls it text.format"),
+        (ResponseBody, {"system": "Be brief."}, "system", "mean instructions?"),
+        (MessageBody, {"instructions": "Be brief."}, "instructions", "mean system?"),
+        (MessageBody, {"stop_sequence": ["."]}, "stop_sequence", "mean stop_sequences?"),
+        (MessageBody, {"output_config": {"fromat": JSON}}, "output_config.fromat", "mean format?"),
+        (MessageBody, {"output_config": JSON}, "output_config.schema", "output_config.format"),
+        (MessageBody, {"messages": [HI[0] | {"tool_calls": [{}]}]}, "messages.0.tool_calls", "tool_use"),
+    ],
+)
+def test_a_field_that_decides_the_result_is_refused_under_a_wrong_name(kind, given, field, advice):
+    with pytest.raises(InvalidRequest) as caught:
+        kind.read(BODIES[kind] | given)
+    assert caught.value.field == field
+    assert advice in str(caught.value)
+
+
+def test_hints_with_similar_names_and_a_field_given_under_both_names_are_only_listed():
+    similar = {"min_tokens": 1, "max_input_tokens": 1, "top_a": 0.1, "stop_token_ids": [2], "temprature": 1}
+    harmless = similar | {"maxTokens": 5, "stop_sequences": []}
+    assert ChatBody.read(CHAT | harmless | {"max_completion_tokens": 5}).dropped_options == list(harmless)
 
 
 def test_the_list_has_a_limit_that_hides_no_refusal():

@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from worker.errors import InvalidRequest, did_you_mean
+from worker.gateway.misspellings import names_meant_by
 from worker.protocol import OPTION_NAMES, Name, WorkParameters
 
 MAX_COPIES = 32
@@ -106,7 +107,8 @@ class RequestModel(BaseModel):
     """A body, or an object in one. Clients send an unset option as null, so a null counts as absent.
 
     Clients add fields with every release, so one that a model does not declare is no error. The body lists
-    it in `dropped_options`, unless one of the class variables below says otherwise.
+    it in `dropped_options`, unless one of the class variables below says otherwise, or it is a wrong name
+    for a field that decides the result.
     """
 
     model_config = ConfigDict(allow_inf_nan=False, extra="allow")
@@ -152,10 +154,11 @@ class RequestModel(BaseModel):
 
     def _unknown(self, path: _Path) -> Iterator[_Path]:
         for name, value in (self.model_extra or {}).items():
-            if name in self.unsupported:
-                if value:
-                    raise InvalidRequest(self.unsupported[name], field=".".join(map(str, (*path, name))))
-            elif name not in self.without_effect and name not in self.passed_on:
+            is_known = name in self.unsupported or name in self.without_effect or name in self.passed_on
+            problem = self.unsupported.get(name) if is_known else self._misnaming(name)
+            if value and problem:
+                raise InvalidRequest(problem, field=".".join(map(str, (*path, name))))
+            if not is_known:
                 yield (*path, name[:_MAX_NAME_CHARS])
         for name, value in vars(self).items():
             if isinstance(value, RequestModel):
@@ -164,6 +167,16 @@ class RequestModel(BaseModel):
                 for index, item in enumerate(value):
                     if isinstance(item, RequestModel):
                         yield from item._unknown((*path, name, index))
+
+    def _misnaming(self, name: str) -> str | None:
+        """The advice for an unknown name that stands in for a decisive field, which is not given as well."""
+        names = names_meant_by(name)
+        taken = [it for it in names if it in type(self).model_fields]
+        taken += [it for it in names if it in self.passed_on]
+        if not taken:
+            return next(filter(None, map(self.unsupported.get, names)), None)
+        is_given = any(it in self.model_fields_set for it in taken)
+        return None if is_given else f"there is no such field. Did you mean {taken[0]}?"
 
 
 class Options(RequestModel):
@@ -248,7 +261,7 @@ class GrammarFormat(RequestModel):
                 schema = parse_json(schema.encode())
             except InvalidRequest:
                 raise InvalidRequest("it is not a JSON schema", field=f"{field}.value") from None
-        if self.type == "json_schema":
+        if self.type == "json_schema" or (schema is None and self.json_schema.value is not None):
             is_named = self.json_schema.model_fields_set
             wrapper = self.json_schema.model_dump(by_alias=True) if is_named else schema
             if not isinstance(wrapper, dict) or (schema := wrapper.get("schema")) is None:

@@ -27,6 +27,8 @@ def test_the_model_is_offered_only_the_allowed_tools(mode):
 def test_a_schema_beside_json_object_is_enforced_and_a_description_is_listed():
     body = ChatBody.read(CHAT | {"response_format": {"type": "json_object", "schema": SCHEMA}})
     assert (body.submission().options["grammar"]["value"], body.dropped_options) == (SCHEMA, [])
+    named = {"type": "json_object", "json_schema": {"schema": SCHEMA}}
+    assert ChatBody.read(CHAT | {"response_format": named}).submission().options["grammar"]["value"] == SCHEMA
     described = {"type": "json_schema", "json_schema": {"name": "n", "description": "N", "schema": SCHEMA}}
     dropped = ChatBody.read(CHAT | {"response_format": described}).dropped_options
     assert dropped == ["response_format.json_schema.description"]
@@ -43,6 +45,11 @@ def test_a_schema_beside_json_object_is_enforced_and_a_description_is_listed():
         ({"tools": [{"type": "custom", "custom": {"name": "sql"}}]}, "tools.0.type"),
         ({"continue_final_message": True}, "continue_final_message"),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"messages": [{"role": "assistant", "content": "{", "prefix": True}]}, "messages.0.prefix"),
+        ({"messages": [{"role": "assistant", "content": "{", "partial": True}]}, "messages.0.partial"),
+        ({"text": {"format": {"type": "json_object"}}}, "text.format"),
+        ({"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}}, "output_config.format"),
+        ({"background": True}, "background"),
         ({"system": "Be brief."}, "system"),
         ({"moderation": {"model": "m", "policy": {"output": {"mode": "block"}}}}, "moderation.policy"),
     ],

@@ -1,9 +1,9 @@
 """The messages of a request to Anthropic's API, as ours. No I/O."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Literal
+from typing import ClassVar, Literal
 
 from worker.errors import InvalidRequest
 from worker.gateway import images
@@ -21,6 +21,8 @@ _Turn = list[tuple[str, Block]]
 
 class InputMessage(RequestModel):
     """A message of the chat."""
+
+    unsupported: ClassVar[Mapping[str, str]] = {"tool_calls": "this API has blocks of the type tool_use"}
 
     role: Literal["user", "assistant", "system"]
     content: Content[AnyBlock]

@@ -74,6 +74,8 @@ class _Format(RequestModel):
 class _OutputConfig(RequestModel):
     """How much the model thinks, and the form of its answer."""
 
+    unsupported: ClassVar[Mapping[str, str]] = {"schema": "it belongs in output_config.format"}
+
     effort: str | None = None
     format: _Format | None = None
 

@@ -14,6 +14,7 @@ from worker.protocol import Name
 MAX_MESSAGES = 4096
 COMPLETION_TOKENS = 16
 _Prompt = str | list[int]
+_NO_PREFILL = "the model always begins a new turn. Use /v1/completions"
 _CACHE_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
 
 
@@ -85,11 +86,12 @@ class ChatBody(OpenAiBody):
         "functions": "use tools",
         "function_call": "use tool_choice",
         "web_search_options": "name the workers' tools in plugins",
-        "continue_final_message": "the model always begins a new turn. Use /v1/completions",
+        "continue_final_message": _NO_PREFILL,
         "echo": "use /v1/completions",
         "chat_template": "the worker's own template is used",
         **dict.fromkeys(("system", "instructions", "documents"), "put it into messages"),
         "previous_response_id": "use /v1/responses",
+        "background": "use /v1/replies or /v1/responses",
     }
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -111,9 +113,7 @@ class ChatBody(OpenAiBody):
         return self.logprobs or bool(self.top_logprobs)
 
     def submission(self) -> Submission:
-        match self.model_extra:
-            case {"moderation": {"policy": {"input": {"mode": "block"}} | {"output": {"mode": "block"}}}}:
-                raise InvalidRequest("only the workers' hooks can block a reply", field="moderation.policy")
+        self._refuse_by_content()
         tools, tool_choice = self._tools()
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         options, spellings = self.options(
@@ -130,6 +130,20 @@ class ChatBody(OpenAiBody):
         chat = our_chat(self.messages)
         submission = Submission(self.model, [chat], options, spellings, self.n, self.stream)
         return submission._replace(with_tokens=self.wants_logprobs, keeps_filtered=True)
+
+    def _refuse_by_content(self) -> None:
+        """Refuse the unknown fields that change the result only with some values, or in one place."""
+        extra, is_free_text = self.model_extra or {}, self.response_format.type == "text"
+        match extra:
+            case {"moderation": {"policy": {"input": {"mode": "block"}} | {"output": {"mode": "block"}}}}:
+                raise InvalidRequest("only the workers' hooks can block a reply", field="moderation.policy")
+        for name in ("text", "output_config"):  # Where Responses and Messages have the answer's format.
+            match extra.get(name):
+                case {"format": {"type": "json_object" | "json_schema"}} if is_free_text:
+                    raise InvalidRequest("this API calls it response_format", field=f"{name}.format")
+        for name in ("prefix", "partial"):  # How Mistral, DeepSeek and Qwen are asked to continue a message.
+            if (self.messages[-1].model_extra or {}).get(name):
+                raise InvalidRequest(_NO_PREFILL, field=f"messages.{len(self.messages) - 1}.{name}")
 
     def _effort(self) -> tuple[str, str | None]:
         """The field that says how much the model is to think, and what it says. Turning thinking off wins."""
