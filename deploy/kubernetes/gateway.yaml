@@ -75,7 +75,7 @@ spec:
               sleep: { seconds: 5 }
           resources:
             requests: { cpu: 500m, memory: 256Mi }
-            # Room for three of the largest bodies, full of images, at once.
+            # Room for the largest bodies and the largest image at once, beside thousands of streams.
             limits: { memory: 2Gi }
           securityContext:
             allowPrivilegeEscalation: false

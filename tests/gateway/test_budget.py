@@ -3,6 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.waiting import soon
 from worker.gateway.budget import (
     MAX_BODIES,
     MAX_BODIES_PER_TENANT,
@@ -57,3 +58,29 @@ def test_the_bounds_hold_and_no_room_is_lost_whoever_leaves_when(steps):
         assert sum(task.done() for _, task in again) == MAX_BODIES
 
     asyncio.run(run())
+
+
+async def test_only_one_request_at_a_time_is_larger_than_a_share():
+    budget, huge = BodyBudget(BODY), 16 * BODY
+    first, granted = await ask(budget, "a", huge)
+    _, waiting = await ask(budget, "b", huge)
+    _, ordinary = await ask(budget, "c")
+    assert (granted.done(), waiting.done(), ordinary.done()) == (True, False, True)
+    assert await budget.reserve(first, 2 * huge) is False
+    budget.release(first)
+    assert await waiting is True
+
+
+async def test_small_requests_that_all_grow_take_turns_and_all_end():
+    budget, grown = BodyBudget(BODY), set()
+    reservations = [(await ask(budget, "a", BODY // 8))[0] for _ in range(24)]
+
+    async def grow(reservation):
+        await budget.reserve(reservation, BODY)
+        grown.add(reservation)
+        await asyncio.sleep(0)
+        assert len(grown) <= MAX_BODIES_PER_TENANT + 1
+        grown.remove(reservation)
+        budget.release(reservation)
+
+    await soon(asyncio.gather(*map(grow, reservations)))

@@ -108,6 +108,14 @@ async def test_photos_may_exceed_the_limit_for_text_and_are_stored_once_for_all_
     assert len(body) < stored < 1.3 * len(body)
 
 
+async def test_an_idempotency_key_tells_images_apart(sighted):
+    bodies = [asking(image_url(data_url(it))) for it in (CAT, CAT, picture(size=(8, 8)))]
+    answers = [
+        await sighted.ask("POST", "/v1/replies", it, headers={"Idempotency-Key": "k"}) for it in bodies
+    ]
+    assert (answers[1].json["id"], answers[2].status) == (answers[0].json["id"], 409)
+
+
 async def test_text_cannot_use_the_room_for_images_and_a_set_limit_counts_them(sighted):
     text = {"type": "text", "text": "a" * 5 * 2**20}
     assert "besides any images" in (await refusal(sighted, asking(text, image_url(data_url(CAT))), 413))[1]

@@ -88,6 +88,15 @@ def test_a_photo_does_not_grow_by_being_turned():
     assert load(image(photo, field="here")).size < 1.05 * len(photo)
 
 
+def test_a_huge_photo_is_turned_at_half_its_size_and_no_other_huge_image_is_written_again(monkeypatch):
+    monkeypatch.setattr(images, "MAX_REWRITTEN_PIXELS", 32 * 16)
+    photo = picture("JPEG", (64, 32), orientation=6)
+    assert looks(load(image(photo, field="here")).read()) == UPRIGHT
+    assert looks(load(image(picture(size=(64, 32)), field="here")).read())[0] == (64, 32)
+    with pytest.raises(InvalidRequest, match=r"^here: above .* megapixels"):
+        load(image(picture("WEBP", (64, 32)), field="here"))
+
+
 def test_transparency_survives_a_change_of_format():
     clear = saved(Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "WEBP")
     assert Image.open(BytesIO(load(image(clear, field="here")).read())).getpixel((0, 0))[3] == 0
@@ -103,6 +112,7 @@ REFUSALS = {
     "half a JPEG": (saved(Image.open(BytesIO(noise(9000))), "JPEG")[:1500], "cut short"),
     "bad base64": ("data:image/png;base64,é!", "not valid base64"),
     "an f-string of bytes": (f"data:image/png;base64,{base64.b64encode(NOISE)}", "Leave out the b'"),
+    "many escapes": ("data:image/png," + "%00" * (2**20 + 1), "must be in base64"),
     "a file URL": ("file:///home/me/cat.png", "only data, http and https"),
     "a link": ("https://example.invalid/cat.png", "only a gateway fetches"),
     "many pixels": (claiming(9000, 9000), "at most 80 megapixels"),

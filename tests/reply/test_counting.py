@@ -5,6 +5,7 @@ import pytest
 from harness.models import SMOLLM
 from tests.support import tokenizers
 from tests.support.replies import CITY, Script, answer, request
+from worker.errors import ContextOverflow
 from worker.prompting import prompter
 from worker.prompting.template import ChatTemplate
 
@@ -50,3 +51,23 @@ async def test_the_count_is_marked_as_an_estimate_where_the_server_writes_the_pr
 async def test_a_worker_without_a_tokenizer_says_that_it_cannot_count():
     final = (await answer(request(TURNS, count_only=True), Script([]))).final
     assert (final.code, "no tokenizer" in final.error) == ("unsupported_option", True)
+
+
+async def test_a_chat_that_must_keep_all_its_turns_gets_the_whole_context_or_is_refused_unasked(template):
+    tokens = (await answer(request(TURNS, count_only=True), Script([]), template=template)).final.usage
+    tight, small = (Script(["Hi"], limits={"max_total_tokens": tokens.prompt_tokens + it}) for it in (8, 0))
+    assert (await answer(request(TURNS), tight, template=template)).final.dropped_messages
+
+    job = request(TURNS, keep_all_turns=True)
+    final = (await answer(job, tight, template=template)).final
+    assert (final.dropped_messages, final.usage.prompt_tokens) == (0, tokens.prompt_tokens)
+    assert ((await answer(job, small, template=template)).final.code, small.requests) == (
+        "context_overflow",
+        [],
+    )
+
+
+async def test_a_servers_refusal_of_such_a_chat_is_final():
+    backend = Script(["a"], input="messages", faults=[(0, ContextOverflow("too long"))])
+    final = (await answer(request(TURNS, keep_all_turns=True), backend)).final
+    assert (final.code, len(backend.requests)) == ("context_overflow", 1)

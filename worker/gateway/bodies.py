@@ -60,7 +60,8 @@ def count_values(data: bytes) -> int:
 
 def parse_json(data: bytes) -> Json:
     """A JSON object within the limits. Raises `InvalidRequest`."""
-    if count_values(data) > MAX_JSON_VALUES:
+    # The first count is quick and never too low, and is enough for a body that is mostly base64.
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES and count_values(data) > MAX_JSON_VALUES:
         raise InvalidRequest(f"The body has more than {MAX_JSON_VALUES} values.")
     try:
         body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)

@@ -17,6 +17,7 @@ class Reservation:
     tenant: str
     size: int = 0
     is_granted: bool = False
+    is_overdrawn: bool = False
 
 
 class BodyBudget:
@@ -24,6 +25,9 @@ class BodyBudget:
 
     A request that does not fit waits unread, so TCP holds its sender back. Requests get their turn in order,
     except that those of a tenant whose share is full let other tenants pass.
+
+    One request at a time may overdraw the budget: one that is larger than a share, or that grows when there
+    is no room. It never waits again, so requests that all want to grow cannot block each other for ever.
     """
 
     def __init__(self, max_body: int) -> None:
@@ -32,25 +36,30 @@ class BodyBudget:
         self._total = 0
         self._shares: Counter[str] = Counter()
         self._waiting: dict[Reservation, asyncio.Event] = {}  # in order of arrival
+        self._overdraft = asyncio.Lock()
 
     async def reserve(self, reservation: Reservation, size: int) -> bool:
         """Make the reservation cover `size` bytes, and return whether that took a wait.
 
-        Call `release` afterwards, even if this is cancelled. A reservation that has been granted grows at
-        once, since two that waited for each other would never end.
+        Call `release` afterwards, even if this is cancelled.
         """
-        if size <= max(reservation.size, SMALL_REQUEST_BYTES):
+        if size <= max(reservation.size, SMALL_REQUEST_BYTES) or reservation.is_overdrawn:
             return False
-        if reservation.is_granted:
-            self._count(reservation.tenant, size - reservation.size)
+        has_waited = False
+        if not reservation.is_granted:
+            reservation.size = min(size, self._max_share)
+            granted = self._waiting[reservation] = asyncio.Event()
+            self._grant()
+            has_waited = not granted.is_set()
+            await granted.wait()
+        growth, share = size - reservation.size, self._shares[reservation.tenant]
+        if growth <= min(self._max_share - share, self._max_total - self._total):
+            self._count(reservation.tenant, growth)
             reservation.size = size
-            return False
-        reservation.size = min(size, self._max_share)
-        granted = self._waiting[reservation] = asyncio.Event()
-        self._grant()
-        must_wait = not granted.is_set()
-        await granted.wait()
-        return must_wait
+            return has_waited
+        has_waited |= self._overdraft.locked()
+        reservation.is_overdrawn = await self._overdraft.acquire()
+        return has_waited
 
     def release(self, reservation: Reservation) -> None:
         """Give its room to the requests that wait. A second call does nothing."""
@@ -59,7 +68,9 @@ class BodyBudget:
         self._waiting.pop(reservation, None)
         if reservation.is_granted:
             self._count(reservation.tenant, -reservation.size)
-        reservation.size, reservation.is_granted = 0, False
+        if reservation.is_overdrawn:
+            self._overdraft.release()
+        reservation.size, reservation.is_granted, reservation.is_overdrawn = 0, False, False
         self._grant()
 
     def _grant(self) -> None:

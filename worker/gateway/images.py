@@ -5,7 +5,7 @@ has a `MediaLoader` fetch and check them. So no URL is ever stored, and none rea
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -31,8 +31,8 @@ __all__ = ["Attachment", "MediaLoader", "content", "file", "image"]
 
 MAX_FETCHES_AT_ONCE = 4
 """The limit for one request."""
-MAX_DECODES_AT_ONCE = 2
-"""The limit for the gateway. The largest image takes some hundred megabytes while it is decoded."""
+EXPECTED_FETCH_BYTES = 3 * 2**20
+"""The room that a request needs for each of those before it knows their sizes."""
 
 
 class MediaLoader:
@@ -42,16 +42,26 @@ class MediaLoader:
         self._policy = Policy(options.allow_image_url, options.allow_image_network, subject="image")
         self._web = Web(self._policy) if self._policy.allows_some_url else None
         self._timeout = options.fetch_timeout
-        self._threads = ThreadPoolExecutor(MAX_DECODES_AT_ONCE, "images")
+        # One thread, since the largest image takes 500 MB while it is decoded.
+        self._threads = ThreadPoolExecutor(1, "images")
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._web is not None:
             await self._web.close()
 
-    async def load(self, attachments: Sequence[Attachment]) -> dict[Attachment, MediaPart]:
-        """The part for each of one chat's attachments. Raises `InvalidRequest`."""
-        fetched = await self._fetch_all([attachment for attachment in attachments if attachment.is_link])
+    async def load(
+        self, attachments: Sequence[Attachment], hold: Callable[[int], Awaitable[None]]
+    ) -> dict[Attachment, MediaPart]:
+        """The part for each of one chat's attachments. Raises `InvalidRequest`.
+
+        `hold` makes room for so many more bytes. No URL is fetched unless all are allowed.
+        """
+        urls = {it: self._allowed_url(it) for it in attachments if it.is_link}
+        expected = min(len(urls), MAX_FETCHES_AT_ONCE) * EXPECTED_FETCH_BYTES
+        await hold(expected)
+        fetched = await self._fetch_all(urls)
+        await hold(max(sum(len(it.source) for it in fetched.values()) - expected, 0))
         loader, loop = AttachmentLoader(), asyncio.get_running_loop()
         # One at a time, so that a chat with hundreds lets other requests take turns.
         return {
@@ -59,9 +69,9 @@ class MediaLoader:
             for it in attachments
         }
 
-    async def _fetch_all(self, links: Sequence[Attachment]) -> dict[Attachment, Attachment]:
-        """Each link's attachment with its bytes. None is fetched unless all are allowed."""
-        urls = {link: self._allowed_url(link) for link in links}
+    async def _fetch_all(self, urls: dict[Attachment, URL]) -> dict[Attachment, Attachment]:
+        """Each link's attachment with its bytes."""
+        links = list(urls)
         fetched: dict[Attachment, Attachment] = {}
         places = asyncio.Semaphore(MAX_FETCHES_AT_ONCE)
 

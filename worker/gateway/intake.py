@@ -14,7 +14,6 @@ from worker.gateway.auth import Caller
 from worker.gateway.bodies import Json, Submission, parse_json
 from worker.gateway.budget import SMALL_REQUEST_BYTES, Reservation
 from worker.gateway.errors import BodyTooLarge, BodyTooSlow, GatewayBusy
-from worker.gateway.images import MAX_FETCHES_AT_ONCE
 from worker.gateway.shared import Gateway
 from worker.protocol import MAX_INT32
 from worker.protocol.attachments import attachments_in, with_parts
@@ -82,7 +81,7 @@ class Intake:
         return submission._replace(model=model, inputs=inputs, options=defaults | submission.options | ours)
 
     async def hold(self, size: int) -> None:
-        """Count these bytes too, which the request takes from stored ones."""
+        """Count these bytes too, which the request takes from Redis or from a URL."""
         self._size += size
         await self._reserve(self._size)
 
@@ -91,28 +90,31 @@ class Intake:
         request, options = self._request, self._gateway.options
         declared = request.content_length or 0
         # A compressed or chunked body can turn out to have any size.
-        most = declared if declared and "Content-Encoding" not in request.headers else options.max_body_bytes
-        await self._make_room(declared, most)
+        is_known = declared and "Content-Encoding" not in request.headers
+        expected = declared if is_known else options.max_text_bytes
+        await self._make_room(declared, expected)
         data = bytearray()
         try:
             async with asyncio.timeout(options.body_timeout):
                 async for chunk in request.content.iter_any():
                     data += chunk
-                    await self._make_room(len(data), most)
+                    await self._make_room(len(data), expected)
         except TimeoutError:
             raise BodyTooSlow from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise InvalidRequest("The body does not match its Content-Encoding or its length.") from None
         return bytes(data)
 
-    async def _make_room(self, size: int, most: int) -> None:
+    async def _make_room(self, size: int, expected: int) -> None:
         """Once a body is known to be large, refuse it if it has no chance, or else wait for its room."""
         if size > self._gateway.options.max_body_bytes:
             raise BodyTooLarge(f"The body is larger than {self._gateway.options.max_body_bytes} bytes.")
         if size > SMALL_REQUEST_BYTES and not self._reservation.size:
             await self._refuse_at_cap()
-            if await self._reserve(most):
+            if await self._reserve(expected):
                 await self._refuse_at_cap()
+        if size > expected:
+            await self._reserve(size)
 
     async def _reserve(self, size: int) -> bool:
         """Returns whether it had to wait."""
@@ -141,13 +143,10 @@ class Intake:
             raise BodyTooLarge(f"The body is larger than {limit} bytes, besides any images and files.")
 
     async def _loaded(self, chat: list[Json]) -> list[Json]:
-        """The chat with its images and files fetched and checked. A URL counts as another body."""
+        """The chat with its images and files fetched and checked."""
         if not (attachments := attachments_in(chat)):
             return chat
-        if links := sum(attachment.is_link for attachment in attachments):
-            self._size += min(links, MAX_FETCHES_AT_ONCE) * self._gateway.options.max_text_bytes
-            await self._reserve(self._size)
-        return with_parts(chat, await self._gateway.media.load(attachments))
+        return with_parts(chat, await self._gateway.media.load(attachments, self.hold))
 
     async def _restored(self, chat: list[Json]) -> list[Json]:
         """The chat with what its latest replies stored, up to the size of another body."""

@@ -170,7 +170,10 @@ class PromptBuilder:
             ids = self._ending_ids(text, parameters.truncate, "what `truncate` leaves")
             return self._from_ids(ids[-parameters.truncate :])
         answer, cut = parameters.sampling_parameters.max_new_tokens, parameters.on_overflow == "cut"
-        fitted, ids = fitting.fit(chat, self, self._limits, answer=answer, cut=cut)
+        if parameters.keep_all_turns:
+            fitted, ids = fitting.fit_whole(chat, self, self._limits)
+        else:
+            fitted, ids = fitting.fit(chat, self, self._limits, answer=answer, cut=cut)
         return replace(
             Prompt(inputs=ids, images=self._placed_images(fitted))
             if self._form == "ids"

@@ -79,6 +79,15 @@ def fit(
     raise limits.overflow(what, measure.characters(by_turns(1)))
 
 
+def fit_whole(
+    chat: Sequence[Message], measure: Measure, limits: TokenLimits
+) -> tuple[list[Message], list[int]]:
+    """The chat as it is, and its token ids. Raises `ContextOverflow` if those are too many."""
+    if found := _longest_that_fits(lambda _: list(chat), 1, measure, limits.prompt):
+        return found
+    raise limits.overflow("the chat", measure.characters(chat))
+
+
 def count_turns(chat: Sequence[Message]) -> int:
     return len(_turn_starts(chat))
 

@@ -48,6 +48,8 @@ class PromptRequest:
         input, cut = self.input, self.parameters.on_overflow == "cut"
         if isinstance(input, str):
             return replace(self, input=input[len(input) // 2 :]) if cut and len(input) > 1 else None
+        if self.parameters.keep_all_turns:
+            return None
         chat = fitting.last_turns(input, max(fitting.count_turns(input) // 2, 1))
         if chat == input:
             chat = fitting.halve_results(input)

@@ -54,11 +54,11 @@ class Prompter:
     async def build_whole(self, request: PromptRequest, capabilities: Capabilities) -> Prompt:
         """Like `build`, but with every message, for a caller who wants to know whether they would fit."""
         limit = max(TokenLimits.of(capabilities, *self._limits).prompt, MAX_COUNTED_TOKENS)
-        uncut = replace(request, parameters=request.parameters.model_copy(update={"on_overflow": "error"}))
+        whole = request.parameters.model_copy(update={"on_overflow": "error", "keep_all_turns": True})
         with suppress(ContextOverflow):
-            prompt = await self._build(uncut, capabilities, TokenLimits(limit, math.inf))
-            if not prompt.dropped_messages:
-                return prompt
+            return await self._build(
+                replace(request, parameters=whole), capabilities, TokenLimits(limit, math.inf)
+            )
         raise ContextOverflow(f"a worker counts at most {limit:.0f} tokens.", field="input")
 
     async def _build(self, request: PromptRequest, capabilities: Capabilities, limits: TokenLimits) -> Prompt:

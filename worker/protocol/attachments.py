@@ -4,10 +4,11 @@ Reading a request only notes each one as an `Attachment`, which is cheap. An `At
 checks it later, in a thread, and by then a gateway has fetched it if it is a URL.
 """
 
-import base64
+import binascii
 import mimetypes
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 from urllib.parse import unquote_to_bytes
@@ -24,6 +25,8 @@ _DATA_URL = re.compile(r"\s*data:([^,;]{0,256})([^,]{0,1024}),", re.IGNORECASE)
 _OTHER_URL = re.compile(r"\s*([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _MAX_FILENAME_CHARS = 256
+_MAX_PERCENT_ESCAPES = 2**20
+"""Decoding takes a hundred bytes of memory for each."""
 
 Json = dict[str, Any]
 
@@ -48,7 +51,7 @@ class Attachment:
         return found is not None and found[1].lower() in ("http", "https")
 
 
-Piece = str | Attachment | CheckedImage
+Piece = str | Attachment | CheckedImage | FilePart
 
 
 def image(source: object, *, field: str, detail: object = None) -> Attachment:
@@ -86,7 +89,7 @@ def read_parts(parts: Iterable[object], *, field: str) -> list[Piece]:
 
 def _read_part(part: object, holder: str, index: int) -> Piece:
     field = f"{holder}.{index}"
-    if isinstance(part, CheckedImage | Attachment):
+    if isinstance(part, Attachment | CheckedImage | FilePart):
         return part
     match part if isinstance(part, Mapping) else getattr(part, "__dict__", None):
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
@@ -206,17 +209,23 @@ def _decoded(attachment: Attachment) -> tuple[Attachment, bytes]:
         source, is_base64 = source[head.end() :], "base64" in head[2].lower()
     elif _OTHER_URL.match(source):
         raise InvalidRequest("only data, http and https URLs can be used", field=field)
+    if not is_base64 and source.count("%") > _MAX_PERCENT_ESCAPES:
+        raise InvalidRequest("a data URL of this size must be in base64", field=field)
     try:
-        if not is_base64:
-            return attachment, unquote_to_bytes(source)
-        # Tools wrap base64 in lines, use its URL-safe alphabet, leave out its padding, or quote that.
-        digits = source.encode("ascii").replace(b"%2B", b"+").replace(b"%2F", b"/").replace(b"%3D", b"=")
-        digits = digits.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-        return attachment, base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+        return attachment, _from_base64(source) if is_base64 else unquote_to_bytes(source)
     except ValueError:
         # What an f-string makes of the bytes that `b64encode` returns.
         advice = ". Leave out the b'...' around it" if source.startswith("b'") else ""
         raise InvalidRequest(f"it is not valid base64{advice}", field=field) from None
+
+
+def _from_base64(text: str) -> bytes:
+    """Tools wrap base64 in lines, use its URL-safe alphabet, leave out its padding, or quote it."""
+    with suppress(ValueError):
+        return binascii.a2b_base64(text, strict_mode=True)
+    digits = text.encode("ascii").replace(b"%2B", b"+").replace(b"%2F", b"/").replace(b"%3D", b"=")
+    digits = digits.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
 
 
 def _file_type(attachment: Attachment, data: bytes) -> str:

@@ -13,6 +13,8 @@ from worker.errors import InvalidRequest
 from worker.protocol.messages import MAX_PART_BYTES, CheckedImage
 
 MAX_IMAGE_PIXELS = 80_000_000
+MAX_REWRITTEN_PIXELS = 25_000_000
+"""The limit for an image that is written again, which takes up to 16 bytes for each pixel."""
 MAX_CHAT_PIXELS = 1_000_000_000
 """The limit for a chat's images together. It bounds the time that checking them takes."""
 
@@ -22,6 +24,9 @@ _TURNED = range(2, 9)
 """The EXIF orientations other than upright."""
 _JPEG_QUALITY = 92
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
+
+# glibc keeps freed blocks of Pillow's usual size for ever, and hands those above 32 MiB back to the system.
+Image.core.set_block_size(64 * 2**20)
 
 
 class ImageChecker:
@@ -35,7 +40,7 @@ class ImageChecker:
         try:
             with Image.open(BytesIO(data), formats=_FORMATS) as image:
                 self._count(image, field)
-                format, data = _stored_form(image, data)
+                format, data = _stored_form(image, data, field)
         except UnidentifiedImageError:
             found = "a HEIC photo" if data[4:12] in _HEIC_BRANDS else "not an image that can be read"
             raise InvalidRequest(
@@ -78,7 +83,7 @@ def _too_many_pixels(field: str | None) -> InvalidRequest:
     return InvalidRequest(f"an image may have at most {MAX_IMAGE_PIXELS // 10**6} megapixels", field=field)
 
 
-def _stored_form(image: Image.Image, data: bytes) -> tuple[str, bytes]:
+def _stored_form(image: Image.Image, data: bytes, field: str | None) -> tuple[str, bytes]:
     """The format and the bytes to store. Of an animation, that is the first frame."""
     format = "JPEG" if image.format == "MPO" else image.format  # a phone's JPEG, with a second one attached
     is_upright = image.getexif().get(ExifTags.Base.Orientation) not in _TURNED
@@ -86,6 +91,11 @@ def _stored_form(image: Image.Image, data: bytes) -> tuple[str, bytes]:
         image.draft(None, (1, 1))  # A JPEG's damage shows at an eighth of its size too.
         image.load()
         return format, data
+    if image.width * image.height > MAX_REWRITTEN_PIXELS and image.mode != "CMYK":
+        image.draft(None, (image.width // 2, image.height // 2))  # Only a JPEG can be read at half its size.
+    if image.width * image.height > MAX_REWRITTEN_PIXELS:
+        problem = f"above {MAX_REWRITTEN_PIXELS // 10**6} megapixels, send an RGB JPEG or an upright PNG"
+        raise InvalidRequest(problem, field=field)
     is_lossless = format in _LOSSLESS or image.has_transparency_data
     image.load()
     ImageOps.exif_transpose(image, in_place=True)

@@ -143,6 +143,8 @@ class WorkParameters(GenerationControls):
     safety_level: int = declare(0, _UNIVERSAL, ge=0, le=9)
     on_overflow: Literal["error", "cut"] = declare("error", _UNIVERSAL)
     """What happens to a last message, or a raw prompt, that is too long by itself."""
+    keep_all_turns: bool = declare(False, _UNIVERSAL | Trait.ADDED)
+    """A chat that is too long is an error, where it would otherwise lose its oldest turns."""
     input_is_ids: bool = declare(False, _UNIVERSAL | Trait.ADDED)
     """The raw prompt is token ids, in decimal and with spaces between them."""
     count_only: bool = declare(False, _UNIVERSAL | Trait.ADDED)

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from worker import errors
 from worker.errors import InvalidRequest
@@ -23,6 +23,7 @@ MAX_MESSAGES = 2**15
 MAX_REPEATED_OWNER_BYTES = 256 * 1024
 """Up to this much in all, each copy has its own metadata, which is where the first release looks for it."""
 _OWNER_FIELDS = {"tenant", "user", "metadata"}
+_REQUEST = TypeAdapter(WorkRequest)
 
 
 class Placement(BaseModel):
@@ -56,7 +57,8 @@ class Submission:
         self.required = requirements.of_request(self.request)
         if self.place.copies > 1:
             self.required.add(routing.COPIES)
-        self.payload = self.request.model_dump_json(exclude_defaults=True)
+        self.payload = _REQUEST.dump_json(self.request, exclude_defaults=True)
+        """Bytes, since a string with a single emoji takes four of them for each character of base64."""
         self.owner = self.request.model_dump_json(include=_OWNER_FIELDS, exclude_defaults=True)
         self.shared_owner = ""
         """The owner with its metadata, if that is too large to repeat. `owner` then lacks the metadata."""
@@ -102,9 +104,13 @@ class Submission:
         if self.place.idempotency_key is None:
             return self.nonce, None  # Only this call can send its ids again.
         # A repeat has a trace of its own, and is still the same request.
-        content = self.request.model_dump_json(exclude_defaults=True, exclude={"trace"})
-        copies = [str(self.place.copies)] if self.place.copies > 1 else []
-        return digest(content, *copies), digest(json.dumps(json.loads(content), sort_keys=True), *copies)
+        left_out: dict[str, Any] = {"trace": True}
+        more = [str(self.place.copies)] if self.place.copies > 1 else []
+        if media := media_of(self.request.input):  # Their digests stand in, which spares copies of them.
+            left_out["input"] = {"__all__": {"parts": {"__all__": {"data"}}}}
+            more += [part.digest for part in media]
+        content = self.request.model_dump_json(exclude_defaults=True, exclude=left_out)
+        return digest(content, *more), digest(json.dumps(json.loads(content), sort_keys=True), *more)
 
 
 def share_exceeded(limit: int, model: str) -> errors.QueueFull:

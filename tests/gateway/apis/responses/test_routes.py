@@ -22,6 +22,7 @@ from worker.protocol import (
     ToolCallResponse,
     ToolResultResponse,
 )
+from worker.protocol.images import ImageChecker
 
 URL = "/v1/responses"
 HI = {"model": MODEL, "input": "Hi"}
@@ -225,18 +226,17 @@ async def test_an_overflow_has_a_status_and_openais_code(rig, stream):
     await job.fail(ContextOverflow("too long", field="input"))
     answer = await asking
     assert (answer.status, answer.json["error"]["code"]) == (400, "context_length_exceeded")
+    # Its caller got no id by which to delete it.
+    assert not rig.redis.call("KEYS", "*:turn:*")
 
 
-@pytest.mark.parametrize(("truncation", "status"), [("disabled", 400), ("auto", 200)])
-async def test_dropped_turns_are_an_error_where_truncation_is_disabled(rig, truncation, status):
-    asking, job = await rig.begin(URL, HI | {"truncation": truncation})
+async def test_turns_are_dropped_unless_truncation_is_disabled(rig):
+    asking, job = await rig.begin(URL, HI)
     await job.send(AttemptStarted, fingerprint="test", dropped_messages=2)
     await job.end()
-    answer = await asking
-    assert answer.status == status
-    assert (
-        answer.json.get("dropped_messages") == 2 or answer.json["error"]["code"] == "context_length_exceeded"
-    )
+    assert ((await asking).json["dropped_messages"], job.request.parameters.keep_all_turns) == (2, False)
+    _, request = await rig.answered(URL, HI | {"truncation": "disabled"}, "Hi")
+    assert request.parameters.keep_all_turns
 
 
 async def test_a_late_failure_is_an_error_event_and_a_failed_response(rig):
@@ -332,6 +332,22 @@ async def test_images_in_messages_and_outputs_reach_later_turns_and_are_kept_onc
     assert [listed[0]["content"][0]["image_url"], listed[2]["output"][0]["image_url"]] == [photo, chart]
     hashes = [name for kind in ("reply", "turn") for name in rig.redis.call("KEYS", f"*:{kind}:*")]
     assert str([rig.redis.call("HVALS", name) for name in hashes]).count(photo.partition(",")[2]) == 1
+
+
+async def test_a_file_reaches_later_turns_and_stored_images_are_not_decoded_again(rig, monkeypatch):
+    pdf = {"type": "input_file", "filename": "a.pdf", "file_data": data_url(b"%PDF-1", "application/pdf")}
+    refused = await rig.ask("POST", URL, HI | said(pdf))
+    assert (refused.status, "takes files" in refused.json["error"]["message"]) == (400, True)
+
+    rig.worker = await rig.new_worker(media=["image", "file"])
+    photo = {"type": "input_image", "image_url": data_url(picture())}
+    first, request = await rig.answered(URL, HI | said(pdf, photo), "Read")
+    monkeypatch.delattr(ImageChecker, "check")
+    _, again = await rig.answered(URL, HI | {"previous_response_id": first.json["id"]}, "Yes")
+    assert again.input[0] == request.input[0]
+    assert [part.read() for part in again.input[0].media] == [b"%PDF-1", picture()]
+    [listed] = (await rig.ask("GET", f"{URL}/{first.json['id']}/input_items")).json["data"]
+    assert listed["content"][0] == pdf
 
 
 async def test_text_after_a_call_stays_in_its_turn(rig):

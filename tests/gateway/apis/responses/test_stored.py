@@ -186,4 +186,8 @@ async def test_stored_responses_fill_only_their_tenants_share():
             assert (await store(other)).status == 200
             for answer in answers[:6]:
                 await rig.ask("DELETE", f"{URL}/{answer.json['id']}", headers=bearer(hog))
-            assert (await store(hog)).status == 200
+
+            async def has_room():  # A gateway learns of freed memory with its next probe of Redis.
+                return (await store(hog)).status == 200
+
+            await until(has_room)

@@ -279,18 +279,12 @@ class ResponseRenderer:
         yield from self._withdraw()
         for item in self._shown.values():
             yield from item.close("incomplete")
-        self.final, self.failure = final, failure_of(final, self.head)
+        self.final = final
+        self.failure = failure_of(final) if isinstance(final, ErrorResponse) else None
 
 
-def failure_of(final: Final, head: Head) -> ChatWorkerError | None:
-    """The error with which a response fails, if its reply ends in this event."""
-    if isinstance(final, ErrorResponse):
-        return ReplyFailed(final.error, code=final.code, retryable=final.retryable, field=final.field)
-    if final.dropped_messages and head.fields["truncation"] == "disabled":
-        return ContextOverflow(
-            "it does not fit the model's context, and truncation is disabled", field="input"
-        )
-    return None
+def failure_of(event: ErrorResponse) -> ReplyFailed:
+    return ReplyFailed(event.error, code=event.code, retryable=event.retryable, field=event.field)
 
 
 def _usage(usage: Usage) -> Json:

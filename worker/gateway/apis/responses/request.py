@@ -125,6 +125,7 @@ class ResponseBody(Options):
             tools=("tools", tools.functions),
             tool_choice=("tool_choice", tools.choice),
             reasoning_effort=("reasoning.effort", self.reasoning and self.reasoning.effort),
+            keep_all_turns=("truncation", self.truncation == "disabled" or None),
             **{name: (name, getattr(self, name)) for name in sampling},
         )
         options.setdefault("user", self.safety_identifier)

@@ -10,7 +10,7 @@ from aiohttp import web
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable, ReplyNotFound
+from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable, ReplyFailed, ReplyNotFound
 from worker.gateway.api import Api, Route
 from worker.gateway.apis.responses import ids, listing
 from worker.gateway.apis.responses.admission import admit
@@ -70,10 +70,16 @@ async def create(context: RequestContext) -> web.StreamResponse:
             wants_stream = submission.stream
             del submission  # Thousands of open requests must not each keep their chat.
         context.headers["X-Reply-Id"] = reply_id
-        if not head.is_background and wants_stream:
-            return await _stream(context, ResponseStream(head, reply_id, append_only=True))
         if not head.is_background:
-            return context.respond(await _whole(context, head, reply_id))
+            try:
+                if wants_stream:
+                    return await _stream(context, ResponseStream(head, reply_id, append_only=True))
+                return context.respond(await _whole(context, head, reply_id))
+            except ReplyFailed:
+                # Its caller gets an error in place of an id, and so could never delete its input.
+                with suppress(QueueUnavailable):
+                    await stored.release(head)
+                raise
     # From here on, the reply outlives this request.
     response = StoredResponse(reply_id, head, {"status": "queued", "output": []})
     if key is not None:

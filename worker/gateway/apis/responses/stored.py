@@ -23,10 +23,13 @@ from worker.gateway.history import public_id
 from worker.gateway.intake import Intake
 from worker.gateway.shared import Gateway
 from worker.protocol import GeneratedTextResponse
+from worker.protocol.messages import CheckedImage, FilePart, TextPart
+from worker.protocol.values import StoredModel
 from worker.queue.kept import KeptReply
 from worker.queue.layout import Queue
 
 MAX_RESPONSES_PER_READ = 32
+_CHECKED_PARTS: dict[str, type[StoredModel]] = {"text": TextPart, "image": CheckedImage, "file": FilePart}
 _NOT_FOUND = "There is no such response: it was not stored, or it has expired or was deleted."
 
 
@@ -89,7 +92,7 @@ class StoredResponses:
         turns = await self._service.on_kept(turn, lambda store: store.read_turns(turn))
         if not turns:
             raise ReplyNotFound(_NOT_FOUND)
-        return [message for content in turns for message in from_json(content)]
+        return [_with_checked_parts(message) for content in turns for message in from_json(content)]
 
     async def items(self, references: dict[int, str], intake: Intake) -> dict[int, Json]:
         """The output items with these ids, by their places in `input`. Their responses are kept longer."""
@@ -158,6 +161,13 @@ class StoredResponses:
         if not renderer.has_begun and (await self._service.info(reply_id)).state == "waiting":
             return StoredResponse(reply_id, head, {"status": "queued", "output": []})
         return StoredResponse(reply_id, head, renderer.outcome())
+
+
+def _with_checked_parts(message: Json) -> Json:
+    """A stored message, marked so that the images and files which it came with are not decoded again."""
+    if "parts" not in message:
+        return message
+    return message | {"parts": [_CHECKED_PARTS[it["type"]].model_construct(**it) for it in message["parts"]]}
 
 
 def _batches(reply_ids: Iterable[str]) -> Iterable[list[str]]:

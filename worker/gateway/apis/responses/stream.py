@@ -39,7 +39,7 @@ class ResponseStream:
             self._next = self._checksum = 0
             return []
         if isinstance(event, ErrorResponse) and self._append_only and self._last_sent < 0:
-            raise failure_of(event, head) or ChatWorkerError()
+            raise failure_of(event)
         opening = self.renderer.opening() if self._next == 0 else ()
         frames = self._frames([*opening, *self.renderer.events(update)])
         if self.renderer.final is not None and self._next <= self._last_sent != self._after:
