@@ -252,6 +252,17 @@ class ModelServer:
     def _encode(self, event):
         return event if isinstance(event, bytes) else sse(event)
 
+    async def _tokenize_as_tgi(self, request):
+        """With a vision model, TGI refuses an image link that has no URL."""
+        received = Received((await request.json())["inputs"], {}, {})
+        if self.sees and not all(
+            link.startswith(("http://", "https://", "data:")) for link in received.links
+        ):
+            return web.json_response(
+                {"error": "invalid image content", "error_type": "validation"}, status=422
+            )
+        return web.json_response([{"id": n, "text": word} for n, word in enumerate(received.inputs.split())])
+
     async def _answer(self, request, received, refusal, events):
         """Streams the events, unless the next fault or the refusal gets in the way."""
         fault = self.faults.popleft() if self.faults else refusal

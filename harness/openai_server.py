@@ -81,7 +81,11 @@ class OpenAiServer(ModelServer):
                 document("/v1/internal/health", lambda: {"status": "ok"}),
                 document("/v1/internal/model/info", lambda: {"model_name": self._path}),
             ],
-            "tgi": [document("/health", dict), document("/info", self._info)],
+            "tgi": [
+                document("/health", dict),
+                document("/info", self._info),
+                web.post("/tokenize", self._tokenize_as_tgi),
+            ],
         }
         return [
             *own.get(self.flavor, ()),

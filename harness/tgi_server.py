@@ -58,6 +58,7 @@ class TgiServer(ModelServer):
         return [
             web.get("/health", self._health),
             web.get("/info", self._info),
+            web.post("/tokenize", self._tokenize_as_tgi),
             web.post("/generate", self._generate),
             web.post(self.route, self._generate_stream),
         ]

@@ -14,6 +14,7 @@ import pytest
 
 from harness.chaos.hostile import as_format, as_tool, deep_schema, wide_schema
 from harness.gateway import HI
+from harness.pictures import data_url, picture
 from harness.waiting import soon, until
 from tests.support.queues import claim
 from worker.coordinators.redis.coordinator import RedisCoordinator
@@ -23,7 +24,7 @@ from worker.queue.layout import Queue
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-CHATS, REPLIES = "/v1/chat/completions", "/v1/replies"
+CHATS, REPLIES, RESPONSES = "/v1/chat/completions", "/v1/replies", "/v1/responses"
 HUGE = 3_900_000
 TOO_LONG = "reads 131071 tokens"
 A_TOOL = as_tool({"type": "object"})
@@ -132,6 +133,19 @@ async def test_150_large_bodies_from_a_tenant_at_its_cap_are_refused(site):
         await site.fleet.client.delete(reply["id"])
     refusals = Counter((status, answer["error"]["message"]) for status, answer in answers)
     assert refusals == {(429, "This tenant may have at most 1 open replies."): 150}
+
+
+async def test_the_largest_bodies_of_images_are_taken_in_turn(site):
+    """With an emoji, a Python string takes four bytes for each character."""
+    photo = {"type": "input_image", "image_url": data_url(picture() + bytes(23 * 2**20))}
+    message = {"role": "user", "content": [{"type": "input_text", "text": "😀"}, photo, photo]}
+    body = json.dumps({"model": "cold", "background": True, "input": [message]}).encode()
+    tenants = ("hostile", "capped")
+    async with site.beside_a_neighbour():
+        answers = await asyncio.gather(*(site.ask(tenant, body, RESPONSES) for tenant in tenants))
+    assert [status for status, _ in answers] == [200, 200], answers
+    for tenant, (_, response) in zip(tenants, answers, strict=True):
+        await site.ask(tenant, None, f"{RESPONSES}/{response['id']}", "DELETE")
 
 
 async def test_a_tenant_that_fills_a_queue_is_the_only_one_turned_away(site):

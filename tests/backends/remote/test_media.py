@@ -1,5 +1,7 @@
 """How images and files reach model servers, and how a worker learns that its server takes them."""
 
+from functools import partial
+
 import pytest
 
 from harness.openai_server import OpenAiServer
@@ -135,3 +137,15 @@ async def test_tgis_chat_route_gets_no_link_either():
     [received] = server.requests
     assert received.links == [data_url(CAT)]
     assert "![](" not in str(received.parameters)
+
+
+@pytest.mark.parametrize("kind", ["tgi", "openai"])
+@pytest.mark.parametrize(
+    ("sees", "version", "is_kept"), [(False, (3, 3), True), (True, (3, 3), False), (False, (1, 4), False)]
+)
+async def test_tgi_gets_a_link_unchanged_only_if_it_shows_that_it_reads_none(kind, sees, version, is_kept):
+    make = TgiServer if kind == "tgi" else partial(OpenAiServer, flavor="tgi")
+    server = make(sees=sees, version=version)
+    async with server, connect(kind, server.url, settings={"media": "none"}) as backend:
+        await answer(request([said("user", LINK)]), backend)
+    assert (LINK in server.requests[0].inputs) == is_kept

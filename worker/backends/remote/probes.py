@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from worker.backends.remote.values import Json
+from worker.backends.remote.values import Json, version_in
 from worker.errors import BackendError, BackendUnavailable
 from worker.net.http import HttpClient, read_json
 
@@ -44,3 +44,26 @@ async def read_document(http: HttpClient, route: str, body: Json | None = None) 
     if response.status in (429, 502, 503, 504):
         raise http.status_error(response)
     return response.status, document if response.status == 200 and isinstance(document, dict) else {}
+
+
+class TgiLinkProbe:
+    """Finds out whether a TGI takes `![](URL)` in a prompt for an image, which it would then download.
+
+    Its `/info` does not always say. But with such a model it refuses to tokenize a link that has no URL.
+    """
+
+    def __init__(self) -> None:
+        self.may_fetch = True
+        self._asked_about: object = None
+
+    async def update(self, http: HttpClient, info: Json) -> None:
+        """Ask once for each model and version. Before 2.1, it may pass the probe and still fetch."""
+        about = info.get("model_id"), version_in(info)
+        if about == self._asked_about:
+            return
+        self.may_fetch = True
+        if version_in(info) >= (2, 1):
+            async with http.request("POST", "/tokenize", {"inputs": "![](none)"}) as response:
+                tokens = await read_json(response)
+            self.may_fetch = not (response.status == 200 and isinstance(tokens, list))
+        self._asked_about = about

@@ -13,7 +13,7 @@ from worker.backends.remote.base import (
 )
 from worker.backends.remote.budget import first_budget, smaller_budget
 from worker.backends.remote.errors import GIVEN_UP, UNFINISHED, meanings, own_words
-from worker.backends.remote.probes import MAX_DOCUMENT_BYTES, read_document
+from worker.backends.remote.probes import MAX_DOCUMENT_BYTES, TgiLinkProbe, read_document
 from worker.backends.remote.tgi_facts import (
     MAX_GRAMMAR_TOKENS,
     TGI_WORDING,
@@ -81,6 +81,7 @@ class TgiBackend(RemoteBackend):
         self._route = options.route or "/generate_stream"
         self._max_input_tokens: int | None = None
         self._version: tuple[int, ...] = ()
+        self._links = TgiLinkProbe()
 
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
         budget, has_begun = first_budget(request.remaining_tokens, self._context_tokens()), False
@@ -136,6 +137,7 @@ class TgiBackend(RemoteBackend):
         _, info = await read_document(self._http, "/info")
         model_id = info["model_id"] if isinstance(info.get("model_id"), str) else self._options.model
         self._version = version_in(info)
+        await self._links.update(self._http, info)
         # The first name replaced the second in TGI 2.1.
         self._max_input_tokens = count(info.get("max_input_tokens")) or count(info.get("max_input_length"))
         return Capabilities(
@@ -164,7 +166,10 @@ class TgiBackend(RemoteBackend):
 
     def _inputs(self, request: GenerateStreamRequest) -> str:
         """The prompt with the reply so far. TGI takes an image as a Markdown link to its data URL."""
-        first, *texts = without_image_links(prompt_so_far(request)).split(IMAGE_MARK, len(request.images))
+        prompt = prompt_so_far(request)
+        if self._links.may_fetch:
+            prompt = without_image_links(prompt)
+        first, *texts = prompt.split(IMAGE_MARK, len(request.images))
         rest = (f"![]({image.url}){text}" for image, text in zip(request.images, texts, strict=True))
         return "".join([first, *rest])
 

@@ -1,5 +1,6 @@
 """Real gateways and workers in front of a model server's stand-in, read by OpenAI's SDK."""
 
+import asyncio
 import json
 from contextlib import AsyncExitStack
 
@@ -11,6 +12,8 @@ from harness.tool_scripts import call
 from harness.waiting import soon
 from tests.gateway.peers import openai_client
 from tests.support.responses import check_stream, output_text
+from worker.gateway.options import GatewayOptions
+from worker.gateway.server import listen
 
 TOKENS_BEFORE_THE_KILL = 6
 REQUEST = {"model": MODEL, "input": "Hi", "background": True, "stream": True}
@@ -37,13 +40,10 @@ async def test_a_background_stream_resumes_elsewhere_after_its_gateway_and_worke
         Fleet(redis.url, **on_tgi(server), tools="calculator") as fleet,
         AsyncExitStack() as stack,
     ):
-
-        async def new_gateway():
-            process = await stack.enter_async_context(gateway_process(redis))
-            return process, await stack.enter_async_context(openai_client(process.url, "async"))
-
-        worker = await fleet.start()
-        gateway, client = await new_gateway()
+        worker, gateway = await asyncio.gather(
+            fleet.start(), stack.enter_async_context(gateway_process(redis))
+        )
+        client = await stack.enter_async_context(openai_client(gateway.url, "async"))
         undisturbed = await read(client.responses.create(**REQUEST))
 
         server.hold_after, events = TOKENS_BEFORE_THE_KILL, []
@@ -54,7 +54,8 @@ async def test_a_background_stream_resumes_elsewhere_after_its_gateway_and_worke
             await worker.kill()
         server.release()
         await fleet.start()
-        _, client = await new_gateway()
+        elsewhere = await stack.enter_async_context(listen(fleet.client, GatewayOptions(port=0)))
+        client = await stack.enter_async_context(openai_client(elsewhere.url, "async"))
         response_id, last = events[0]["response"]["id"], events[-1]["sequence_number"]
         events += await read(client.responses.retrieve(response_id, stream=True, starting_after=last))
 

@@ -21,7 +21,7 @@ from worker.backends.remote.openai.fallbacks import Fallbacks
 from worker.backends.remote.openai.media import image_probe, says_it_is_blind, stated_media
 from worker.backends.remote.openai.reader import ChunkReader
 from worker.backends.remote.openai.request import RequestBody, Variant
-from worker.backends.remote.probes import PROBE_ROUTES, read_document
+from worker.backends.remote.probes import PROBE_ROUTES, TgiLinkProbe, read_document
 from worker.backends.remote.values import Json, count, models_in, section
 from worker.errors import BackendUnavailable, ConfigError, InvalidRequest, StreamBroken
 from worker.interface import (
@@ -76,6 +76,7 @@ class OpenAiBackend(RemoteBackend):
         self._setup: Json = {}
         # What refusals and streams have shown about the server.
         self._refuses_tools = self._refuses_images = False
+        self._links = TgiLinkProbe()
         self._left_out_until: dict[str, float] = {}
         self._reasoning_field: str | None = None
 
@@ -87,7 +88,10 @@ class OpenAiBackend(RemoteBackend):
             dialect = replace(dialect, reasoning_fields=(self._reasoning_field,))
         path = self._paths["completions" if isinstance(request.inputs, str) else "chat"]
         continuation = Continuation(request, echoes=dialect.chat.echoes)
-        write = partial(RequestBody, dialect, request, continuation, self._extra(request))
+        breaks_links = dialect.fetches_image_links and self._links.may_fetch
+        write = partial(
+            RequestBody, dialect, request, continuation, self._extra(request), breaks_links=breaks_links
+        )
         fallbacks = Fallbacks(dialect, request, write, self._first_variant(request, continuation))
         model = {"model": dialect.model_field or self._model["id"]}
         await self._preview(fallbacks.body.fields | model, continuation)
@@ -206,6 +210,8 @@ class OpenAiBackend(RemoteBackend):
         if dialect.health_route:
             await self._check_health(dialect.health_route)
         _, info = await read_document(self._http, dialect.info_route) if dialect.info_route else (0, {})
+        if dialect.fetches_image_links:
+            await self._links.update(self._http, info)
         listed = find_model(models, self._model)
         facts = info | listed | section(listed, "meta")
 

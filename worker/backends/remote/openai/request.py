@@ -44,6 +44,8 @@ class RequestBody:
         so_far: Continuation,
         extra: Json,
         variant: Variant,
+        *,
+        breaks_links: bool,
     ) -> None:
         self.optional: set[str] = set()
         """The fields that the request can do without, at its top level."""
@@ -52,7 +54,7 @@ class RequestBody:
         self._dialect, self._request = dialect, request
         self._route = route = dialect.route_for(request)
         fields = self._input(so_far, variant) | self._tools()
-        if dialect.fetches_image_links:
+        if breaks_links:
             fields = without_image_links(fields)
         fields |= self._options()
         _merge(fields, extra)
