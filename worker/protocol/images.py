@@ -26,7 +26,7 @@ _JPEG_QUALITY = 92
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
 
 # glibc keeps freed blocks of Pillow's usual size for ever, and hands those above 32 MiB back to the system.
-Image.core.set_block_size(64 * 2**20)
+Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
 
 
 class ImageChecker:
