@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from PIL import Image
 from harness import vision_models
 from harness.engine import Reply, engine_of, random_prompts, request, sequence, serve
 from harness.pictures import saved
+from harness.waiting import DEADLINE, soon, until
 from tests.engine.test_backend import before_each_step
 from worker.engine import architectures, cache, images
 from worker.engine.batch import Batch
@@ -57,6 +59,7 @@ def says(*pieces, role="user", **fields):
 
 
 FIRST, SECOND, WIDE = noise(1), noise(2), noise(3, (64, 24))
+ONE_TILE = {"image_options": '{"do_image_splitting": false}'}
 
 
 class Chats:
@@ -216,6 +219,55 @@ async def test_cache_is_keyed_by_the_image_and_spares_its_encoding(idefics3):
     assert len(encoded) == 2
 
 
+def before_each_decoding(monkeypatch, call):
+    decode = images._decoded
+    monkeypatch.setattr(images, "_decoded", lambda part: call(part) or decode(part))
+
+
+async def test_slow_image_holds_up_no_text_and_many_images_take_turns_with_one(idefics3, monkeypatch):
+    album, decoded, go_on = [noise(number) for number in range(10, 16)], [], threading.Event()
+
+    def hold(part):
+        decoded.append(part)
+        if part == album[0]:
+            go_on.wait(DEADLINE)
+
+    before_each_decoding(monkeypatch, hold)
+    async with chats(idefics3, settings=ONE_TILE | {"prefill_tokens": "40"}) as served:
+        many = asyncio.create_task(served.ask([says(*album)]))
+        await until(lambda: album[0] in decoded)
+        await soon(served.ask([says("A prompt of several steps. " * 5)]), deadline=DEADLINE / 2)
+        one = await served.prompt([says(FIRST)])
+        go_on.set()
+        await asyncio.gather(many, served.send(one.inputs, one.images))
+    assert [part for part in decoded if part != FIRST] == album
+    assert decoded[-1] != FIRST
+
+
+async def test_cached_image_is_not_decoded_and_no_pixels_outlive_their_step(idefics3, monkeypatch):
+    decoded, held = [], []
+    before_each_decoding(monkeypatch, decoded.append)
+    chat = [says(*map(noise, range(10)), "The quick brown fox jumps over the lazy dog.")]
+    async with chats(idefics3, settings=ONE_TILE) as served:
+        before_each_step(
+            served.backend,
+            lambda chunks: held.append(sum(bool(it.image._processing) for it in chunks[0].sequence.images)),
+        )
+        await served.ask(chat)
+        await served.ask(chat)
+    assert len(decoded) == 10
+    assert held[-1] == 0 < max(held) <= 2
+
+
+async def test_plain_path_refuses_more_pixels_than_it_may_hold_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS_AT_ONCE", 3 * 10**6)
+    large = part_of(Image.new("1", (1100, 1000)))
+    async with chats(vision_models.save(*PLAIN["llava-plain"](), tmp_path)) as served:
+        assert len((await served.ask([says(large, large)])).ids) == 6
+        with pytest.raises(InvalidRequest, match="3 megapixels together"):
+            await served.ask([says(large, large, large)])
+
+
 @pytest.mark.parametrize(("settings", "found"), [({}, 0), ({"share_prefix_cache": "on"}, 32)])
 async def test_tenants_share_the_cache_only_if_the_operator_says_so(folder, settings, found):
     (prompt,) = random_prompts(40)
@@ -281,8 +333,7 @@ async def test_bad_image_fails_its_own_request(idefics3):
     bad = [
         ([ImagePart.from_bytes(b"not a picture", "image/png")], "damaged"),
         ([_cut_short()], "damaged"),
-        # So early an image is first decoded in the middle of a step.
-        ([_cut_short(), *[WIDE] * 4], "damaged"),
+        ([WIDE, _cut_short(), WIDE], "damaged"),
         ([part_of(Image.new("1", (9000, 9000)))], "80 megapixels"),
         ([part_of(Image.new("1", (402, 2)))], "200 times"),
     ]
@@ -320,6 +371,7 @@ async def test_ids_that_do_not_match_the_images_are_refused(idefics3, folder):
     ("mode", "colour", "seen"),
     [
         ("RGBA", (0, 0, 0, 0), (255, 255, 255)),
+        ("RGBA", (0, 100, 255, 51), (204, 224, 255)),
         ("LA", (9, 255), (9, 9, 9)),
         ("I;16", 128 * 257, (128, 128, 128)),
     ],
@@ -329,7 +381,7 @@ def test_image_is_decoded_as_a_person_sees_it(mode, colour, seen):
 
 
 async def test_operator_s_options_reach_the_processor(idefics3):
-    async with chats(idefics3, settings={"image_options": '{"do_image_splitting": false}'}) as served:
+    async with chats(idefics3, settings=ONE_TILE) as served:
         assert served.capabilities.image_text(FIRST).count("<image>") == 16
         assert len((await served.ask([says(FIRST)])).ids) == 6
     for wrong in ('{"size": "large"}', '{"do_splitting": false}', "false"):

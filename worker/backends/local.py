@@ -58,8 +58,8 @@ class LocalBackend(Backend):
             (thread, model), self._loaded = self._loaded, None
             if model.grammars is not None:
                 model.grammars.close()
-            self._image_thread.shutdown(wait=False, cancel_futures=True)
             await thread.stop()
+            self._image_thread.shutdown(wait=False, cancel_futures=True)
 
     async def ready(self) -> Capabilities:
         _, model = self._running()
@@ -123,7 +123,7 @@ class LocalBackend(Backend):
             raise UnsupportedOption("this model takes no images", field="input")
         prompt = sequence.tokens[: sequence.prompt_length]
         return await asyncio.get_running_loop().run_in_executor(
-            self._image_thread, model.images.locate, prompt, request.images, sequence.cache_scope
+            self._image_thread, model.images.locate, prompt, request.images, self._image_thread
         )
 
     def _running(self) -> tuple[EngineThread, ModelInfo]:

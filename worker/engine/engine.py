@@ -59,9 +59,9 @@ class Engine:
         failures = self._receive_masks(list(self.scheduler.running))
         if chunks := self.scheduler.schedule():
             return failures + self._run(chunks, launched)
-        if late := [each.constraint.fileno() for each in self.scheduler.running if each.constraint]:
-            # Only briefly, as a new request or a cancel may be waiting for the next step.
-            wait(late, _MASK_PATIENCE)
+        if late := self.scheduler.running:
+            # Each awaits a mask or an image. Only briefly, as a new request or a cancel may be waiting too.
+            wait([each.constraint.fileno() for each in late if each.constraint], _MASK_PATIENCE)
         return failures
 
     def _receive_masks(self, sequences: list[Sequence]) -> list[StepResult]:

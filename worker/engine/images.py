@@ -1,12 +1,14 @@
 """Turns a chat's images into what the model reads, through the model's own processor.
 
 An image enters a prompt twice. The prompt builder asks for the text that stands for it, which holds an image
-token for each of its embeddings. A runner later asks for its pixels, unless its tokens were in the cache.
+token for each of its embeddings. The engine later asks for its pixels, unless its tokens are in the cache.
 """
 
 import functools
 import hashlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from io import BytesIO
 from itertools import groupby
@@ -16,20 +18,43 @@ import torch
 from PIL import Image
 
 from worker.engine.devices import first_line
-from worker.engine.sequence import ImageSpan, PromptImage
+from worker.engine.sequence import ImageSpan
 from worker.errors import InvalidRequest
 from worker.protocol import ImagePart
 from worker.protocol.images import MAX_IMAGE_PIXELS
 
 MAX_ASPECT_RATIO = 200
 """Some processors scale an image's short side to a fixed length, so a thin strip would take gigabytes."""
+MAX_PIXELS_AT_ONCE = 250_000_000
+"""The plain path decodes all of a prompt's images together, and each pixel then takes about seven bytes."""
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-# A processed image takes up to 100 MB.
-_PROCESSED_IMAGES = 8
 _KNOWN_SIZES = 256
 # The inputs that tell some models which tokens are image tokens.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+
+
+class LazyImage:
+    """A `PromptImage`. Its pixels take up to 100 MB, so it has them only from `prepare` to `release`."""
+
+    def __init__(self, part: ImagePart, start: Callable[[ImagePart], Future[dict[str, Any]]]) -> None:
+        self.part = part
+        self.digest = hashlib.sha256(part.data.encode()).digest()
+        self._start = start
+        self._processing: Future[dict[str, Any]] | None = None
+
+    def prepare(self) -> bool:
+        if self._processing is None:
+            self._processing = self._start(self.part)
+            return False
+        return self._processing.done()
+
+    def release(self) -> None:
+        self._processing = None
+
+    def processed(self) -> dict[str, Any]:
+        """The processor's output, which it waits for if need be. Raises `InvalidRequest`."""
+        return (self._processing or self._start(self.part)).result()
 
 
 class ImageReader:
@@ -47,15 +72,16 @@ class ImageReader:
         self.placeholder: str = processor.image_token
         """What the chat template writes for an image."""
         self._ids_for = functools.lru_cache(_KNOWN_SIZES)(self._process_blank)
-        self._processed = functools.lru_cache(_PROCESSED_IMAGES)(self._process_images)
         self._check_processor()
 
     def text(self, part: ImagePart) -> str:
         """What replaces the image's placeholder. It depends on the size alone, so no pixel is decoded."""
         return str(self._processor.tokenizer.decode(self._ids(part), clean_up_tokenization_spaces=False))
 
-    def locate(self, tokens: list[int], parts: tuple[ImagePart, ...], scope: str) -> tuple[ImageSpan, ...]:
-        """Where each image is in a prompt that has the `text` of each. `scope` is its cache scope."""
+    def locate(
+        self, tokens: list[int], parts: tuple[ImagePart, ...], thread: Executor
+    ) -> tuple[ImageSpan, ...]:
+        """Where each image is in a prompt that has the `text` of each. `thread` will process the pixels."""
         spans, end = [], 0
         places = [position for position, token in enumerate(tokens) if token == self._token_id]
         expected = [self._trimmed(self._ids(part)) for part in parts]
@@ -67,33 +93,32 @@ class ImageReader:
             end = start + len(ids)
             if tokens[start:end] != ids:
                 raise mismatch
-            image = PromptImage(hashlib.sha256(part.data.encode()).digest(), scope, part)
+            image = LazyImage(part, functools.partial(thread.submit, self._process_parts))
             blocks = tuple(self._runs(ids, start)) if self._both_ways else ()
             spans.append(ImageSpan(start, end, image, blocks, self.inputs))
-        # The newest are the least likely to be in the cache. Here they keep no other reply waiting.
-        for span in spans[-_PROCESSED_IMAGES // 2 :]:
-            self._processed((span.image,))
         return tuple(spans)
 
-    def inputs(self, images: tuple[PromptImage, ...], tokens: list[int], model: Any) -> dict[str, Any]:
+    def inputs(self, images: tuple[LazyImage, ...], tokens: list[int], model: Any) -> dict[str, Any]:
         """The model's arguments besides `input_ids`, on its device, for tokens with just these images."""
-        arguments = dict(self._processed(images))
+        parts = [image.part for image in images]
+        arguments = dict(images[0].processed() if len(images) == 1 else self._process_parts(*parts))
         del arguments["input_ids"]
         for name in arguments.keys() & _TOKEN_TYPES:
             arguments[name] = (torch.tensor([tokens]) == self._token_id).long()
         return {name: _placed(value, model) for name, value in arguments.items()}
 
     def _ids(self, part: ImagePart) -> list[int]:
-        with _opened(part) as image:
-            size = image.size
-        return self._ids_for(size)
+        return self._ids_for(_size(part))
 
     def _process_blank(self, size: tuple[int, int]) -> list[int]:
         ids: list[int] = self._process([Image.new("RGB", size, "white")])["input_ids"][0].tolist()
         return ids
 
-    def _process_images(self, images: tuple[PromptImage, ...]) -> dict[str, Any]:
-        return self._process([_decoded(image.part) for image in images])
+    def _process_parts(self, *parts: ImagePart) -> dict[str, Any]:
+        if sum(math.prod(_size(part)) for part in parts) > MAX_PIXELS_AT_ONCE:
+            problem = f"this model's images may have {MAX_PIXELS_AT_ONCE // 10**6} megapixels together"
+            raise InvalidRequest(problem, field="input")
+        return self._process([_decoded(part) for part in parts])
 
     def _process(self, images: list[Image.Image]) -> dict[str, Any]:
         text = self.placeholder * len(images)
@@ -171,12 +196,18 @@ def _opened(part: ImagePart) -> Iterator[Image.Image]:
         raise InvalidRequest("an image is damaged, or is no PNG or JPEG", field="input") from None
 
 
+def _size(part: ImagePart) -> tuple[int, int]:
+    with _opened(part) as image:
+        return image.size
+
+
 def _decoded(part: ImagePart) -> Image.Image:
     """The image in RGB, as a person sees it on a white page."""
     with _opened(part) as image:
         if image.mode.startswith("I"):  # Converting 16-bit grey would clip it to white.
             return image.point(lambda value: value / 257).convert("RGB")
         if image.has_transparency_data:
-            page = Image.new("RGBA", image.size, "white")
-            return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
+            page, picture = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+            page.paste(picture, mask=picture)
+            return page
         return image.convert("RGB")

@@ -74,6 +74,9 @@ class Scheduler:
         """
         sequence = chunk.sequence
         sequence.computed = min(chunk.end, len(sequence.tokens))
+        for span in sequence.images_in(chunk.start, chunk.end):
+            if span.end <= sequence.computed:
+                span.image.release()
         if self._share_prefixes:
             self.pool.publish(sequence, chunk.start, sequence.computed)
 
@@ -159,7 +162,8 @@ class Scheduler:
         shares = dict.fromkeys(prompts, 0)
         if not prompts:
             return shares
-        shares[prompts[0]] = min(prompts[0].pending, budget // 2)
+        computable = {sequence: self._count_computable(sequence) for sequence in prompts}
+        shares[prompts[0]] = min(computable[prompts[0]], budget // 2)
         budget -= shares[prompts[0]]
         left = {sequence: sequence.pending - shares[sequence] for sequence in prompts}
         # A prompt is as urgent as the shortest one that waits for its prefix.
@@ -167,10 +171,22 @@ class Scheduler:
             if leader in left:
                 left[leader] = min(left[leader], len(follower.tokens) - leader.computed)
         for sequence in sorted(prompts, key=left.__getitem__):
-            more = min(sequence.pending - shares[sequence], budget)
+            more = min(computable[sequence] - shares[sequence], budget)
             shares[sequence] += more
             budget -= more
         for sequence, share in shares.items():
             if share:
                 shares[sequence] = sequence.chunk_end(sequence.computed + share) - sequence.computed
         return shares
+
+    def _count_computable(self, sequence: Sequence) -> int:
+        """How many of a prompt's pending tokens come before an image that is not ready.
+
+        An image is prepared only once a step could reach it, and after the one before it. So a cached image
+        is never decoded, few are in memory, and a prompt with many takes turns with the others.
+        """
+        if budget := self._limits.prefill_tokens:
+            for span in sequence.images_in(sequence.computed, sequence.computed + budget):
+                if not span.image.prepare():
+                    return max(0, span.start - sequence.computed)
+        return sequence.pending

@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from worker.engine.speculation import PromptLookup
 from worker.interface import GenerateStreamParameters
-from worker.protocol import ImagePart
 
 
 class Constraint(Protocol):
@@ -49,13 +48,16 @@ class TokenCounts:
         return self
 
 
-@dataclass(frozen=True)
-class PromptImage:
-    """An image of a prompt. Equal ones have the same bytes, and may share what is cached for them."""
+class PromptImage(Protocol):
+    """An image of a prompt. Its pixels are processed on another thread, so a large one delays no reply."""
 
     digest: bytes
-    cache_scope: str
-    part: ImagePart = field(compare=False)
+
+    def prepare(self) -> bool:
+        """Whether the pixels are ready. The first call starts the work, and no call waits."""
+
+    def release(self) -> None:
+        """Frees the pixels. They can be prepared again."""
 
 
 class ImageSpan(NamedTuple):
@@ -66,8 +68,8 @@ class ImageSpan(NamedTuple):
     image: PromptImage
     blocks: tuple[range, ...]
     """The runs of positions that attend to each other both ways, and so have to be computed together."""
-    inputs: Callable[[tuple[PromptImage, ...], list[int], Any], dict[str, Any]]
-    """Processes images for the model. See `ImageReader.inputs`."""
+    inputs: Callable[[tuple[Any, ...], list[int], Any], dict[str, Any]]
+    """The model's arguments for some of the prompt's images. See `ImageReader.inputs`."""
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
