@@ -97,7 +97,17 @@ async def test_pages_give_a_tenant_its_own_replies_once_each(anywhere, monkeypat
 
 async def test_a_page_of_large_replies_ends_early(here, monkeypatch):
     monkeypatch.setattr(finished, "MAX_PAGE_BYTES", 10_000)
-    ids = await ended(here, 40, metadata={"text": "x" * 1000})
+    ids = await ended(here, 40, metadata={"text": "x" * 5000})
     pages = await pages_of(here.client, "default")
-    assert len(pages) > 1
+    assert max(len(page.replies) for page in pages) == 2
     assert [reply.id for page in pages for reply in page.replies] == ids
+
+
+async def test_a_busy_queue_starves_no_other(here):
+    client, tenant = here.client, here.model
+    models = [here.model, f"{here.model}-too"]
+    for model in models:
+        for reply in await client.submit_copies("Hi", model=model, copies=3, tenant=tenant):
+            await client.cancel(reply.id)
+    first, second, *_ = await pages_of(client, tenant, limit=1)
+    assert {first.replies[0].model, second.replies[0].model} == set(models)

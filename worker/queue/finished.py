@@ -195,7 +195,8 @@ async def read_page(
         tenants = await store.read_tenants(list(entries.values()))
         own = [entry for entry, owner in zip(entries, tenants, strict=True) if owner == tenant]
         while own and len(replies) < limit and size < MAX_PAGE_BYTES:
-            count = min(limit - len(replies), _REPLIES_PER_LOAD)
+            # Loads start small and double, since a reply's size is known only once it has been read.
+            count = min(limit - len(replies), len(replies) or 1, _REPLIES_PER_LOAD)
             batch, own = own[:count], own[count:]
             for reply in (await _load(store, [entries[entry] for entry in batch])).values():
                 replies.append(reply)
