@@ -1,6 +1,8 @@
 """What the client refuses, and how it closes. tests/coordinators/redis has the rest."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -112,6 +114,25 @@ def test_one_client_serves_one_event_loop_after_another_and_leaves_no_connection
     for _ in range(3):
         reply = asyncio.run(view(reply))
         asyncio.run(until(lambda: redis.info("clients")["connected_clients"] == 1))
+
+
+def test_a_client_does_not_keep_the_loops_that_have_ended(redis):
+    client = Client(redis.url)
+
+    async def view():
+        await client.models()
+        return weakref.ref(asyncio.get_running_loop())
+
+    first, _ = asyncio.run(view()), asyncio.run(view())
+    gc.collect()
+    assert first() is None
+
+
+@pytest.mark.parametrize("name", ["function_call", "audio"])
+async def test_a_saved_message_is_refused_if_the_model_would_miss_part_of_it(client, name):
+    with pytest.raises(InvalidRequest, match=f"input.0.{name}"):
+        await client.submit([{"role": "assistant", "content": None, name: {"name": "f"}}], model="m")
+    await client.submit([{"role": "assistant", "content": "Yes", name: None}], model="m")
 
 
 async def test_a_loop_in_another_thread_closes_only_its_own_connections(client):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import inspect
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,32 @@ async def test_threads_share_a_client_and_each_gets_its_own_reply(site):
 def test_errors_are_raised_as_they_are(redis):
     with SyncClient(redis.url) as client, pytest.raises(InvalidRequest, match="temperature"):
         client.submit("Hi", model="m", temperature=-1)
+
+
+def test_an_interrupt_cancels_the_call_that_it_stops(redis, monkeypatch):
+    cancelled, main = threading.Event(), threading.get_ident()
+
+    async def interrupt_and_wait(servers):
+        try:
+            while True:  # until a signal finds the caller waiting
+                signal.pthread_kill(main, signal.SIGUSR1)
+                await asyncio.sleep(0.05)
+        finally:
+            cancelled.set()
+
+    def interrupt(number, frame):
+        if frame.f_code.co_name == "wait" and frame.f_back.f_code.co_name == "result":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("worker.client.served_models", interrupt_and_wait)
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with SyncClient(redis.url) as client:
+            with pytest.raises(KeyboardInterrupt):
+                client.models()
+            assert cancelled.wait(DEADLINE)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_the_feed_acknowledges_only_what_the_caller_went_past(redis):

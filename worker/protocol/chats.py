@@ -9,7 +9,7 @@ from worker.errors import InvalidRequest
 from worker.protocol.attachments import AttachmentLoader, attachments_in, content, read_parts, with_parts
 from worker.protocol.messages import Message
 
-_ONLY_OPENAI = ("annotations", "audio", "function_call", "name", "refusal", "reasoning_content", "parsed")
+_ONLY_OPENAI = ("annotations", "name", "refusal", "reasoning_content", "parsed")
 """Fields of OpenAI's messages that ours lack. Any other unknown field is likely a slip, and is refused."""
 
 
