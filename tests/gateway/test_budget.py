@@ -84,3 +84,12 @@ async def test_small_requests_that_all_grow_take_turns_and_all_end():
         budget.release(reservation)
 
     await soon(asyncio.gather(*map(grow, reservations)))
+
+
+async def test_a_request_that_shrinks_gives_back_its_overdraft_and_the_rest_of_its_share():
+    budget = BodyBudget(BODY)
+    first, _ = await ask(budget, "a", 16 * BODY)
+    waiting = [(await ask(budget, *it))[1] for it in (("a", 3 * BODY), ("b", 16 * BODY), ("a", BODY))]
+    budget.release(first, keep=BODY)
+    await soon(asyncio.gather(*waiting[:2]))
+    assert not waiting[2].done()

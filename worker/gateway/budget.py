@@ -61,16 +61,17 @@ class BodyBudget:
         reservation.is_overdrawn = await self._overdraft.acquire()
         return has_waited
 
-    def release(self, reservation: Reservation) -> None:
-        """Give its room to the requests that wait. A second call does nothing."""
+    def release(self, reservation: Reservation, *, keep: int = 0) -> None:
+        """Give its room, except for `keep` bytes, to the requests that wait. A second call does nothing."""
         if not reservation.size:
             return
+        size = min(keep, reservation.size) if reservation.is_granted else 0
         self._waiting.pop(reservation, None)
         if reservation.is_granted:
-            self._count(reservation.tenant, -reservation.size)
+            self._count(reservation.tenant, size - reservation.size)
         if reservation.is_overdrawn:
             self._overdraft.release()
-        reservation.size, reservation.is_granted, reservation.is_overdrawn = 0, False, False
+        reservation.size, reservation.is_granted, reservation.is_overdrawn = size, size > 0, False
         self._grant()
 
     def _grant(self) -> None:

@@ -45,9 +45,9 @@ class Intake:
     def __exit__(self, *exc_info: object) -> None:
         self.release()
 
-    def release(self) -> None:
-        """Say that nothing refers to the request's content any more."""
-        self._gateway.budget.release(self._reservation)
+    def release(self, *, keep: int = 0) -> None:
+        """Say that nothing refers to the request's content any more, except to `keep` bytes of it."""
+        self._gateway.budget.release(self._reservation, keep=keep)
 
     async def read(self, parse: Callable[[Json], T]) -> T:
         """What `parse` makes of the body's JSON. For a large body it runs in a thread."""

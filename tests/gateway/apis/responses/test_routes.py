@@ -350,6 +350,27 @@ async def test_a_file_reaches_later_turns_and_stored_images_are_not_decoded_agai
     assert listed["content"][0] == pdf
 
 
+async def test_a_message_is_reasoning_only_if_it_is_one_think_block(rig):
+    texts = ["<think>\nHm.\n</think>", "<think>\nHm.\n</think>\nYes.\n<think>\nOh.\n</think>"]
+    items = [*({"role": "assistant", "content": text} for text in texts), {"role": "user", "content": "Hi"}]
+    _, request = await rig.answered(URL, HI | {"input": items}, "Hi")
+    assert chat_of(request) == [("assistant", texts[1]), ("user", "Hi")]
+
+
+@pytest.mark.parametrize("way", ["created", "resumed"])
+async def test_streams_that_repeat_huge_instructions_count_against_their_tenants_bodies(rig, way):
+    await rig.new_gateway(max_body=400_000, room_timeout=0.2)
+    body = HI | {"instructions": "x" * 350_000, "background": True}
+    request = {"method": "POST", "url": rig.url + URL, "json": body | {"stream": True}}
+    if way == "resumed":
+        created = (await rig.ask("POST", URL, body)).json
+        request = {"method": "GET", "url": f"{rig.url}{URL}/{created['id']}?stream=true"}
+    streams = [await soon(rig.http.request(**request)) for _ in range(5)]
+    assert [stream.status for stream in streams] == [200] * 4 + [429]
+    for stream in streams:
+        stream.close()
+
+
 async def test_text_after_a_call_stays_in_its_turn(rig):
     items = [
         {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{broken"},
@@ -416,6 +437,8 @@ REFUSED = [
     (said({"type": "input_audio"}), "input.0.content.0.type"),
     (said({"type": "input_image", "file_id": "file-1"}), "input.0.content.0.file_id"),
     (said({"type": "input_image", "image_url": "data:image/png;base64,AAAA"}), "input.0.content.0.image_url"),
+    ({"input": [{"role": "assistant", "content": "", "tool_calls": [{"id": "c"}]}]}, "input.0.tool_calls"),
+    ({"max_completion_tokens": 5}, "max_completion_tokens"),
     ({"conversation": "conv_1"}, "conversation"),
     ({"context_management": [{"type": "compaction"}]}, "context_management"),
     ({"prompt": {"id": "pmpt_1"}}, "prompt"),

@@ -15,7 +15,7 @@ from worker.gateway.sse import to_json
 from worker.protocol.state import PASS_SEPARATOR, UNKNOWN_OUTCOME
 
 # pydantic-ai sends a reasoning summary back like this, as a message of its own.
-_REPLAYED_THOUGHT = re.compile(r"<think>\n(.*)\n</think>", re.DOTALL)
+_REPLAYED_THOUGHT = re.compile(r"<think>\n(?!.*</think>.)(.*)\n</think>", re.DOTALL)
 
 
 class _Part(RequestModel):
@@ -68,6 +68,8 @@ class _Item(RequestModel):
 
 class _Message(_Item):
     """A message of any role."""
+
+    unsupported: ClassVar[dict[str, str]] = {"tool_calls": "this API takes each as a function_call item"}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import assert_never
 
+from pydantic_core import to_json
+
 from worker.errors import ChatWorkerError, ContextOverflow, ReplyDiverged, ReplyFailed
 from worker.gateway import errors
 from worker.gateway.apis.openai.render import scored_token
@@ -39,6 +41,8 @@ from worker.protocol.state import ReplyState
 
 UNKNOWN_PLUGIN = "worker"
 """The `server_label` of a tool whose plugin no worker has named."""
+MAX_UNCOUNTED_HEAD_BYTES = 2**18
+"""Above the instructions and tools of real agents, whose streams the budget is not to limit."""
 _OPENAI_CODES = {ContextOverflow.code: "context_length_exceeded"}
 
 
@@ -61,6 +65,11 @@ class Head:
     @property
     def is_background(self) -> bool:
         return bool(self.fields["background"])
+
+    def counted_bytes(self) -> int:
+        """How much of the gateway's budget for bodies a reader takes for as long as it holds this."""
+        size = len(to_json(self))
+        return size if size > MAX_UNCOUNTED_HEAD_BYTES else 0
 
 
 def response_object(head: Head, reply_id: str, outcome: Json, ended_at: float | None = None) -> Json:

@@ -73,7 +73,7 @@ class ResponseBody(Options):
         "moderation": "moderation is up to the workers' hooks",
         "messages": "this API calls it input",
         "response_format": "this API calls it text.format",
-        "max_tokens": "this API calls it max_output_tokens",
+        **dict.fromkeys(("max_tokens", "max_completion_tokens"), "this API calls it max_output_tokens"),
     }
 
     model: Name | None = None

@@ -52,34 +52,31 @@ class _FetchQuery(RequestModel):
 
 
 async def create(context: RequestContext) -> web.StreamResponse:
-    caller, service = context.caller(), context.gateway.service
-    stored, key = StoredResponses(context.gateway, caller), context.request.headers.get("Idempotency-Key")
+    key = context.request.headers.get("Idempotency-Key")
+    with Intake(context.gateway, context.request, context.caller(), may_repeat=key is not None) as intake:
+        return await _create(context, intake, key)
+
+
+async def _create(context: RequestContext, intake: Intake, key: str | None) -> web.StreamResponse:
+    service, stored = context.gateway.service, _stored(context)
+    submission, head = await admit(context, intake, stored)
+    if key is not None and head.is_background:
+        # The same key on /v1/replies must not find a reply that is no response.
+        submission.options["idempotency_key"] = digest("response", key)
+        submission.spellings["idempotency_key"] = "Idempotency-Key"
     async with AsyncExitStack() as connection:
-        with Intake(context.gateway, context.request, caller, may_repeat=key is not None) as intake:
-            submission, head = await admit(context, intake, stored)
-            if key is not None and head.is_background:
-                # The same key on /v1/replies must not find a reply that is no response.
-                submission.options["idempotency_key"] = digest("response", key)
-                submission.spellings["idempotency_key"] = "Idempotency-Key"
-            try:
-                [reply_id] = await connection.enter_async_context(service.submitted(submission, bound=True))
-            except ChatWorkerError as error:
-                if not isinstance(error, QueueUnavailable):  # Otherwise the turn is left to expire.
-                    await stored.release(head)
-                raise
-            wants_stream = submission.stream
-            del submission  # Thousands of open requests must not each keep their chat.
+        try:
+            [reply_id] = await connection.enter_async_context(service.submitted(submission, bound=True))
+        except ChatWorkerError as error:
+            if not isinstance(error, QueueUnavailable):  # Otherwise the turn is left to expire.
+                await stored.release(head)
+            raise
+        wants_stream = submission.stream
+        del submission  # Thousands of open requests must not each keep their chat.
+        intake.release(keep=head.counted_bytes())
         context.headers["X-Reply-Id"] = reply_id
         if not head.is_background:
-            try:
-                if wants_stream:
-                    return await _stream(context, ResponseStream(head, reply_id, append_only=True))
-                return context.respond(await _whole(context, head, reply_id))
-            except ReplyFailed:
-                # Its caller gets an error in place of an id, and so could never delete its input.
-                with suppress(QueueUnavailable):
-                    await stored.release(head)
-                raise
+            return await _foreground(context, head, reply_id, wants_stream)
     # From here on, the reply outlives this request.
     response = StoredResponse(reply_id, head, {"status": "queued", "output": []})
     if key is not None:
@@ -91,18 +88,39 @@ async def create(context: RequestContext) -> web.StreamResponse:
     return context.respond(response.json())
 
 
+async def _foreground(
+    context: RequestContext, head: Head, reply_id: str, wants_stream: bool
+) -> web.StreamResponse:
+    try:
+        if wants_stream:
+            return await _stream(context, ResponseStream(head, reply_id, append_only=True))
+        return context.respond(await _whole(context, head, reply_id))
+    except ReplyFailed:
+        # Its caller gets an error in place of an id, and so could never delete its input.
+        with suppress(QueueUnavailable):
+            await _stored(context).release(head)
+        raise
+
+
 async def fetch(context: RequestContext) -> web.StreamResponse:
     stored, response_id = _stored(context), context.request.match_info["id"]
     query = _FetchQuery.read(dict(context.request.query))
     if not query.stream:
         return context.respond((await stored.get(response_id)).json())
-    reply_id, head = await stored.head(response_id)
-    try:
-        await context.gateway.service.info(reply_id)
-    except ReplyNotFound:
-        raise InvalidRequest("this response's events have expired: fetch it whole", field="stream") from None
-    stream = ResponseStream(head, reply_id, after=query.starting_after)
-    return await _stream(context, stream, is_resumable=True)
+    with Intake(context.gateway, context.request, context.caller()) as intake:
+        reply_id, head = await stored.head(response_id)
+        if size := head.counted_bytes():
+            del head  # Readers that wait for room must not each hold it.
+            await intake.hold(size)
+            _, head = await stored.head(response_id)
+        try:
+            await context.gateway.service.info(reply_id)
+        except ReplyNotFound:
+            raise InvalidRequest(
+                "this response's events have expired: fetch it whole", field="stream"
+            ) from None
+        stream = ResponseStream(head, reply_id, after=query.starting_after)
+        return await _stream(context, stream, is_resumable=True)
 
 
 async def cancel(context: RequestContext) -> web.Response:
