@@ -72,7 +72,7 @@ class QueueStore:
             "memory": memory or None,
             "memory_used": memory_used,
         }
-        payloads = [submission.payload, submission.owner, submission.shared_owner, place.attachment]
+        payloads = (submission.payload, submission.owner, submission.shared_owner, place.attachment)
         return list(await self._run("submit", arguments, submission.ids, payloads, durable=True))
 
     async def withdraw(self, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:
