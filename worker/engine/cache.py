@@ -40,7 +40,7 @@ class Budget(NamedTuple):
 
 
 def plan(layers: list[LayerShape], budget: Budget, default_prefill_tokens: int) -> RunnerLimits:
-    """The limits of a batched runner whose cache has these layers. Raises `ConfigError`."""
+    """The limits of a batched runner whose cache has these layers. Raises `ConfigError` or `MemoryError`."""
     return RunnerLimits(
         sequences=budget.concurrency,
         pages=count_pages(layers, budget),
@@ -62,7 +62,7 @@ def count_pages(layers: list[LayerShape], budget: Budget) -> int:
         for device, size in page_bytes.items():
             pages = min(pages, _default_share(device, free[device], size * one_context) // size)
         if pages < 1:
-            raise ConfigError("The model leaves no memory for its cache. Try --quantize, or a smaller model.")
+            raise MemoryError("the model leaves no memory for its cache")
     else:
         pages = budget.kv_memory // page_bytes.total()
         most = min(free[device] // size for device, size in page_bytes.items())

@@ -10,8 +10,8 @@ import transformers
 from harness.architectures import tiny
 from harness.engine import ask, generate, random_prompts, serve
 from harness.tiny_models import make_model, save_model, shape
-from worker.engine import devices
-from worker.engine.loading import checkpoint
+from worker.engine import cache, devices
+from worker.engine.loading import checkpoint, runners
 from worker.errors import ConfigError
 from worker.interface import BackendOptions
 
@@ -40,16 +40,31 @@ def test_quantizing_a_mixture_of_experts_warns_that_it_saves_little(name, warns,
     assert any("does not quantize the experts" in line for line in logs) == warns
 
 
-async def test_mixture_of_experts_that_does_not_fit_is_not_told_to_try_quantize(tmp_path, monkeypatch):
-    def run_out(*_, **__):
-        raise torch.OutOfMemoryError
+def run_out(*_, **__):
+    raise torch.OutOfMemoryError
 
-    folder = save_model(tiny("MixtralForCausalLM"), tmp_path)
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", run_out)
-    with pytest.raises(ConfigError, match=r"does not fit in memory.*quantized already") as refusal:
+
+@pytest.mark.parametrize(("name", "has_experts"), [("MixtralForCausalLM", True), ("LlamaForCausalLM", False)])
+@pytest.mark.parametrize(
+    "shortage",
+    [
+        (transformers.AutoModelForCausalLM, "from_pretrained", run_out),
+        (devices, "free_memory", lambda device: 0),
+        (cache, "allocate", run_out),
+        (runners, "warm_up", run_out),
+    ],
+    ids=["weights", "sizing", "cache", "first-step"],
+)
+async def test_model_that_does_not_fit_is_told_to_try_quantize_unless_it_has_experts(
+    name, has_experts, shortage, tmp_path, monkeypatch
+):
+    folder = save_model(tiny(name), tmp_path)
+    monkeypatch.setattr(*shortage)
+    with pytest.raises(ConfigError, match="memory") as refusal:
         async with serve(folder):
             pass
-    assert "Try --quantize" not in str(refusal.value)
+    assert ("quantized already" in str(refusal.value)) == has_experts
+    assert ("Try --quantize" in str(refusal.value)) != has_experts
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Reads a checkpoint's weights onto the devices, quantizing them if the operator asks."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -31,16 +33,15 @@ _EXPERTS_STAY = (
 )
 
 
-def load_model(config: Any, options: BackendOptions, targets: list[torch.device]) -> Any:
-    """The model, ready for inference. What it raises says why the model cannot be loaded."""
-    _check_packages(config)
+@contextmanager
+def explain_experts(name: str, config: Any) -> Iterator[None]:
+    """Raises `ConfigError` with advice of its own if a mixture of experts runs out of memory in the block."""
     try:
-        return _read_model(config, options, targets)
+        yield
     except (MemoryError, RuntimeError) as error:
         if devices.is_out_of_memory(error) and _has_unquantized_experts(config):
             # The usual advice, to try --quantize, would be wrong.
-            reason = f"it does not fit in memory. {_EXPERTS_STAY}"
-            raise ConfigError(f"Cannot load {options.model!r}: {reason}") from error
+            raise ConfigError(f"Cannot load {name!r}: it does not fit in memory. {_EXPERTS_STAY}") from error
         raise
 
 
@@ -52,7 +53,9 @@ def _check_packages(config: Any) -> None:
         raise ImportError(f"it is quantized with {method}, which needs: pip install {' '.join(missing)}")
 
 
-def _read_model(config: Any, options: BackendOptions, targets: list[torch.device]) -> Any:
+def load_model(config: Any, options: BackendOptions, targets: list[torch.device]) -> Any:
+    """The model, ready for inference. What it raises says why the model cannot be loaded."""
+    _check_packages(config)
     dtype = devices.choose_dtype(options.dtype, targets, config.dtype)
     arguments = quantization(options.quantize, config, dtype)
     if len(targets) > 1:

@@ -53,6 +53,7 @@ class _LoadedModel(NamedTuple):
     generation_config: Any
     context: int
     embedded_ids: int
+    predicted_ids: int
     images: ImageReader | None = None
 
 
@@ -90,8 +91,7 @@ def _load(name: str, options: BackendOptions, targets: list[torch.device]) -> tu
     tokenizer = load_tokenizer(tokenizer_name, revision=revision, trust_remote_code=options.trust_remote_code)
     model = _load_native(name, options, settings) if targets[0].type == "cpu" else None
     model = model or _load_with_transformers(name, options, settings, targets)
-    runner = model.runner
-    predicted_ids = runners.warm_up(runner)
+    runner, predicted_ids = model.runner, model.predicted_ids
 
     end_ids = generation_config.end_ids(model.generation_config, model.config, predicted_ids)
     vocabulary = Vocabulary(tokenizer, end_ids)
@@ -130,7 +130,9 @@ def _load_native(name: str, options: BackendOptions, settings: EngineOptions) ->
     placement = f"{options.quantize or 'bfloat16'} on the native {kernel.name} kernel"
     runners.announce_batched(name, placement, runner, budget)
     generation = generation_config.load(name, options.revision)
-    return _LoadedModel(runner, config, generation, budget.context, config.vocab_size)
+    return _LoadedModel(
+        runner, config, generation, budget.context, config.vocab_size, runners.warm_up(runner)
+    )
 
 
 def _load_with_transformers(
@@ -141,12 +143,16 @@ def _load_with_transformers(
 
     source: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(name, **source)
-    model = checkpoint.load_model(config, options, targets)
     budget = _budget(config, options, settings)
-    runner = runners.choose_runner(name, model, budget, settings)
+    with checkpoint.explain_experts(name, config):
+        model = checkpoint.load_model(config, options, targets)
+        runner = runners.choose_runner(name, model, budget, settings)
+        predicted_ids = runners.warm_up(runner)
     embedded_ids = model.get_input_embeddings().weight.shape[0]
     images = processor.load_image_reader(model, options, settings)
-    return _LoadedModel(runner, model.config, model.generation_config, budget.context, embedded_ids, images)
+    return _LoadedModel(
+        runner, model.config, model.generation_config, budget.context, embedded_ids, predicted_ids, images
+    )
 
 
 def _budget(config: Any, options: BackendOptions, settings: EngineOptions) -> cache.Budget:
