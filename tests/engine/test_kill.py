@@ -16,7 +16,7 @@ STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
 WORDS = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 12, "maxItems": 12}
 # A text that is in its third round, so that nearly every step of the reply has a draft.
 ROUND = "north, south, east, west, up, down, left, right, in, out, over, under, near, far, high, low, "
-COPYING = {"seed": 7, "temperature": 0.5, "presence_penalty": 0.2, "max_new_tokens": 160}
+COPYING = {"seed": 7, "temperature": 0.5, "presence_penalty": 0.2, "max_new_tokens": 72}
 JOBS = [
     (STORY, {"seed": 7, "top_p": 0.95, "max_new_tokens": 48, "ignore_eos": True}),
     (STORY, {"seed": 7, "grammar": {"type": "json", "value": WORDS}}),
@@ -37,18 +37,20 @@ async def test_seeded_bfloat16_replies_are_identical_with_drafts_without_them_an
                 seen.append(event)
 
     async def run_jobs(*, victim=None):
-        replies, logs = (
-            [await fleet.submit(prompt, **options) for prompt, options in JOBS],
-            [[] for _ in JOBS],
-        )
+        replies, logs = [], [[] for _ in JOBS]
+        for prompt, options in JOBS:
+            tenant = "cut-draft" if victim and options is COPYING else "default"
+            replies.append(await fleet.submit(prompt, tenant=tenant, **options))
         reading = asyncio.gather(*map(read, replies, logs))
         if victim:
-            await until(lambda: all(len(seen) >= 4 for seen in logs))
+            cut = int((await victim.says(r"Cut after (\d+) tokens, 2 into a step of"))[1])
+            await until(lambda: len(logs[2]) == cut and all(len(seen) >= 4 for seen in logs))
             await victim.kill()
             successor = await fleet.start()
         await soon(reading, deadline=2 * DEADLINE)
         if victim:
             assert await accepted_draft_tokens(successor) > 0
+            assert [token.worker for token in logs[2][cut - 1 : cut + 1]] == [victim.id, successor.id]
         return logs
 
     with RedisServer() as redis:
@@ -58,10 +60,10 @@ async def test_seeded_bfloat16_replies_are_identical_with_drafts_without_them_an
             assert await accepted_draft_tokens(plain) == 0
             await plain.kill()
 
-            first = await fleet.start()
+            first = await fleet.start(tools="harness.cut_draft")
             assert "bfloat16 on the native" in first.log
             undisturbed = await run_jobs()
-            assert await accepted_draft_tokens(first) > 80
+            assert await accepted_draft_tokens(first) > 40
             taken_over = await run_jobs(victim=first)
 
     for log in taken_over[:3]:
