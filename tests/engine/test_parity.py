@@ -22,13 +22,22 @@ TOPICS = [
 ]
 
 
+def generate_together(model, prompts):
+    """What `generate` gives for each prompt, from one padded batch, which takes a fraction of the time."""
+    width, end = max(map(len, prompts)), model.generation_config.eos_token_id
+    ids = torch.tensor([[end] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    output = model.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=12, pad_token_id=end)
+    return [reply[: reply.index(end) + 1] if end in reply else reply for reply in output[:, width:].tolist()]
+
+
 @pytest.mark.parametrize("name", [SMOLLM, DISTILGPT2])
 async def test_real_model_matches_generate_alone_and_among_16(name, logs):
     tokenizer = load_tokenizer(name)
     turn = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n" if name == SMOLLM else "{}"
     prompts = [tokenizer.encode(turn.format(f"Tell me about {topic}.")) for topic in TOPICS]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    expected = [generate(model, prompt) for prompt in prompts]
+    expected = generate_together(model, prompts)
 
     async with serve(name) as backend:
         assert (await ask(backend, prompts[0])).ids == expected[0]

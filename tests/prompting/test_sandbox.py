@@ -1,7 +1,9 @@
 """Templates render as they do in transformers, and no argument makes one costly."""
 
+import gc
 import subprocess
 import sys
+from contextlib import nullcontext
 from datetime import datetime
 
 import pytest
@@ -12,6 +14,7 @@ from tests.support import tokenizers
 from tests.support.families import FAMILIES, template_of
 from tests.support.replies import Script, answer, request
 from worker.errors import ConfigError
+from worker.prompting import sandbox
 from worker.protocol import Message
 
 HI = [Message(role="user", content="Hi")]
@@ -117,3 +120,19 @@ async def test_thinking_options_reach_the_template_or_are_named_as_dropped(sourc
     backend = Script(["ok"])
     final = (await answer(request(**options), backend, template=template_of(source))).final
     assert (backend.requests[0].inputs[-len(ending) :], final.dropped_options) == (ending, dropped)
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_a_pass_of_the_garbage_collector_does_not_count_against_a_template(collects, monkeypatch):
+    pauses, now = [60], [0]
+
+    def pause():
+        if collects:
+            gc.collect()
+        now[0] += pauses.pop() if pauses else 0
+        return ""
+
+    monkeypatch.setattr(sandbox, "thread_time", lambda: now[0])
+    program = sandbox.Program("{{ pause() }}{% for message in messages %}{{ message }}{% endfor %}")
+    with nullcontext() if collects else pytest.raises(sandbox.TooCostly):
+        assert program.render({"messages": ["Hi"], "tools": None, "pause": pause}) == "Hi"

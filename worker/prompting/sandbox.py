@@ -4,6 +4,7 @@ A template is a program, and a caller chooses its input. Rendering it here also 
 tokenizer the second that importing transformers takes.
 """
 
+import gc
 import json
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -56,6 +57,16 @@ class Program:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """The rendered text. It may take half a second of CPU time, and more for each message and tool."""
+        collections = _full_collections()
+        try:
+            return self._render(variables)
+        except TooCostly:
+            if _full_collections() == collections:
+                raise
+        # In a large process, one pass of the garbage collector can take all the time that a template has.
+        return self._render(variables)
+
+    def _render(self, variables: Mapping[str, Any]) -> str:
         more = 0.002 * len(variables["messages"]) + 0.01 * len(variables["tools"] or ())
         seconds = min(0.5 + more, MAX_RENDER_SECONDS)
         _DEADLINE.set(thread_time() + seconds)
@@ -150,6 +161,11 @@ def _metered(items: Iterable[T]) -> Iterator[T]:
         if number % 64 == 0:
             _check_clock()
         yield item
+
+
+def _full_collections() -> int:
+    count: int = gc.get_stats()[-1]["collections"]
+    return count
 
 
 def _check_clock() -> None:
