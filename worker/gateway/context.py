@@ -90,11 +90,13 @@ class RequestContext:
         after: str | None = None,
         is_resumable: bool = False,
         opening: bytes = b"",
+        events_only: bool = False,
     ) -> web.StreamResponse:
         """Respond with server-sent events: the frames for each update past the cursor `after`.
 
         An `opening` is sent at once. `is_resumable` is for a reply that outlives the request: its stream just
-        ends when the gateway stops or loses Redis, since the reader will be back.
+        ends when the gateway stops or loses Redis, since the reader will be back. `events_only` saves
+        memory where `frames` reads neither the changes nor the state.
         """
         if self.request.method == "HEAD":
             self.headers["Allow"] = "GET"
@@ -107,7 +109,9 @@ class RequestContext:
             async with stream:
                 if opening:
                     await stream.write(opening)
-                await self._follow(ids, lambda index, update: b"".join(frames(index, update)), after)
+                await self._follow(
+                    ids, lambda index, update: b"".join(frames(index, update)), after, events_only
+                )
         except QueueUnavailable:
             if not (is_resumable and stream.has_begun):
                 raise
@@ -141,12 +145,17 @@ class RequestContext:
         return self.respond(body, status)
 
     async def _follow(
-        self, ids: list[str], take: Callable[[int, Update], bytes | None], after: str | None = None
+        self,
+        ids: list[str],
+        take: Callable[[int, Update], bytes | None],
+        after: str | None = None,
+        events_only: bool = False,
     ) -> None:
         """Give `take` the updates of all these replies as they come, and stream whatever it returns."""
 
         async def follow_one(index: int) -> None:
-            async with aclosing(self.gateway.service.updates(ids[index], after)) as updates:
+            updates = self.gateway.service.updates(ids[index], after, events_only=events_only)
+            async with aclosing(updates):
                 async for update in updates:
                     if (data := take(index, update)) and self._stream is not None:
                         await self._stream.write(data)

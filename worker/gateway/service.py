@@ -141,12 +141,15 @@ class ReplyService:
             self._submissions.remove(left)
             left.set_result(None)
 
-    async def updates(self, reply_id: str, after: str | None = None) -> AsyncGenerator[Update, None]:
+    async def updates(
+        self, reply_id: str, after: str | None = None, *, events_only: bool = False
+    ) -> AsyncGenerator[Update, None]:
         """A reply's updates, across a restart or failover of Redis.
 
         With the cursor `after`, they begin with the next event, and their state knows of no earlier one.
+        `events_only` is as in `ReplyReader`.
         """
-        reader = ReplyReader(reply_id)
+        reader = ReplyReader(reply_id, events_only=events_only)
         while True:
             try:
                 async with aclosing(aiter(self._client.follow(reply_id, after=after))) as events:

@@ -31,6 +31,7 @@ from worker.protocol.items import (
 from worker.protocol.state import ReplyState
 
 MIN_LOGPROB = -9999.0
+_BLANK_STATE = ReplyState("")
 
 
 @dataclass(slots=True)
@@ -64,14 +65,16 @@ class ReplyReader:
 
     A token's id and top tokens spell out its own text. Where other text is shown in its place, a hook may
     have redacted it, so they are left out.
+
+    With `events_only`, an update has no changes and a blank state. Nothing then grows with the reply.
     """
 
-    def __init__(self, reply_id: str) -> None:
-        self._state = ReplyState(reply_id)
+    def __init__(self, reply_id: str, *, events_only: bool = False) -> None:
+        self._state = _BLANK_STATE if events_only else ReplyState(reply_id)
         self._shows_own_text = False
 
     def read(self, event: Event) -> Update:
-        changes = self._state.apply(event)
+        changes = [] if self._state is _BLANK_STATE else self._state.apply(event)
         tokens = self._tokens(event, changes) if isinstance(event, TokenResponse) else []
         return Update(event, changes, tokens, self._state)
 

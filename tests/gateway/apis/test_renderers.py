@@ -109,15 +109,15 @@ def text_of_blocks(events):
     return text
 
 
-def updates(log):
-    return map(ReplyReader("r1").read, log)
+def updates(log, **options):
+    return map(ReplyReader("r1", **options).read, log)
 
 
-def streamed(frames, log):
+def streamed(frames, log, **options):
     """The events of a stream, and whether it ended in `reply_diverged`."""
     data, diverged = b"", False
     try:
-        for update in updates(log):
+        for update in updates(log, **options):
             data += b"".join(frames(0, update))
     except ReplyDiverged:
         diverged = True
@@ -212,7 +212,8 @@ def assert_every_api_gives_the_final_text(log):
 
     assert_responses_give_the_final_text(log, lacks_resent_text)
 
-    *events, last = streamed(replies.frames, log)[0]
+    *events, last = streamed(replies.frames, log, events_only=True)[0]
+    assert [*events, last] == streamed(replies.frames, log)[0]
     text = ""
     for event in events:
         if event["type"] == "reset":

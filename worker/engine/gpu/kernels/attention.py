@@ -22,6 +22,7 @@ _PROGRAMS = 1024
 # The sizes of blocks, chosen to fit the 99 KiB of shared memory that the smallest supported GPUs have.
 _KEY_BLOCK_BYTES = 16 * 1024
 _QUERY_BLOCK_BYTES = 32 * 1024
+# How many blocks of keys Triton loads ahead, and how many warps attend for a decoding token.
 _STAGES = 3
 _DECODE_WARPS = 4
 _UNLIMITED = 2**30

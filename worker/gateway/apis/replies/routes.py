@@ -62,7 +62,9 @@ async def follow(context: RequestContext) -> web.StreamResponse:
         field = "Last-Event-ID" if last_id else "after"
         raise InvalidRequest("that is not the id of an event", field=field) from None
     opening = b"" if info.state == "ended" else b"retry: 1000\n\n"
-    return await context.stream([info.id], render.frames, after=after, is_resumable=True, opening=opening)
+    return await context.stream(
+        [info.id], render.frames, after=after, is_resumable=True, opening=opening, events_only=True
+    )
 
 
 async def _own_reply(context: RequestContext, *, reading: bool = False) -> tuple[Caller, ReplyInfo]:
