@@ -79,7 +79,7 @@ def test_the_noise_alone_picks_the_same_token_from_a_flat_row():
 
 
 def test_penalties_count_each_drawn_token_even_across_a_lost_slot():
-    sampler, sequences = make_sampler(slots=2), make_sequences([PENALTIES] * 3)
+    sampler, sequences = make_sampler(slots=2), make_sequences([{"frequency_penalty": 0.6}] * 3)
     for step in range(12):
         # The third sequence takes a slot from one of the others, as after a preemption.
         running = sequences[1:] if step == 6 else sequences[:2]

@@ -238,8 +238,9 @@ def _attend(
         total = tl.zeros([QUERIES], tl.float32)
         weighted = tl.zeros([QUERIES, DIMS], tl.float32)
         if sinks is not None:
+            # The sink counts once. In a later span its score is `_LOWEST`, so it shrinks to nothing.
             highest = tl.where(span == 0, tl.load(sinks + head).to(tl.float32) * _LOG2_E, highest)
-            total = tl.where(span == 0, total + 1, total)
+            total += 1
 
         span_start = start + span * span_length
         for key_start in range(span_start, tl.minimum(span_start + span_length, end), KEYS):
