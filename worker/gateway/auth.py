@@ -30,9 +30,14 @@ class Caller(BaseModel):
     tools: list[Name] | None = None
     """The worker-side tools that it may ask for. `None` is all of them."""
     plugin_urls: bool = False
+    models: list[Name] | None = None
+    """The served names that it may ask for. `None` is all of them."""
 
     def may_use(self, tool: str) -> bool:
         return self.tools is None or tool in self.tools
+
+    def may_use_model(self, model: str) -> bool:
+        return self.models is None or model in self.models
 
     def check_rights(self, submission: Submission) -> None:
         """Check that this caller may ask for all that the submission does.
