@@ -3,10 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from pydantic import JsonValue
+
 from worker.protocol.messages import ImagePart, Message, ToolCall
 from worker.protocol.values import JsonObject
 
 FinishReason = Literal["length", "eos_token", "stop_sequence", "tool_calls", "cancelled"]
+Outcome = Literal["approved", "denied", "answered", "timed_out", "over_limit"]
+"""The queue decides the last two, which are denials: nobody decided in time, or too many replies wait."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -159,6 +163,78 @@ class ToolResultResponse(_Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class ApprovalRequest(_Event):
+    """A call waits for the user to approve or deny it. Its `tool_call` event comes after the decision."""
+
+    type: ClassVar[str] = "approval_request"
+    call: ToolCall
+    schema: JsonObject = field(default_factory=dict, repr=False)
+    """The tool's parameters, which any other arguments that the user gives it have to fit."""
+
+    @property
+    def call_id(self) -> str:
+        return self.call.id
+
+
+@dataclass(slots=True, kw_only=True)
+class InputRequest(_Event):
+    """A tool has asked the user a question. It is called again once there is an answer."""
+
+    type: ClassVar[str] = "input_request"
+    call_id: str
+    question: str
+    schema: JsonObject = field(default_factory=dict)
+    """What the answer has to fit."""
+    state: str = field(default="", repr=False)
+    """The tool's own note, for its next call. Never show it."""
+
+
+@dataclass(slots=True, kw_only=True)
+class PausedResponse(_Event):
+    """The reply has left its worker, and can go on only when a pending request is decided."""
+
+    type: ClassVar[str] = "paused"
+    timeout: float
+    """How many seconds a request may wait, from its first pause on, before it is denied."""
+    waits_for: tuple[int, ...] = field(repr=False)
+    """For the queue: the numbers of the pending requests. A reply's requests are numbered from 1."""
+
+
+@dataclass(slots=True, kw_only=True)
+class DecisionResponse(_Event):
+    """What was decided about a call's pending request. A worker logs it when it acts on it."""
+
+    type: ClassVar[str] = "decision"
+    call_id: str
+    outcome: Outcome
+    arguments: JsonObject | None = None
+    """Those with which the call was approved, if they are not its own."""
+    reason: str = ""
+    """Why it was denied."""
+    answer: JsonValue = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ProgressResponse(_Event):
+    """How far a tool has come, or a hook, which has no `call_id`. The model never sees it."""
+
+    type: ClassVar[str] = "progress"
+    call_id: str | None = None
+    text: str = ""
+    fraction: float | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class DataResponse(_Event):
+    """A value for the interface from a tool, or from a hook. The model never sees it."""
+
+    type: ClassVar[str] = "data"
+    name: str
+    value: JsonValue = None
+    call_id: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
 class RewrittenPromptResponse(_Event):
     """A hook replaced the job's input. An image or a file that the request has is not stored again: its
     `data` here is its `digest`."""
@@ -235,6 +311,7 @@ class ErrorResponse(_Final):
     """The part of the request that is at fault, if one is."""
 
 
+UserRequest = ApprovalRequest | InputRequest
 Final = GeneratedTextResponse | ErrorResponse
 Event = (
     AttemptStarted
@@ -243,6 +320,11 @@ Event = (
     | ReasoningResponse
     | ToolCallResponse
     | ToolResultResponse
+    | UserRequest
+    | PausedResponse
+    | DecisionResponse
+    | ProgressResponse
+    | DataResponse
     | RewrittenPromptResponse
     | ResetResponse
     | Final

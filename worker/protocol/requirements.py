@@ -22,13 +22,15 @@ _ADDED: dict[type, dict[str, object]] = {
 _CALL_IDS = "field:calls.id"
 _MARKUP = "field:markup"
 _ONLY_SYSTEM = "chat:only_system"
+APPROVALS = "reply:approvals"
+"""Met by a worker that never runs a call which waits for the user."""
 
 
 def met_by_worker(tools: Iterable[str], media: Iterable[str] = ()) -> set[str]:
     """The requirements that a worker of this release meets, with these tools and a backend for this media."""
     fields = (name for names in _ADDED.values() for name in names)
     return (
-        {_CALL_IDS, _MARKUP, _ONLY_SYSTEM}
+        {_CALL_IDS, _MARKUP, _ONLY_SYSTEM, APPROVALS}
         | _named("field", fields)
         | _named("tool", tools)
         | _named("media", media)
@@ -55,6 +57,10 @@ def of_event(event: ev.Event) -> set[str]:
             return {_MARKUP} if event.markup or event.constrained else set()
         case ev.ToolResultResponse():
             return _named("media", (image.type for image in event.images))
+        case ev.ApprovalRequest() | ev.InputRequest() | ev.PausedResponse() | ev.DecisionResponse():
+            return {APPROVALS}
+        case ev.ProgressResponse() | ev.DataResponse():
+            return set()  # The first release skips them, and they say nothing about what to do next.
         case ev.ReasoningResponse() | ev.ToolCallResponse() | ev.ResetResponse():
             return set()
         case ev.PromptTokensResponse() | ev.GeneratedTextResponse() | ev.ErrorResponse():

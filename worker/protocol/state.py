@@ -41,6 +41,16 @@ class _PassUsage:
     reasoning: int = 0
 
 
+@dataclass(slots=True)
+class Asked:
+    """A request to the user, and what the log says of it."""
+
+    number: int
+    """Its place among the reply's requests, from 1."""
+    request: ev.UserRequest
+    decision: ev.DecisionResponse | None = None
+
+
 class ReplyState:
     """What a reply's events add up to so far. Give `apply` each of them, in order, from the first.
 
@@ -59,6 +69,9 @@ class ReplyState:
         self.items: list[Item] = []
         self.calls: dict[str, CallItem] = {}
         self.results: dict[str, ResultItem] = {}
+        self.asked: dict[str, list[Asked]] = {}
+        """The requests about each call, in order: its approval, if it needed one, and then its questions."""
+        self._request_count = 0
         self.endings: list[ev.TokenResponse] = []
         """The event that ended each finished pass."""
         self.attempt: ev.AttemptStarted | None = None
@@ -103,6 +116,14 @@ class ReplyState:
                 usage.estimated_prompt = event.estimated_prompt_tokens
                 if self.tokens == self.settled_tokens:
                     self._first_digest = event.prompt_digest
+            case ev.ApprovalRequest() | ev.InputRequest():
+                self._request_count += 1
+                self.asked.setdefault(event.call_id, []).append(Asked(self._request_count, event))
+            case ev.DecisionResponse():
+                if event.call_id in self.asked:  # A reader that began at a cursor may lack the request.
+                    self.asked[event.call_id][-1].decision = event
+            case ev.PausedResponse() | ev.ProgressResponse() | ev.DataResponse():
+                pass
             case ev.RewrittenPromptResponse():
                 self.rewrite = event
             case ev.PromptTokensResponse():
@@ -120,6 +141,11 @@ class ReplyState:
     @property
     def reasoning(self) -> str:
         return _joined(self.items, ReasoningItem)
+
+    @property
+    def pending(self) -> list[Asked]:
+        """The requests for which the log has no decision."""
+        return [asked[-1] for asked in self.asked.values() if asked[-1].decision is None]
 
     @property
     def open_text(self) -> str:

@@ -71,6 +71,12 @@ def from_event(
             frame = _storable_throughout(report.progress(event)) if report else None
         case events.PromptTokensResponse() | events.ReasoningResponse() | events.ResetResponse():
             frame = None
+        case events.ProgressResponse() | events.DataResponse():
+            frame = None
+        case events.ApprovalRequest() | events.InputRequest():
+            frame = None  # The protocol cannot ask, so its jobs never log these, nor the next two.
+        case events.PausedResponse() | events.DecisionResponse():
+            frame = None
         case _:
             assert_never(event)
     return None if frame is None else _encode(frame | {"request_id": request_id})

@@ -57,7 +57,18 @@ def _fields(update: Update) -> Json | None:
         case ev.ReasoningResponse():
             return {"text": event.text}
         case ev.ToolCallResponse():
-            return {"call": event.call.model_dump(exclude={"server_data"}), "refusal": event.refusal}
+            return {"call": _call(event.call), "refusal": event.refusal}
+        case ev.ApprovalRequest() | ev.InputRequest():
+            return _request(event)
+        case ev.PausedResponse():
+            return {"timeout": event.timeout}
+        case ev.DecisionResponse():
+            details = {"arguments": event.arguments, "reason": event.reason, "answer": event.answer}
+            return {"call_id": event.call_id, "outcome": event.outcome, **details}
+        case ev.ProgressResponse():
+            return {"call_id": event.call_id, "text": event.text, "fraction": event.fraction}
+        case ev.DataResponse():
+            return {"call_id": event.call_id, "name": event.name, "value": event.value}
         case ev.ToolResultResponse():
             images = {"images": [image.model_dump() for image in event.images]} if event.images else {}
             return {"call_id": event.call_id, "content": event.content, "failed": event.failed, **images}
@@ -71,6 +82,17 @@ def _fields(update: Update) -> Json | None:
             return None
         case _:
             assert_never(event)
+
+
+def _request(event: ev.UserRequest) -> Json:
+    fields: Json = {"call_id": event.call_id, "schema": event.schema}
+    if isinstance(event, ev.ApprovalRequest):
+        return fields | {"call": _call(event.call)}
+    return fields | {"question": event.question}
+
+
+def _call(call: ToolCall) -> Json:
+    return call.model_dump(exclude={"server_data"})
 
 
 def _ending(final: ev.Final) -> Json:

@@ -6,7 +6,7 @@ from typing_extensions import TypedDict
 
 from worker.gateway.apis.openai.shapes import FunctionCall
 from worker.gateway.view import Notices
-from worker.protocol.events import FinishReason
+from worker.protocol.events import FinishReason, Outcome
 
 
 class ReplyUsage(TypedDict):
@@ -76,6 +76,12 @@ class ReplyEvent(_Content, total=False):
         "reasoning",
         "tool_call",
         "tool_result",
+        "approval_request",
+        "input_request",
+        "paused",
+        "decision",
+        "progress",
+        "data",
         "rewritten_prompt",
         "reset",
         "generated_text",
@@ -87,9 +93,19 @@ class ReplyEvent(_Content, total=False):
     top_tokens: list[dict[str, Any]]
     call: dict[str, Any]
     refusal: str | None
-    call_id: str
+    call_id: str | None
     content: str
     failed: bool
+    question: str
+    schema: dict[str, Any]
+    timeout: float
+    outcome: Outcome
+    arguments: dict[str, Any] | None
+    reason: str
+    answer: Any
+    fraction: float | None
+    name: str
+    value: Any
     hook: str
 
 
