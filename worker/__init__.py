@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from worker.client import Client, Reply
     from worker.errors import Refusal, ToolError
-    from worker.plugins.base import CallContext, ToolResult
+    from worker.plugins.base import CallContext, Question, ReplyContext, ToolResult
     from worker.plugins.decorators import hook, tool
     from worker.protocol import ImagePart, Message, ToolCall, WorkRequest
     from worker.sync_client import SyncClient, SyncReply
@@ -16,8 +16,10 @@ __all__ = [
     "Client",
     "ImagePart",
     "Message",
+    "Question",
     "Refusal",
     "Reply",
+    "ReplyContext",
     "SyncClient",
     "SyncReply",
     "ToolCall",
@@ -32,7 +34,7 @@ __all__ = [
 _HOMES = {
     "client": ("Client", "Reply"),
     "errors": ("Refusal", "ToolError"),
-    "plugins.base": ("CallContext", "ToolResult"),
+    "plugins.base": ("CallContext", "Question", "ReplyContext", "ToolResult"),
     "plugins.decorators": ("hook", "tool"),
     "protocol": ("ImagePart", "Message", "ToolCall", "WorkRequest"),
     "sync_client": ("SyncClient", "SyncReply"),

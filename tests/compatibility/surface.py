@@ -46,6 +46,7 @@ _NOT_PROMISED = re.compile(
     r"|TokenResponse\.(in_thought|cached_tokens|reasoning_tokens)$"
     r"|InputRequest\.state$|PausedResponse\.waits_for$"
     r"|Message\.(joined|model_copy)"
+    r"|Context\._interface$"
     r"|BackendContract\.test_|QueueStatus\.tools$"
 )
 

@@ -133,7 +133,7 @@ async def test_the_budget_covers_the_thought_and_the_answer(budget):
 
 
 async def test_hooks_see_all_of_a_thought_that_a_grammar_follows():
-    async def on_text(text, request):
+    async def on_text(text, request, context):
         return text.upper()
 
     parts = {

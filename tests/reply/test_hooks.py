@@ -74,7 +74,7 @@ async def test_a_refused_call_never_runs_even_after_a_takeover(weather):
 
 
 async def test_a_text_hook_sees_whole_sentences_once_however_the_reply_is_cut():
-    redact = only("on_text", lambda text, request: text.replace("password", "***"))
+    redact = only("on_text", lambda text, *_: text.replace("password", "***"))
     model = [Token(text="A password? ", reasoning=True), *pieces("The password is set. Another password")]
     whole = await answer(request(), Script(model), hooks=redact)
     assert (whole.shown, whole.final.reasoning) == (["The *** is set. ", "Another ***"], "A ***? ")
@@ -83,7 +83,7 @@ async def test_a_text_hook_sees_whole_sentences_once_however_the_reply_is_cut():
 
 
 async def test_text_without_an_end_of_sentence_still_streams():
-    job = await answer(request(), Script(["word "] * 200), hooks=only("on_text", lambda text, request: None))
+    job = await answer(request(), Script(["word "] * 200), hooks=only("on_text", lambda text, *_: None))
     assert len(job.shown) == 3
 
 

@@ -61,6 +61,7 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             hooks=toolbox.hooks,
             timeouts=timeouts,
             model_defaults=settings.model_defaults,
+            max_result_chars=settings.max_result_chars,
         )
         coordinator = create_coordinator(
             settings, served_name, toolbox.names_by_plugin(), capabilities.media, template.turn_markers

@@ -1,10 +1,112 @@
 """The interface between the reply pipeline and plugins: tools, and hooks."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from worker.protocol import JsonObject, Message, ToolCall, ToolDefinition, WorkRequest
+from pydantic import Field, JsonValue
+
+from worker.errors import ToolError
+from worker.protocol import Final, JsonObject, Message, ToolCall, ToolDefinition, WorkRequest
+
+
+class Interface(Protocol):
+    """The worker's end of a context. Any thread may use it."""
+
+    cancelled: bool
+
+    def progress(self, text: str, fraction: float | None) -> None: ...
+
+    def emit(self, name: str, value: object) -> None: ...
+
+
+class _MissingSecret(ToolError, KeyError):
+    """A `KeyError` whose message the model reads, so that it can tell the user what is lacking."""
+
+    __str__ = ToolError.__str__
+
+
+class RequestSecrets(Mapping[str, str]):
+    """A request's secrets by name. Printing it shows only the names."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = values
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self._values:
+            raise _MissingSecret(f"This needs the user's secret {name!r}, which the request does not have.")
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"<secrets: {', '.join(self)}>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyContext:
+    """Which reply a hook or a tool runs in and for whom, and its way to the user's interface.
+
+    Its methods return at once, and work from any thread or task. In a context that a test made, they do
+    nothing.
+    """
+
+    reply_id: str
+    tenant: str
+    user: str | None
+    metadata: JsonObject
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The user's credentials, from the request's `secrets`."""
+    _interface: Interface | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the result is no longer wanted: the reply was stopped or has moved, or time has run out.
+
+        A thread cannot be interrupted, so a sync function that takes long should look at this now and then.
+        """
+        return self._interface is not None and self._interface.cancelled
+
+    def progress(self, text: str, fraction: float | None = None) -> None:
+        """Tell the interface what is going on, and how much is done, from 0 to 1. The model never sees it."""
+        if self._interface is not None:
+            self._interface.progress(text, fraction)
+
+    def emit(self, name: str, value: object) -> None:
+        """Send the interface a value as JSON, such as sources or a chart. The model never sees it."""
+        if self._interface is not None:
+            self._interface.emit(name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallContext(ReplyContext):
+    """The context of one tool call."""
+
+    call_id: str
+    """The same on every worker, so it can serve as an idempotency key."""
+    answers: Sequence[JsonValue] = ()
+    """The user's answer to each `Question` that this call has returned so far. Empty on its first run."""
+    state: str = field(default="", repr=False)
+    """The `state` of the last of those questions."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a tool returns to ask the user something. The reply pauses until there is an answer.
+
+    The tool is then called again from its first line, on any worker, with the answer in `context.answers`.
+    So ask first, and act only on the run that returns a result.
+    """
+
+    text: str
+    schema: JsonObject = field(default_factory=lambda: {"type": "string"})
+    """The JSON schema that the answer has to fit."""
+    state: str = field(default="", repr=False)
+    """What the next run gets back as `context.state`, such as the id of a quote that the user was shown."""
 
 
 class ToolSpec(ToolDefinition):
@@ -13,18 +115,8 @@ class ToolSpec(ToolDefinition):
     idempotent: bool = False
     """Whether a call may run again when a worker died in the middle of it."""
     timeout: float = 30.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class CallContext:
-    """Which reply made a tool call, and for whom."""
-
-    call_id: str
-    """The same on every worker, so it can serve as an idempotency key."""
-    reply_id: str
-    tenant: str
-    user: str | None
-    metadata: JsonObject
+    approval: bool | Callable[[JsonObject, CallContext], Awaitable[bool]] = Field(False, exclude=True)
+    """Whether a call waits until the user agrees, or a function that says so for each call."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +133,7 @@ class Tool(Protocol):
 
     spec: ToolSpec
 
-    async def __call__(self, arguments: JsonObject, context: CallContext) -> str | ToolResult:
+    async def __call__(self, arguments: JsonObject, context: CallContext) -> str | ToolResult | Question:
         """Run once, with arguments that fit the schema. The caller owns the timeout, and cuts long results.
 
         The model reads the message of a `ToolError`, and only the type of any other exception.
@@ -75,6 +167,7 @@ class PromptContext:
     """The request's input, after earlier hooks."""
     render: Callable[[str | list[Message]], Awaitable[str]]
     """An input as the text that the model would read."""
+    reply: ReplyContext | None = None
 
 
 @dataclass(frozen=True)
@@ -123,9 +216,17 @@ class TextHook(Protocol):
 
     name: str
 
-    async def on_text(self, text: str, request: WorkRequest) -> str | None:
+    async def on_text(self, text: str, request: WorkRequest, context: ReplyContext) -> str | None:
         """Return what to show in place of a sentence of the answer, or of the reasoning."""
         ...
+
+
+class AfterReplyHook(Protocol):
+    """Runs once a reply's final event is sent. It can no longer change or block anything."""
+
+    name: str
+
+    async def after_reply(self, final: Final, request: WorkRequest) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,3 +237,4 @@ class Hooks:
     before_call: Sequence[BeforeCallHook] = ()
     after_call: Sequence[AfterCallHook] = ()
     on_text: Sequence[TextHook] = ()
+    after_reply: Sequence[AfterReplyHook] = ()

@@ -3,12 +3,13 @@
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Stage = Literal["before_prompt", "before_call", "after_call", "on_text"]
+Stage = Literal["before_prompt", "before_call", "after_call", "on_text", "after_reply"]
+Approval = bool | Callable[..., bool | Awaitable[bool]]
 
 MAX_NAME_CHARS = 64
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]+")
@@ -23,6 +24,7 @@ class ToolMark:
     description: str | None
     timeout: float
     idempotent: bool
+    approval: Approval = False
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ class HookMark:
 def tool(function: Function, /) -> Function: ...
 @overload
 def tool(
-    *, name: str | None = None, description: str | None = None, timeout: float = 30, idempotent: bool = False
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    timeout: float = 30,
+    idempotent: bool = False,
+    approval: Approval = False,
 ) -> Callable[[Function], Function]: ...
 def tool(
     function: Function | None = None,
@@ -46,22 +53,29 @@ def tool(
     description: str | None = None,
     timeout: float = 30,
     idempotent: bool = False,
+    approval: Approval = False,
 ) -> Function | Callable[[Function], Function]:
     """Let a model call this function or method. Its type hints give the schema, and its docstring the
     description. A parameter of type `CallContext` is filled in by the worker.
 
-    Mark it `idempotent` if a call may run again after a worker died in the middle of it.
+    Mark it `idempotent` if a call may run again after a worker died in the middle of it. With `approval`, a
+    call waits until the user agrees. That is `True`, or a function of the arguments and the context that
+    says whether to ask.
     """
     if function is not None and not callable(function):
         raise TypeError('@tool takes its options by name, as in @tool(name="weather")')
     if not 0 < timeout < math.inf:
         raise ValueError("a tool's timeout is a positive number of seconds")
+    if not (isinstance(approval, bool) or callable(approval)):
+        raise TypeError("a tool's approval is True, False, or a function of the arguments and the context")
 
     def decorate(function: Function) -> Function:
         chosen = function.__name__ if name is None else name
         if not is_tool_name(chosen):
             raise ValueError(f"{chosen!r} cannot name a tool: use 1 to {MAX_NAME_CHARS} of A-Z a-z 0-9 _ -")
-        mark = ToolMark(name=chosen, description=description, timeout=timeout, idempotent=idempotent)
+        mark = ToolMark(
+            name=chosen, description=description, timeout=timeout, idempotent=idempotent, approval=approval
+        )
         return _marked(function, mark)
 
     return decorate if function is None else decorate(function)
@@ -76,10 +90,11 @@ def hook(target: Stage | Function, /) -> Function | Callable[[Function], Functio
 
     The function takes, by name, any of what its stage offers, and returns a replacement or `None`:
 
-    - `before_prompt(input, request)` returns other input.
+    - `before_prompt(input, request, context)` returns other input.
     - `before_call(call, context)` returns other arguments.
     - `after_call(call, result, context)` returns another result.
-    - `on_text(text, request)` returns other text.
+    - `on_text(text, request, context)` returns other text.
+    - `after_reply(final, usage, request)` only observes: the reply has ended.
 
     Raise `Refusal` to refuse. Any other exception blocks the reply.
     """

@@ -8,12 +8,12 @@ from typing import Protocol, Self
 
 from worker.errors import ContextOverflow
 from worker.interface import ANSWER_SHARE, Capabilities
+from worker.prompting import cutting
 from worker.protocol import Message
 
 MAX_MEAN_TOKEN_CHARS = 16
 """Prose averages 4 characters a token, and deeply indented code about 7."""
 _ALWAYS_READ_CHARS = 2**19
-_CUT_MARK = "\n[The rest was cut.]"
 _MIN_RESULT_CHARS = 100
 
 
@@ -106,17 +106,12 @@ def keep_ends(chat: Sequence[Message], characters: int) -> list[Message]:
     ]
 
 
-def marked_cut(text: str, characters: int) -> str:
-    """The text's first characters, and a note to the model if there were more."""
-    return text if len(text) <= characters else text[: characters - len(_CUT_MARK)] + _CUT_MARK
-
-
 def halve_results(chat: Sequence[Message]) -> list[Message]:
     """The chat with its tool results cut to half of the longest."""
     longest = max((len(message.content) for message in chat if message.role == "tool"), default=0)
     characters = max(longest // 2, _MIN_RESULT_CHARS)
     return [
-        message.map_text(lambda text: marked_cut(text, characters)) if message.role == "tool" else message
+        message.map_text(lambda text: cutting.cut(text, characters)) if message.role == "tool" else message
         for message in chat
     ]
 

@@ -10,7 +10,8 @@ from pydantic import (
 
 from worker.protocol.messages import Message
 from worker.protocol.options import WorkParameters
-from worker.protocol.values import JsonObject, Name, StoredModel, Text
+from worker.protocol.secrets import Secrets
+from worker.protocol.values import JsonObject, Name, StoredModel, Text, Trait, declare
 
 Input = Annotated[
     Annotated[Text, Field(min_length=1), Tag("<prompt>")]
@@ -32,3 +33,5 @@ class WorkRequest(StoredModel):
     """The caller's own data. Hooks and tools see it; the model never does."""
     trace: dict[Name, Text] = {}
     """The caller's trace context, as W3C headers."""
+    secrets: Secrets = declare({}, Trait.ADDED, exclude=True)
+    """The user's credentials, for tools. No dump has them: they are stored apart, until the reply ends."""

@@ -95,7 +95,7 @@ class Generation:
     async def _write(self, event: Recorded) -> None:
         journal = self._journal
         if self._hooks.on_text:
-            await hooks.on_text(self._hooks, event, journal.job.request)
+            await hooks.on_text(self._hooks, event, journal)
         if isinstance(event, TokenResponse):
             if self._may_run_together and event.text:
                 self._may_run_together = False

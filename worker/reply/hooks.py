@@ -7,9 +7,10 @@ from contextlib import asynccontextmanager
 from pydantic import TypeAdapter
 
 from worker.errors import HookFailed, InvalidRequest, Refusal
-from worker.plugins.base import CallContext, Hooks, PromptContext, Rewrite
+from worker.plugins.base import Hooks, PromptContext, Rewrite
 from worker.protocol import (
     Event,
+    Final,
     Input,
     JsonObject,
     Message,
@@ -23,6 +24,8 @@ from worker.protocol import (
     media_of,
     storable,
 )
+from worker.protocol.secrets import Mask
+from worker.reply.channel import Channel
 from worker.reply.journal import Journal
 from worker.telemetry.logs import log_exception
 
@@ -47,20 +50,37 @@ async def before_prompt(
     input = request.input
     if logged is not None:
         input = _with_data(logged.input, {part.digest: part.data for part in media_of(request.input)})
+    channel = journal.channel
     for hook in pending:
-        async with _guarded(hook.name, InvalidRequest):  # as from `render`
+        # `render` raises `InvalidRequest`.
+        async with _guarded(hook.name, channel.mask, InvalidRequest), channel.of_reply() as reply:
             # A hook gets a copy, and an edit in place is logged like any other rewrite.
-            context = PromptContext(request, input[:], render)
+            context = PromptContext(request, input[:], render, reply)
             if (rewrite := await hook.before_prompt(context)) is None:
                 if context.input == input:
                     continue
                 rewrite = Rewrite(context.input)
             input, details = _INPUT.validate_python(rewrite.input), _OBJECT.validate_python(rewrite.details)
+        input, details = _masked(input, channel.mask), channel.mask.object(details)
         stored = _with_data(input, {part.data: part.digest for part in media_of(request.input)})
         await journal.commit(
             RewrittenPromptResponse(request_id=request.id, hook=hook.name, input=stored, details=details)
         )
     return input
+
+
+def _masked(input: str | list[Message], mask: Mask) -> str | list[Message]:
+    if isinstance(input, str):
+        return mask.text(input)
+
+    def masked(message: Message) -> Message:
+        calls = [
+            call.model_copy(update={"arguments": mask.object(call.arguments)}) for call in message.tool_calls
+        ]
+        changes = {"tool_calls": calls, "reasoning": message.reasoning and mask.text(message.reasoning)}
+        return message.map_text(mask.text).model_copy(update=changes)
+
+    return list(map(masked, input)) if mask else input
 
 
 def _with_data(input: str | list[Message], changes: Mapping[str, str]) -> str | list[Message]:
@@ -78,34 +98,46 @@ def _with_data(input: str | list[Message], changes: Mapping[str, str]) -> str | 
     ]
 
 
-async def before_call(hooks: Hooks, call: ToolCall, context: CallContext) -> ToolCall:
+async def before_call(hooks: Hooks, call: ToolCall, channel: Channel) -> ToolCall:
     """The call, with the arguments that the hooks give it. Raises `Refusal`."""
     for hook in hooks.before_call:
-        async with _guarded(hook.name):
+        async with _guarded(hook.name, channel.mask), channel.of_call(call.id) as context:
             if (arguments := await hook.before_call(call, context)) is not None:
                 call = ToolCall(**dict(call, arguments=arguments))
     return call
 
 
-async def after_call(hooks: Hooks, call: ToolCall, result: str, context: CallContext) -> str:
+async def after_call(hooks: Hooks, call: ToolCall, result: str, channel: Channel) -> str:
     """The result, as the hooks want the model to read it. Raises `Refusal`."""
     for hook in hooks.after_call:
-        async with _guarded(hook.name):
+        async with _guarded(hook.name, channel.mask), channel.of_call(call.id) as context:
             result = _replaced(result, await hook.after_call(call, result, context))
     return result
 
 
-async def on_text(hooks: Hooks, event: Event, request: WorkRequest) -> None:
+async def on_text(hooks: Hooks, event: Event, journal: Journal) -> None:
     """Put the hooks' text in place of the text that a token or reasoning event shows."""
     if not isinstance(event, TokenResponse | ReasoningResponse):
         return
-    original = event.text
+    original, request, channel = event.text, journal.job.request, journal.channel
     for hook in hooks.on_text:
         if event.text:
-            async with _guarded(hook.name):
-                event.text = _replaced(event.text, await hook.on_text(event.text, request))
+            async with _guarded(hook.name, channel.mask), channel.of_reply() as context:
+                event.text = _replaced(event.text, await hook.on_text(event.text, request, context))
+    if event.text != original:
+        event.text = channel.mask.text(event.text)
     if isinstance(event, TokenResponse) and event.generated and event.raw_text is None:
         event.raw_text = None if event.text == original else original
+
+
+async def after_reply(hooks: Hooks, final: Final, request: WorkRequest) -> None:
+    """Show each hook how the reply ended. A failure is only logged, since nothing is left to block."""
+    for hook in () if request.parameters.count_only else hooks.after_reply:
+        try:
+            async with asyncio.timeout(HOOK_TIMEOUT):
+                await hook.after_reply(final, request)
+        except Exception as error:
+            log_exception(f"The hook {hook.name} failed", error)
 
 
 def _replaced(text: str, replacement: object) -> str:
@@ -115,13 +147,15 @@ def _replaced(text: str, replacement: object) -> str:
 
 
 @asynccontextmanager
-async def _guarded(name: str, *shown: type[Exception]) -> AsyncIterator[None]:
+async def _guarded(name: str, mask: Mask, *shown: type[Exception]) -> AsyncIterator[None]:
     """Turns a hook's timeout or exception into `HookFailed`. A refusal and the `shown` errors pass."""
     try:
         async with asyncio.timeout(HOOK_TIMEOUT):
             yield
     except (Exception, SystemExit) as error:
         if isinstance(error, (Refusal, HookFailed, *shown)):
+            if (message := storable(mask.text(str(error)))) != str(error):
+                raise Refusal(message) from None
             raise
         log_exception(f"The hook {name} failed", error)
         raise HookFailed(f"The hook {name} failed, so the reply was blocked.") from error

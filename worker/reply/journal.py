@@ -10,6 +10,7 @@ from worker.coordinators.base import Job
 from worker.errors import ReplyDiverged
 from worker.protocol import Event, ResetResponse, TokenResponse
 from worker.protocol.state import PASS_SEPARATOR, ReplyState
+from worker.reply.channel import Channel
 from worker.reply.open_pass import OpenPass
 
 
@@ -20,6 +21,7 @@ class Journal:
         self.job = job
         self.state = ReplyState(job.request.id)
         self.open_pass = OpenPass()
+        self.channel = Channel(job, self.note)
         self.first_token_at: float | None = None
         """When this worker got its first token of the reply, by the monotonic clock."""
         for event in job.history:

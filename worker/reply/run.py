@@ -35,10 +35,11 @@ from worker.reply.observer import observe
 from worker.reply.options import TEMPLATE_OPTIONS, negotiate, unset_options, without
 from worker.reply.output import OutputParser
 from worker.reply.recorder import PassPlan
+from worker.reply.tools.caller import MAX_RESULT_CHARS
 from worker.reply.tools.round import ToolRound
 from worker.reply.tools.toolset import Toolset
 from worker.reply.watchdog import Timeouts
-from worker.telemetry.logs import log_exception
+from worker.telemetry.logs import log_exception, masking
 from worker.telemetry.traces import span
 
 _NO_MORE_CALLS = "\n\nNo more tools can be used. Answer now."
@@ -57,6 +58,7 @@ class ReplyServices:
     timeouts: Timeouts = field(default_factory=Timeouts)
     model_defaults: bool = True
     """Whether a sampling option that a request leaves out gets the model's default. If not, it is off."""
+    max_result_chars: int = MAX_RESULT_CHARS
 
 
 class ReplyRun:
@@ -83,10 +85,11 @@ class ReplyRun:
 
     async def run(self) -> None:
         """End the job in exactly one final event, unless it is lost. Raises only `FatalError`."""
-        with observe(self._journal, self._services.model) as record:
+        with masking(self._journal.channel.mask.text), observe(self._journal, self._services.model) as record:
             if (final := await self._outcome()) is not None:
                 record(final)
                 await self._job.send(final)
+                await hooks.after_reply(self._services.hooks, final, self._job.request)
 
     async def hand_over(self, *, force: bool = False) -> None:
         """Leave the rest to another worker if the coordinator can, once no tool is running."""
@@ -197,7 +200,13 @@ class ReplyRun:
                 raise NoAnswer
             return state.success(ending.finish_reason or "eos_token")
         async with self._calling:
-            round = ToolRound(self._journal, toolset, self._services.hooks, takes_images=self._takes_images)
+            round = ToolRound(
+                self._journal,
+                toolset,
+                self._services.hooks,
+                takes_images=self._takes_images,
+                max_result_chars=self._services.max_result_chars,
+            )
             calls = await round.run(ending.calls, self._rounds - 1)
         if calls:
             return state.success("tool_calls", calls)

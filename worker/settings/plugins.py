@@ -29,6 +29,8 @@ class PluginSettings(Group, title="Tools"):
     an OpenAPI document or ai-plugin.json, mcp:URL or mcp:COMMAND. NAME= in front names it. Repeatable."""
     tool_option: Annotated[Pairs, BeforeValidator(_flattened)] = Field({}, repr=False)
     """PLUGIN.OPTION=VALUE, where ${NAME} stands for an environment variable. Repeatable."""
+    max_result_chars: int = Field(8000, ge=100, le=2**22)
+    """How much of a tool's result the model reads. A longer one is cut, and JSON stays valid."""
     allow_plugin_url: Items = Field([])
     """Let requests bring OpenAPI plugins of their own from under this URL, or from anywhere with *.
     Repeatable."""

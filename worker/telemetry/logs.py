@@ -4,6 +4,9 @@ import json
 import logging
 import sys
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from loguru import logger
@@ -11,23 +14,36 @@ from loguru import logger
 if TYPE_CHECKING:
     from loguru import Message, Record
 
+_mask = ContextVar[Callable[[str], str]]("mask", default=str)
+
 
 def configure_logs(level: str, *, as_json: bool) -> None:
     """Send the log to stderr, as text or as a JSON object on each line. A second call replaces the first."""
     logger.remove()
+    logger.configure(patcher=_apply_mask)
     # `diagnose` would print the values of variables, keys among them.
     if as_json:
         logger.add(_write_json, level=level.upper(), format="{message}", diagnose=False)
-        logging.lastResort = _LibraryLog(logging.WARNING)
     else:
         logger.add(sys.stderr, level=level.upper(), format=_line, diagnose=False)
+    logging.lastResort = _LibraryLog(logging.WARNING)
+
+
+@contextmanager
+def masking(mask: Callable[[str], str]) -> Iterator[None]:
+    """Pass each line through `mask` that is logged in this block, or in a task or thread that it starts."""
+    token = _mask.set(mask)
+    try:
+        yield
+    finally:
+        _mask.reset(token)
 
 
 def log_exception(what: str, error: BaseException) -> None:
     """Log where an unexpected error arose. The message may quote a chat, so only `trace` shows it."""
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("{}: {} (--log-level trace shows its message)\n{}", what, type(error).__name__, frames)
-    logger.trace("{}: {}", what, error)
+    logger.trace("{}: {}", what, _mask.get()(str(error)))
 
 
 class _LibraryLog(logging.Handler):
@@ -39,6 +55,10 @@ class _LibraryLog(logging.Handler):
             logger.log(level, "{}: {}", record.name, self.format(record))
         except Exception:  # A library's bad format string must not fail its caller.
             self.handleError(record)
+
+
+def _apply_mask(record: "Record") -> None:
+    record["message"] = _mask.get()(record["message"])
 
 
 def _line(record: "Record") -> str:

@@ -20,7 +20,8 @@ from worker.protocol import (
     Usage,
 )
 from worker.protocol.state import UNKNOWN_OUTCOME
-from worker.reply.tools.round import MAX_CALLS_AT_ONCE, MAX_RESULT_CHARS
+from worker.reply.tools.caller import MAX_RESULT_CHARS
+from worker.reply.tools.round import MAX_CALLS_AT_ONCE
 from worker.reply.tools.toolset import MAX_CALLS_PER_PASS
 
 OSLO = call(city="Oslo")

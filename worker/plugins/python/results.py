@@ -5,16 +5,16 @@ from io import BytesIO
 from PIL import Image, ImageOps
 from pydantic_core import to_json
 
-from worker.plugins.base import ToolResult
+from worker.plugins.base import Question, ToolResult
 from worker.protocol import ImagePart
 from worker.protocol.images import is_image
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
-def tool_result(returned: object) -> str | ToolResult:
+def tool_result(returned: object) -> str | ToolResult | Question:
     """An image may be returned alone, or in a list or a tuple beside other values."""
-    if isinstance(returned, ToolResult):
+    if isinstance(returned, ToolResult | Question):
         return returned
     values = returned if isinstance(returned, list | tuple) else [returned]
     sources = [_image_source(value) for value in values]

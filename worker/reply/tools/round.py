@@ -2,47 +2,36 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial
 
-from loguru import logger
-
-from worker.errors import ChatWorkerError, Refusal, ToolError
-from worker.plugins.base import CallContext, Hooks, Tool, ToolResult
-from worker.prompting.fitting import marked_cut
-from worker.protocol import (
-    ToolCall,
-    ToolCallResponse,
-    ToolResultResponse,
-    UncheckedCall,
-    media_of,
-    storable,
-)
+from worker.errors import ChatWorkerError, Refusal
+from worker.plugins.base import Hooks
+from worker.protocol import ToolCall, ToolCallResponse, UncheckedCall
 from worker.protocol.items import CallItem
 from worker.protocol.state import UNKNOWN_OUTCOME
-from worker.reply import hooks
 from worker.reply.journal import Journal
-from worker.reply.tools import results
+from worker.reply.tools.caller import MAX_RESULT_CHARS, ToolCaller
 from worker.reply.tools.toolset import Toolset
-from worker.telemetry import metrics
-from worker.telemetry.logs import log_exception
-from worker.telemetry.traces import span
 
 MAX_CALLS_AT_ONCE = 16
-MAX_RESULT_CHARS = 8000
-MAX_ERROR_CHARS = 1000
 
 
 class ToolRound:
     """The calls that one pass of the model made, and the hooks around them."""
 
     def __init__(
-        self, journal: Journal, toolset: Toolset, hooks: Hooks, *, takes_images: bool = False
+        self,
+        journal: Journal,
+        toolset: Toolset,
+        hooks: Hooks,
+        *,
+        takes_images: bool = False,
+        max_result_chars: int = MAX_RESULT_CHARS,
     ) -> None:
         self._journal = journal
         self._toolset = toolset
-        self._hooks = hooks
-        self._takes_images = takes_images
-        self._logging_images = asyncio.Lock()
+        self._caller = ToolCaller(
+            journal, toolset, hooks, takes_images=takes_images, max_result_chars=max_result_chars
+        )
         self._places = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
 
     async def run(self, written: Sequence[UncheckedCall], rounds: int) -> list[ToolCall]:
@@ -75,91 +64,20 @@ class ToolRound:
         """Ask the hooks about a call, and log it before it runs, so that no other worker starts it again."""
         if problem is None:
             try:
-                call = await self._hooked(call)
+                call = await self._caller.hooked(call)
+                if await self._caller.needs_approval(call):
+                    problem = "This call needs the user's approval, and this reply cannot ask for it."
             except Refusal as refusal:
-                problem = storable(str(refusal))
+                problem = str(refusal)
         await self._journal.commit(
             ToolCallResponse(request_id=self._journal.state.id, call=call, refusal=problem)
         )
 
-    async def _hooked(self, call: ToolCall) -> ToolCall:
-        hooked = await hooks.before_call(self._hooks, call.model_copy(deep=True), self._context(call))
-        if hooked != call and self._toolset.problem(hooked):
-            # The problem could quote what the hook added, such as a secret.
-            logger.warning("A hook gave the tool {} arguments that do not fit its schema", call.name)
-            raise Refusal("A hook changed the arguments, and they do not fit the tool's schema.")
-        return hooked
-
     async def _answer(self, admitted: CallItem, *, interrupted: bool) -> None:
         call, tool = admitted.call, self._toolset.ours.get(admitted.call.name)
-        images: Sequence[bytes | str] = ()
         if admitted.refusal is not None:
-            outcome, content = "refused", f"Error: {admitted.refusal}"
+            await self._caller.fail(call, "refused", f"Error: {admitted.refusal}")
         elif tool is None or (interrupted and not tool.spec.idempotent):
-            outcome, content = "unknown", UNKNOWN_OUTCOME
-        else:
-            outcome, result = await self._invoke(tool, call)
-            try:
-                content = await hooks.after_call(self._hooks, call, result.text, self._context(call))
-                images = result.images
-            except Refusal as refusal:
-                outcome, content = "refused", f"Error: {storable(str(refusal))}"
-        metrics.TOOL_CALLS.labels(outcome).inc()
-        content = marked_cut(content, MAX_RESULT_CHARS if outcome == "ok" else MAX_ERROR_CHARS)
-        await self._log(call, ToolResult(content, images), failed=outcome != "ok")
-
-    async def _log(self, call: ToolCall, result: ToolResult, *, failed: bool) -> None:
-        state = self._journal.state
-        event = partial(ToolResultResponse, request_id=state.id, call_id=call.id, failed=failed)
-        if not (result.images and self._takes_images):
-            await self._journal.commit(event(content=results.as_text(result)))
-            return
-        async with self._logging_images:  # One result at a time, since all share the chat's limits.
-            earlier = [image for logged in state.results.values() for image in logged.images]
-            given = media_of(self._journal.job.request.input)
-            content, images = await asyncio.to_thread(results.checked, result, [*given, *earlier])
-            await self._journal.commit(event(content=content, images=images))
-
-    async def _invoke(self, tool: Tool, call: ToolCall) -> tuple[str, ToolResult]:
-        about = {
-            "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": call.name,
-            "gen_ai.tool.call.id": call.id,
-        }
-        with span(f"execute_tool {call.name}", about) as annotate:
-            outcome, result = await invoke(tool, call, self._context(call))
-            annotate({"error.type": None if outcome == "ok" else outcome})
-        return outcome, result
-
-    def _context(self, call: ToolCall) -> CallContext:
-        request = self._journal.job.request
-        return CallContext(
-            call_id=call.id,
-            reply_id=request.id,
-            tenant=request.tenant,
-            user=request.user,
-            metadata=request.metadata,
-        )
-
-
-async def invoke(tool: Tool, call: ToolCall, context: CallContext) -> tuple[str, ToolResult]:
-    """Run a tool once. Returns the outcome (`ok`, `error` or `timeout`), and what the model reads."""
-    deadline = asyncio.timeout(tool.spec.timeout)
-    try:
-        async with deadline:
-            # A copy, since the logged call is shown to the model again.
-            result = await tool(call.model_copy(deep=True).arguments, context)
-            text, images = (result.text, result.images) if isinstance(result, ToolResult) else (result, ())
-            return "ok", ToolResult(storable(text), list(images))
-    except ToolError as error:
-        return "error", ToolResult(f"Error: {storable(str(error))}")
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        if (task := asyncio.current_task()) is not None and task.cancelling():
-            raise
-        if deadline.expired():
-            logger.warning("The tool {} timed out", call.name)
-            return "timeout", ToolResult(
-                f"Error: no result within {tool.spec.timeout:g} s. It may still take effect."
-            )
-        log_exception(f"The tool {call.name} failed", error)
-        return "error", ToolResult(f"Error: the tool failed with {type(error).__name__}.")
+            await self._caller.fail(call, "unknown", UNKNOWN_OUTCOME)
+        elif await self._caller.run(call) is not None:
+            await self._caller.fail(call, "refused", "Error: this reply cannot ask the user a question.")
