@@ -116,6 +116,32 @@ async def test_a_key_is_held_to_its_rights(locked):
     assert (await locked.claim()).id == urgent.json["id"]
 
 
+async def test_a_key_uses_and_sees_only_its_models(rig):
+    await rig.new_worker("small")
+    await rig.new_gateway(keys=[narrow := key("narrow", models=["small"])], model=CHAT["model"])
+    headers = bearer(narrow)
+    for route, body in [
+        ("/v1/chat/completions", CHAT),
+        ("/v1/completions", {"model": CHAT["model"], "prompt": "Hi"}),
+        ("/v1/messages", CHAT | {"max_tokens": 1}),
+        ("/v1/messages/count_tokens", CHAT),
+        ("/v1/responses", {"model": CHAT["model"], "input": "Hi"}),
+        (REPLIES, CHAT),
+        (REPLIES, CHAT | {"model": "unserved"}),
+    ]:
+        answer = await rig.ask("POST", route, body, headers=headers)
+        assert (answer.status, answer.json["error"]["param"]) == (403, "model"), route
+    assert (await rig.ask("GET", f"/v1/models/{CHAT['model']}", headers=headers)).status == 403
+    assert [it["id"] for it in (await rig.ask("GET", "/v1/models", headers=headers)).json["data"]] == [
+        "small"
+    ]
+    assert (await rig.ask("GET", "/info", headers=headers)).json["model_id"] == "small"
+    for unnamed in (None, "tgi"):
+        assert (await rig.ask("POST", REPLIES, CHAT | {"model": unnamed}, headers=headers)).json[
+            "model"
+        ] == "small"
+
+
 async def test_an_option_that_is_not_declared_open_is_for_operators_alone(locked, monkeypatch):
     monkeypatch.setitem(OPTIONS, "ignore_eos", Declaration())
     body = CHAT | {"ignore_eos": True}

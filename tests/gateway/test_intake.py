@@ -17,7 +17,7 @@ from harness.gateway import gateway_process
 from harness.waiting import soon, until
 from tests.gateway.rig import CHAT, MODEL, bearer, key
 from worker.gateway import bodies
-from worker.gateway.budget import MAX_BODIES_PER_TENANT
+from worker.gateway.body_room import MAX_BODIES_PER_TENANT
 
 CHATS, REPLIES = "/v1/chat/completions", "/v1/replies"
 CAPPED, FREE, OTHER = key("capped", max_open=1), key("free"), key("other")

@@ -4,7 +4,8 @@ import math
 from time import monotonic
 
 from worker.errors import InvalidRequest
-from worker.gateway.errors import ModelNotFound
+from worker.gateway.auth import ANYONE, Caller
+from worker.gateway.errors import Forbidden, ModelNotFound
 from worker.gateway.options import GatewayOptions
 from worker.gateway.service import ReplyService
 from worker.queue.status import QueueStatus
@@ -28,20 +29,28 @@ class Catalog:
         self._seen: set[str] = set()
         self._scanned_at = -math.inf
 
-    async def names(self) -> list[str]:
+    async def names(self, caller: Caller = ANYONE) -> list[str]:
         self._listed = await self._service.models()
         self._listed_at = monotonic()
-        return sorted({*self._listed, *self.configured})
+        return sorted(filter(caller.may_use_model, {*self._listed, *self.configured}))
 
-    async def resolve(self, asked: str | None) -> str:
-        """The model for a request that names this one, or none. Raises `ModelNotFound`."""
+    async def resolve(self, asked: str | None, caller: Caller = ANYONE) -> str:
+        """The model for a request that names this one, or none. Raises `ModelNotFound` or `Forbidden`.
+
+        A caller learns nothing about the models that it may not use.
+        """
+        is_unnamed = asked is None or asked in PLACEHOLDERS
+        if asked is not None and not caller.may_use_model(asked):
+            if not is_unnamed:
+                allowed = ", ".join(caller.models or ()) or "none"
+                raise Forbidden(f"this key may not use {asked[:256]}. It may use: {allowed}.", field="model")
+            asked = None
         is_listed = asked in self._listed and monotonic() - self._listed_at < LISTING_LIFETIME
         if asked is not None and (is_listed or asked in self.configured):
             return asked
-        is_unnamed = asked is None or asked in PLACEHOLDERS
-        if is_unnamed and self.default:
+        if is_unnamed and self.default and caller.may_use_model(self.default):
             return self.default
-        names = await self.names()
+        names = await self.names(caller)
         if asked is not None and asked in names:
             return asked
         served = f"Served now: {', '.join(names) or 'nothing'}."

@@ -12,7 +12,7 @@ from worker.errors import InvalidRequest, TooManyOpenReplies
 from worker.gateway import history
 from worker.gateway.auth import Caller
 from worker.gateway.bodies import Json, Submission, parse_json
-from worker.gateway.budget import SMALL_REQUEST_BYTES, Reservation
+from worker.gateway.body_room import SMALL_REQUEST_BYTES, Reservation
 from worker.gateway.errors import BodyTooLarge, BodyTooSlow, GatewayBusy
 from worker.gateway.shared import Gateway
 from worker.protocol import MAX_INT32
@@ -25,7 +25,7 @@ _MAX_TRACE_HEADER_CHARS = 512
 
 
 class Intake:
-    """Reads and admits one caller's request. Inside `with`, its bytes count against the gateway's budget.
+    """Reads and admits one caller's request. Inside `with`, its bytes take up the gateway's room.
 
     With `may_repeat`, the request may ask for a reply that exists already, so the tenant's cap is no reason
     to refuse it unread.
@@ -47,7 +47,7 @@ class Intake:
 
     def release(self, *, keep: int = 0) -> None:
         """Say that nothing refers to the request's content any more, except to `keep` bytes of it."""
-        self._gateway.budget.release(self._reservation, keep=keep)
+        self._gateway.body_room.release(self._reservation, keep=keep)
 
     async def read(self, parse: Callable[[Json], T]) -> T:
         """What `parse` makes of the body's JSON. For a large body it runs in a thread."""
@@ -61,7 +61,7 @@ class Intake:
     async def admit(self, submission: Submission) -> Submission:
         """The submission as the service takes it: within the caller's rights, and with all defaults."""
         caller, settings = self._caller, self._gateway.options
-        model = await self._gateway.catalog.resolve(submission.model)
+        model = await self._gateway.catalog.resolve(submission.model, caller)
         caller.check_rights(submission)
         self._check_text_size(submission)
         prompts, limit = len(submission.inputs), settings.max_text_bytes
@@ -120,14 +120,14 @@ class Intake:
         """Returns whether it had to wait."""
         try:
             async with asyncio.timeout(self._gateway.options.room_timeout):
-                return await self._gateway.budget.reserve(self._reservation, size)
+                return await self._gateway.body_room.reserve(self._reservation, size)
         except TimeoutError:
             raise GatewayBusy from None
 
     async def _refuse_at_cap(self) -> None:
         """Refuse a tenant that is at its cap for every model, since only the body says which it wants."""
         tenant, cap = self._caller.tenant, self._caller.max_open
-        if cap is None or self._may_repeat or not (models := await self._gateway.catalog.names()):
+        if cap is None or self._may_repeat or not (models := await self._gateway.catalog.names(self._caller)):
             return
         for model in models:
             if await self._gateway.service.open_replies(model, tenant) < cap:

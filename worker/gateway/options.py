@@ -21,7 +21,7 @@ class GatewayOptions(HttpSettings, GatewaySettings):
     max_context: int | None = None
     body_timeout: float = 60.0
     room_timeout: float = 30.0
-    """How long a large request waits for room in the `BodyBudget`."""
+    """How long a large request waits for room in the `BodyRoom`."""
     fetch_timeout: float = 30.0
     """How long the image URLs of one request may take together."""
     header_delay: float = 2.0

@@ -4,7 +4,7 @@ import asyncio
 
 from worker.client import Client
 from worker.gateway.auth import Keyring
-from worker.gateway.budget import BodyBudget
+from worker.gateway.body_room import BodyRoom
 from worker.gateway.catalog import Catalog
 from worker.gateway.images import MediaLoader
 from worker.gateway.options import GatewayOptions
@@ -22,7 +22,7 @@ class Gateway:
         self.keyring = Keyring(options.keys)
         self.service = ReplyService(client, outage_timeout=options.outage_timeout)
         self.catalog = Catalog(self.service, options)
-        self.budget = BodyBudget(options.max_text_bytes)
+        self.body_room = BodyRoom(options.max_text_bytes)
         self.media = MediaLoader(options)
         self.parsing = asyncio.Lock()
         """Held while a thread parses a large body. More such threads would only starve the event loop."""

@@ -33,14 +33,14 @@ async def complete(
 
 async def list_models(context: RequestContext) -> web.Response:
     caller, gateway = context.caller(), context.gateway
-    queues = await gateway.service.status(await gateway.catalog.names())
+    queues = await gateway.service.status(await gateway.catalog.names(caller))
     queues.sort(key=lambda queue: queue.model != gateway.catalog.default)
     return context.respond({"object": "list", "data": [_model(queue, caller) for queue in queues]})
 
 
 async def show_model(context: RequestContext) -> web.Response:
     caller, gateway = context.caller(), context.gateway
-    model = await gateway.catalog.resolve(context.request.match_info["name"])
+    model = await gateway.catalog.resolve(context.request.match_info["name"], caller)
     [queue] = await gateway.service.status([model])
     return context.respond(_model(queue, caller))
 

@@ -31,7 +31,7 @@ async def info(context: RequestContext) -> web.Response:
     length = gateway.options.max_context or MAX_INT32
     return context.respond(
         {
-            "model_id": await gateway.catalog.resolve(None),
+            "model_id": await gateway.catalog.resolve(None, caller),
             "model_dtype": "unknown",
             "model_device_type": "unknown",
             "model_pipeline_tag": "text-generation",

@@ -12,7 +12,7 @@ MAX_BODIES_PER_TENANT = 4
 
 @dataclass(eq=False, slots=True)
 class Reservation:
-    """One request's part of a `BodyBudget`."""
+    """One request's part of a `BodyRoom`."""
 
     tenant: str
     size: int = 0
@@ -20,13 +20,13 @@ class Reservation:
     is_overdrawn: bool = False
 
 
-class BodyBudget:
+class BodyRoom:
     """Room for so many bodies of the largest size, of which one tenant gets only a part.
 
     A request that does not fit waits unread, so TCP holds its sender back. Requests get their turn in order,
     except that those of a tenant whose share is full let other tenants pass.
 
-    One request at a time may overdraw the budget: one that is larger than a share, or that grows when there
+    One request at a time may overdraw the room: one that is larger than a share, or that grows when there
     is no room. It never waits again, so requests that all want to grow cannot block each other for ever.
     """
 

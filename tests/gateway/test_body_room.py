@@ -4,48 +4,48 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.waiting import soon
-from worker.gateway.budget import (
+from worker.gateway.body_room import (
     MAX_BODIES,
     MAX_BODIES_PER_TENANT,
     SMALL_REQUEST_BYTES,
-    BodyBudget,
+    BodyRoom,
     Reservation,
 )
 
 BODY = 2**20
 
 
-async def ask(budget, tenant, size=BODY):
+async def ask(room, tenant, size=BODY):
     reservation = Reservation(tenant)
-    task = asyncio.create_task(budget.reserve(reservation, size))
+    task = asyncio.create_task(room.reserve(reservation, size))
     await asyncio.sleep(0)
     return reservation, task
 
 
 async def test_a_tenant_at_its_share_holds_up_only_its_own_large_requests():
-    budget = BodyBudget(BODY)
-    held = [await ask(budget, "a") for _ in range(MAX_BODIES_PER_TENANT)]
-    _, waiting = await ask(budget, "a")
-    _, small = await ask(budget, "a", SMALL_REQUEST_BYTES)
-    _, other = await ask(budget, "b")
+    room = BodyRoom(BODY)
+    held = [await ask(room, "a") for _ in range(MAX_BODIES_PER_TENANT)]
+    _, waiting = await ask(room, "a")
+    _, small = await ask(room, "a", SMALL_REQUEST_BYTES)
+    _, other = await ask(room, "b")
     assert (waiting.done(), small.done(), other.done()) == (False, True, True)
-    budget.release(held[0][0])
+    room.release(held[0][0])
     assert await waiting is True
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcde"), st.integers(1, 4), st.integers(0, 200)), max_size=120))
 def test_the_bounds_hold_and_no_room_is_lost_whoever_leaves_when(steps):
     async def run():
-        budget, requests = BodyBudget(BODY), []
+        room, requests = BodyRoom(BODY), []
 
         def leave(index):
             reservation, task = requests.pop(index)
             task.cancel()
-            budget.release(reservation)
-            budget.release(reservation)
+            room.release(reservation)
+            room.release(reservation)
 
         for tenant, quarters, leaver in steps:
-            requests.append(await ask(budget, tenant, quarters * BODY // 4))
+            requests.append(await ask(room, tenant, quarters * BODY // 4))
             if leaver < len(requests):
                 leave(leaver)
             granted = [reservation for reservation, _ in requests if reservation.is_granted]
@@ -54,42 +54,42 @@ def test_the_bounds_hold_and_no_room_is_lost_whoever_leaves_when(steps):
         while requests:
             assert requests[0][0].is_granted
             leave(0)
-        again = [await ask(budget, tenant) for tenant in "abcde" * MAX_BODIES_PER_TENANT]
+        again = [await ask(room, tenant) for tenant in "abcde" * MAX_BODIES_PER_TENANT]
         assert sum(task.done() for _, task in again) == MAX_BODIES
 
     asyncio.run(run())
 
 
 async def test_only_one_request_at_a_time_is_larger_than_a_share():
-    budget, huge = BodyBudget(BODY), 16 * BODY
-    first, granted = await ask(budget, "a", huge)
-    _, waiting = await ask(budget, "b", huge)
-    _, ordinary = await ask(budget, "c")
+    room, huge = BodyRoom(BODY), 16 * BODY
+    first, granted = await ask(room, "a", huge)
+    _, waiting = await ask(room, "b", huge)
+    _, ordinary = await ask(room, "c")
     assert (granted.done(), waiting.done(), ordinary.done()) == (True, False, True)
-    assert await budget.reserve(first, 2 * huge) is False
-    budget.release(first)
+    assert await room.reserve(first, 2 * huge) is False
+    room.release(first)
     assert await waiting is True
 
 
 async def test_small_requests_that_all_grow_take_turns_and_all_end():
-    budget, grown = BodyBudget(BODY), set()
-    reservations = [(await ask(budget, "a", BODY // 8))[0] for _ in range(24)]
+    room, grown = BodyRoom(BODY), set()
+    reservations = [(await ask(room, "a", BODY // 8))[0] for _ in range(24)]
 
     async def grow(reservation):
-        await budget.reserve(reservation, BODY)
+        await room.reserve(reservation, BODY)
         grown.add(reservation)
         await asyncio.sleep(0)
         assert len(grown) <= MAX_BODIES_PER_TENANT + 1
         grown.remove(reservation)
-        budget.release(reservation)
+        room.release(reservation)
 
     await soon(asyncio.gather(*map(grow, reservations)))
 
 
 async def test_a_request_that_shrinks_gives_back_its_overdraft_and_the_rest_of_its_share():
-    budget = BodyBudget(BODY)
-    first, _ = await ask(budget, "a", 16 * BODY)
-    waiting = [(await ask(budget, *it))[1] for it in (("a", 3 * BODY), ("b", 16 * BODY), ("a", BODY))]
-    budget.release(first, keep=BODY)
+    room = BodyRoom(BODY)
+    first, _ = await ask(room, "a", 16 * BODY)
+    waiting = [(await ask(room, *it))[1] for it in (("a", 3 * BODY), ("b", 16 * BODY), ("a", BODY))]
+    room.release(first, keep=BODY)
     await soon(asyncio.gather(*waiting[:2]))
     assert not waiting[2].done()
