@@ -4,7 +4,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from typing import Any
 
+from loguru import logger
+from yarl import URL
+
 from worker.errors import ConfigError, UnknownTool
+from worker.net.endpoint import printable
 from worker.plugins.base import Hooks, SelectedTools, Tool
 from worker.plugins.decorators import unused_name
 from worker.plugins.sources import Plugin
@@ -50,6 +54,8 @@ class LoadedToolbox:
             for stage, hook in plugin.hooks:
                 by_stage.setdefault(stage, []).append(hook)
         self.hooks = Hooks(**by_stage)
+        self._by_name = self.names_by_plugin() | {name: [name] for name in self.tools}
+        """What each name in a request's `plugins` stands for. A tool's own name comes before a plugin's."""
 
     def names_by_plugin(self) -> dict[str, list[str]]:
         """The names of the tools, by the name of their plugin."""
@@ -63,15 +69,23 @@ class LoadedToolbox:
         urls = []
         for wanted in request.parameters.plugins:
             if isinstance(wanted, str):
-                if wanted not in self.tools:
+                if not self._by_name.get(wanted):
                     raise UnknownTool(f"this worker has no tool called {wanted[:64]}", field="plugins")
-                chosen[wanted] = self.tools[wanted]
+                chosen |= {name: self.tools[name] for name in self._by_name[wanted]}
             elif wanted.enabled and wanted.url in self._by_url:
                 chosen |= {tool.spec.name: tool for tool in self._by_url[wanted.url]}
             elif wanted.enabled and wanted.url not in urls:
                 urls.append(wanted.url)
-        if not (urls and self._discover):
-            return SelectedTools(chosen, incomplete=bool(urls))
+        if not urls:
+            return SelectedTools(chosen)
+        if self._discover is None:
+            logger.warning(
+                "A request's plugin {!r} is left out. Load it with --tools, or pass --allow-plugin-url.",
+                _shown(urls[0]),
+            )
+            return SelectedTools(chosen, incomplete=True)
+        if len(urls) > MAX_URLS:
+            logger.warning("A request's plugins after the first {} are left out.", MAX_URLS)
 
         found = await self._discover(urls[:MAX_URLS])
         # Hooks know a tool by its name, so an end user's tool never takes the name of an operator's.
@@ -82,3 +96,11 @@ class LoadedToolbox:
             chosen[name] = copy(tool)  # Other replies share the cached one.
             chosen[name].spec = tool.spec.model_copy(update={"name": name})
         return SelectedTools(chosen, incomplete=len(urls) > MAX_URLS or None in found)
+
+
+def _shown(url: str) -> str:
+    """An end user's URL for the log, without what may be a credential."""
+    try:
+        return printable(URL(url[:2048]))[:200]
+    except ValueError:
+        return ""
