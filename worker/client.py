@@ -87,6 +87,7 @@ class Client:
         tenant: str = "default",
         user: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        secrets: Mapping[str, str] | None = None,
         priority: int = 0,
         deadline: float | None = None,
         idempotency_key: str | None = None,
@@ -103,12 +104,13 @@ class Client:
         Raises `InvalidRequest`, naming the field, and `TooManyOpenReplies` if the tenant has
         `max_open` replies waiting or running for this model. `trace` is W3C headers, by default
         those of the current span. With `bound`, the input is dropped as soon as the reply ends.
+        `secrets` are the user's credentials, for tools. Redis holds them until the reply ends.
 
         A submit that raises, or is cancelled, is taken back as soon as Redis can be reached. The exception
         is one with an `idempotency_key` whose job has begun by then: it runs on, and a repeat finds it.
         """
         place = {"priority": priority, "deadline": deadline, "idempotency_key": idempotency_key}
-        owner = {"tenant": tenant, "user": user, "metadata": metadata, "trace": trace}
+        owner = {"tenant": tenant, "user": user, "metadata": metadata, "secrets": secrets, "trace": trace}
         if "copies" in options:
             raise InvalidRequest("call submit_copies for that", field="copies")
         [reply] = await self.submit_copies(

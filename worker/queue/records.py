@@ -34,6 +34,7 @@ class StoredRequest(NamedTuple):
     birth: str
     """When it was submitted, if that was under an idempotency key."""
     length: int
+    secrets: bytes | None = None
 
 
 class StoredEnding(NamedTuple):

@@ -40,7 +40,7 @@ def refusal(required: Collection[str], offers: Collection[str]) -> InvalidReques
         return UnsupportedOption(f"no worker of this model takes {media[0]}s", field="input")
     if added := [name.partition(":")[2] for name in lacking("")]:
         problem = f"this model's workers need upgrading before a request can use {', '.join(added)}"
-        return UnsupportedOption(problem, field=added[0] if added[0] in OPTION_NAMES else None)
+        return UnsupportedOption(problem, field=added[0] if added[0] in {*OPTION_NAMES, "secrets"} else None)
     return UnsupportedOption(f"no one worker of this model has all of these: {', '.join(sorted(required))}")
 
 

@@ -71,6 +71,7 @@ class QueueStore:
             "max_open": place.max_open,
             "memory": memory or None,
             "memory_used": memory_used,
+            "secrets": submission.secrets,  # Last, since Redis's slow log keeps the start of an argument.
         }
         payloads = (submission.payload, submission.owner, submission.shared_owner, place.attachment)
         return list(await self._run("submit", arguments, submission.ids, payloads, durable=True))
@@ -104,17 +105,17 @@ class QueueStore:
         """Each reply's request. Copies of one request get the same bytes, which are read once."""
         commands: list[Command] = []
         for reply, log in map(self.queue.reply_keys, reply_ids):
-            commands += [("HMGET", reply, "request", "copy", "birth"), ("XLEN", log)]
+            commands += [("HMGET", reply, "request", "copy", "birth", "secrets"), ("XLEN", log)]
         results = await self._read_in_bulk(commands)
         rows = list(zip(reply_ids, results[::2], results[1::2], strict=True))
-        stems = list({reply_id[:STEM_LENGTH] for reply_id, (_, copy, _), _ in rows if copy})
+        stems = list({reply_id[:STEM_LENGTH] for reply_id, (_, copy, *_), _ in rows if copy})
         inputs = await self._read_in_bulk([("HGET", self.queue.prefix + "inputs", stem) for stem in stems])
         shared = dict(zip(stems, inputs, strict=True))
         return [
-            StoredRequest(shared[reply_id[:STEM_LENGTH]], int(copy), _decoded(birth or b""), length)
+            StoredRequest(shared[reply_id[:STEM_LENGTH]], int(copy), _decoded(birth or b""), length, secrets)
             if copy
-            else StoredRequest(request, None, _decoded(birth or b""), length)
-            for reply_id, (request, copy, birth), length in rows
+            else StoredRequest(request, None, _decoded(birth or b""), length, secrets)
+            for reply_id, (request, copy, birth, secrets), length in rows
         ]
 
     async def read_endings(self, reply_ids: Sequence[str]) -> dict[str, StoredEnding]:

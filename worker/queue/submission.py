@@ -42,7 +42,7 @@ class Placement(BaseModel):
     """Seconds for which such a reply is kept, if that is longer than the queue's retention."""
 
 
-_ARGUMENTS = {*Placement.model_fields, *_OWNER_FIELDS, "trace", *OPTION_NAMES}
+_ARGUMENTS = {*Placement.model_fields, *_OWNER_FIELDS, "trace", "secrets", *OPTION_NAMES}
 
 
 class Submission:
@@ -59,6 +59,8 @@ class Submission:
             self.required.add(routing.COPIES)
         self.payload = _REQUEST.dump_json(self.request, exclude_defaults=True)
         """Bytes, since a string with a single emoji takes four of them for each character of base64."""
+        self.secrets = json.dumps(self.request.secrets) if self.request.secrets else None
+        """They are in neither the payload nor the digests, which outlast the reply."""
         self.owner = self.request.model_dump_json(include=_OWNER_FIELDS, exclude_defaults=True)
         self.shared_owner = ""
         """The owner with its metadata, if that is too large to repeat. `owner` then lacks the metadata."""
@@ -128,6 +130,11 @@ def copy_of(request: WorkRequest, reply_id: str, index: int) -> WorkRequest:
     return request.model_copy(update={"id": reply_id, "parameters": parameters})
 
 
+def with_secrets(request: WorkRequest, stored: bytes | None) -> WorkRequest:
+    """The request, with the secrets that were stored beside it."""
+    return request.model_copy(update={"secrets": json.loads(stored)}) if stored else request
+
+
 def _validate(input: object, arguments: Mapping[str, Any]) -> tuple[Placement, WorkRequest]:
     if unknown := arguments.keys() - _ARGUMENTS:
         name = min(unknown)[:64]
@@ -149,6 +156,7 @@ def _validate(input: object, arguments: Mapping[str, Any]) -> tuple[Placement, W
             "user": arguments.get("user"),
             "metadata": arguments.get("metadata") or {},
             "trace": arguments["trace"],
+            "secrets": {} if arguments.get("secrets") is None else arguments["secrets"],
         }
         return place, WorkRequest.model_validate(fields)
     except ValidationError as error:

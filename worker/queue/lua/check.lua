@@ -14,6 +14,8 @@ local function check(id, reply, log)
       end_with_verdict(id, reply, log, is_lost and 'lost' or 'expired')
       job_state, ahead = 'ended', false
     end
+  elseif redis.call('HEXISTS', reply, 'secrets') == 1 then
+    redis.call('HDEL', reply, 'secrets') -- a script of the first release ended it, and knew of none
   end
   local length, about = redis.call('XLEN', log), redis.call('HMGET', reply, 'model', 'tenant', 'submitted')
   if job_state == 'ended' and length == 0 then return {} end

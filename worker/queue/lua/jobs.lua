@@ -228,6 +228,7 @@ end
 -- that was refused, or bound to its caller's connection, only what says whose it was is kept.
 local function archive(id, reply, log, retention, is_refused)
   local MAX_SPARE_OWNER_BYTES = 4096 -- a small owner stays, so that listing replies need not read their inputs
+  redis.call('HDEL', reply, 'secrets')
   local owner, bound, unlisted = unpack(redis.call('HMGET', reply, 'owner', 'bound', 'unlisted'))
   if owner and (bound or is_refused) then
     redis.call('HSET', reply, 'request', owner)

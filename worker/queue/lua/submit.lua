@@ -42,6 +42,7 @@ local function store(index, id)
   )
   if #ids > 1 then redis.call('HSET', reply, 'copy', index - 1) else redis.call('HSET', reply, 'owner', owner) end
   if attachment ~= '' then redis.call('HSET', reply, 'attachment', attachment, 'keep_for', args.keep_for or 0) end
+  if args.secrets then redis.call('HSET', reply, 'secrets', args.secrets) end
   if args.bound then redis.call('HSET', reply, 'bound', 1) end
   if args.unlisted then redis.call('HSET', reply, 'unlisted', 1) end
   if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
@@ -80,7 +81,7 @@ if refusal then return refusal end
 local open = tonumber(redis.call('HGET', tenants, tenant)) or 0
 if open + #ids > (args.max_open or math.huge) then return {'tenant full'} end
 if not has_room_to_wait(open) then return {'full'} end
-local size_of_each = #owner + allocated(#attachment) + REPLY_OVERHEAD_BYTES
+local size_of_each = #owner + allocated(#attachment + #(args.secrets or '')) + REPLY_OVERHEAD_BYTES
 local request_size = allocated(#request + #shared_owner)
 local limit = exceeded_limit(tenant, request_size + #ids * size_of_each)
 if limit then
@@ -91,7 +92,10 @@ end
 local stem, job = stem_of(ids[1]), nil
 for index, id in ipairs(ids) do store(index, id) end
 -- Copies of an earlier request under this idempotency key must not read this one's input.
-for _, stale in ipairs(args.identity and copies_of(stem) or {}) do retire(stale.id, 'lost') end
+for _, stale in ipairs(args.identity and copies_of(stem) or {}) do
+  retire(stale.id, 'lost')
+  redis.call('HDEL', prefix .. 'reply:' .. stale.id, 'secrets')
+end
 for _, id in ipairs(ids) do
   job = enqueue(id)
   add_charge(id, tenant, size_of_each + (#ids == 1 and request_size or 0))
