@@ -7,6 +7,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Self
 
+from pydantic import JsonValue
+
 from worker.errors import (
     ConfigError,
     InvalidRequest,
@@ -14,7 +16,16 @@ from worker.errors import (
     ReplyFailed,
     ReplyNotFound,
 )
-from worker.protocol import ErrorResponse, Event, Final, GeneratedTextResponse, Message
+from worker.protocol import (
+    ErrorResponse,
+    Event,
+    Final,
+    GeneratedTextResponse,
+    JsonObject,
+    Message,
+    UserRequest,
+)
+from worker.protocol.decisions import REQUEST_TYPES, Choice, Decision, RequestType
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Closed, Servers
 from worker.queue.finished import FinishedFeed, FinishedPage, FinishedReply, read_page
@@ -22,6 +33,7 @@ from worker.queue.history import MAX_ENTRIES_PER_PAGE, read_finals, read_shown
 from worker.queue.kept import KeptStore
 from worker.queue.layout import VERDICT, JobState, Queue
 from worker.queue.log import Cursor
+from worker.queue.pauses import PauseStore
 from worker.queue.reader import LogReader
 from worker.queue.records import ReplyStatus, Verdict
 from worker.queue.resources import LoopResources
@@ -94,6 +106,7 @@ class Client:
         max_open: int | None = None,
         trace: Mapping[str, str] | None = None,
         bound: bool = False,
+        pause_for: Sequence[RequestType] = REQUEST_TYPES,
         **options: Any,
     ) -> "Reply":
         """Queue a chat, or a raw prompt, for the workers that serve `model`.
@@ -102,15 +115,18 @@ class Client:
         goes first. `deadline` is in seconds from now, and covers waiting and generating. Repeating
         a submit with its tenant's `idempotency_key` returns the same reply while that is kept.
         Raises `InvalidRequest`, naming the field, and `TooManyOpenReplies` if the tenant has
-        `max_open` replies waiting or running for this model. `trace` is W3C headers, by default
+        `max_open` replies waiting, running or paused for this model. `trace` is W3C headers, by default
         those of the current span. With `bound`, the input is dropped as soon as the reply ends.
         `secrets` are the user's credentials, for tools. Redis holds them until the reply ends.
+        `pause_for` has the types of the requests that you will decide. With `()` the reply never pauses,
+        and a call that would have to ask is refused.
 
         A submit that raises, or is cancelled, is taken back as soon as Redis can be reached. The exception
         is one with an `idempotency_key` whose job has begun by then: it runs on, and a repeat finds it.
         """
         place = {"priority": priority, "deadline": deadline, "idempotency_key": idempotency_key}
         owner = {"tenant": tenant, "user": user, "metadata": metadata, "secrets": secrets, "trace": trace}
+        options["pause_for"] = pause_for
         if "copies" in options:
             raise InvalidRequest("call submit_copies for that", field="copies")
         [reply] = await self.submit_copies(
@@ -155,8 +171,33 @@ class Client:
         return Reply(self, reply_id, Cursor.parse(after))
 
     async def cancel(self, reply_id: str) -> None:
-        """End a waiting or running reply as `cancelled`. Harmless twice, late, or after expiry."""
+        """End an open reply as `cancelled`. Harmless twice, late, or after expiry."""
         await self._store_of(reply_id).end(reply_id, "cancelled")
+
+    async def approve(
+        self, reply_id: str, call_id: str, arguments: JsonObject | None = None, *, cursor: str | None = None
+    ) -> None:
+        """Let the call of an `approval_request` run, with its own arguments or with these.
+
+        The first decision stands, and repeating it is harmless, even once the reply has ended. Raises
+        `DecisionConflict` for a different one, `CallNotFound`, `ReplyEnded`, `ReplyNotFound`, and
+        `InvalidRequest` for arguments that do not fit the tool's schema. Each changes nothing.
+        With the `cursor` of the request's event, the decision can apply to that request only.
+        """
+        await self._decide(reply_id, Choice(call_id, Decision.read("approved", arguments=arguments), cursor))
+
+    async def deny(self, reply_id: str, call_id: str, reason: str = "", *, cursor: str | None = None) -> None:
+        """Refuse a call, or decline its question. The model reads the reason. Otherwise as `approve`."""
+        await self._decide(reply_id, Choice(call_id, Decision.read("denied", reason=reason), cursor))
+
+    async def answer(
+        self, reply_id: str, call_id: str, answer: JsonValue, *, cursor: str | None = None
+    ) -> None:
+        """Answer an `input_request`, with a value that fits its schema. Otherwise as `approve`.
+
+        A call can ask several questions in turn. Give `cursor`, or a late repeat answers the next one.
+        """
+        await self._decide(reply_id, Choice(call_id, Decision.read("answered", answer=answer), cursor))
 
     async def delete(self, reply_id: str) -> None:
         """Stop a reply if it is still open, and remove everything stored about it."""
@@ -190,7 +231,7 @@ class Client:
         )
 
     async def open_replies(self, model: str, tenant: str) -> int:
-        """How many of a tenant's replies wait or run for a model, as `max_open` counts them."""
+        """How many of a tenant's replies are open for a model, as `max_open` counts them."""
         store = QueueStore(self._servers, Queue.of_model(model))
         await store.end_overdue()
         return await store.count_open(tenant)
@@ -225,6 +266,9 @@ class Client:
     def _store_of(self, reply_id: str) -> QueueStore:
         return QueueStore(self._servers, Queue.of_reply(reply_id))
 
+    async def _decide(self, reply_id: str, choice: Choice) -> None:
+        await pause_store(self, reply_id).decide(reply_id, [choice])
+
     async def _status_of(self, reply_id: str) -> ReplyStatus:
         [status] = await self._store_of(reply_id).check([reply_id])
         if status is None:
@@ -252,6 +296,11 @@ class Client:
 def kept_store(client: Client, reply_or_turn: str) -> KeptStore:
     """For the gateway: the store of what it keeps in the queue that an id names."""
     return KeptStore(client._servers, Queue.of_reply(reply_or_turn))
+
+
+def pause_store(client: Client, reply_id: str) -> PauseStore:
+    """For the gateway: the store of a reply's decisions."""
+    return PauseStore(client._servers, Queue.of_reply(reply_id))
 
 
 async def end_if_waiting(client: Client, reply_id: str, verdict: Verdict) -> None:
@@ -313,6 +362,10 @@ class Reply:
             submitted_at=int(status.submitted_ms) / 1000,
             position=status.ahead,
         )
+
+    async def pending(self) -> list[UserRequest]:
+        """The events of those requests to its user that wait for a decision. Raises `ReplyNotFound`."""
+        return (await pause_store(self._client, self.id).read_requests_to_user(self.id)).pending
 
     async def snapshot(self) -> list[Event]:
         """All of its events so far, without waiting for more. Raises `ReplyNotFound`."""

@@ -221,7 +221,7 @@ class QueueFull(ChatWorkerError):
 
 
 class TooManyOpenReplies(QueueFull):
-    """The tenant has as many replies waiting or running as it may."""
+    """The tenant has as many open replies as it may."""
 
     code = "too_many_open_replies"
 
@@ -246,6 +246,28 @@ class ReplyDamaged(ReplyNotFound):
     code = "reply_lost"
     retryable = True
     default_message = "Redis lost part of this reply."
+
+
+class CallNotFound(ChatWorkerError):
+    """A decision names a call about which the reply has asked nothing."""
+
+    code = "call_not_found"
+    default_message = (
+        "This reply has no such request. Use the call id of an approval_request or input_request."
+    )
+
+
+class DecisionConflict(ChatWorkerError):
+    """The request was decided otherwise already."""
+
+    code = "decision_conflict"
+
+
+class ReplyEnded(ChatWorkerError):
+    """The reply ended before its request was decided."""
+
+    code = "reply_ended"
+    default_message = "The reply has ended, so nothing is left to decide."
 
 
 class ReplyFailed(ChatWorkerError):

@@ -1,11 +1,12 @@
 """The interface between a worker and wherever its jobs come from."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from typing import Protocol, Self
 
 from worker.protocol import Event, WorkRequest
+from worker.protocol.decisions import Decision
 
 
 class Interruption(Enum):
@@ -51,6 +52,10 @@ class Job(Protocol):
     """What tells it from an earlier job with the same id. Empty if its id can never have been used before."""
     can_reset: bool
     """Whether its reader can be told to discard the text so far."""
+    pause_for: Collection[str]
+    """The types of the requests that its user can be asked. Empty where a reply cannot pause."""
+    decisions: Mapping[int, Decision]
+    """What had been decided when it was claimed, by the numbers of the requests."""
 
     async def send(self, event: Event) -> None:
         """Queue an event, waiting only while the buffer is full.
@@ -72,7 +77,8 @@ class Job(Protocol):
         """Hand the job to another worker, which interrupts it as lost. False if it stays here for now.
 
         While the worker drains, a job leaves only for a peer that has room, so ask again later.
-        With `force` it goes back to the queue even then.
+        With `force` it goes back to the queue even then. If its last event is `paused`, it waits there
+        until one of its pending requests is decided.
         """
         ...
 

@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 from loguru import logger
 
 from worker._util.background import Background
-from worker.client import Client, Reply, ReplyInfo, kept_store
+from worker.client import Client, Reply, ReplyInfo, kept_store, pause_store
 from worker.errors import ChatWorkerError, QueueUnavailable, ReplyNotFound
+from worker.gateway.auth import Caller
 from worker.gateway.bodies import Json, Submission
+from worker.gateway.errors import Forbidden
 from worker.gateway.outages import OutageWatch
 from worker.gateway.view import ReplyReader, Update
-from worker.protocol import Event, GeneratedTextResponse
+from worker.protocol import Event, GeneratedTextResponse, UserRequest
+from worker.protocol.decisions import Choice, Requests
 from worker.protocol.state import ReplyState
 from worker.queue.finished import FinishedPage
 from worker.queue.kept import KeptStore
@@ -107,6 +110,25 @@ class ReplyService:
         """Run a call on what is kept in the queue that an id names."""
         return await self._limited(call(kept_store(self._client, reply_or_turn)))
 
+    async def undecided(self, state: ReplyState) -> list[UserRequest]:
+        """Those of an open reply's pending requests about which nobody has decided since it logged them."""
+        if not state.pending:
+            return []
+        decisions = await self._limited(pause_store(self._client, state.id).read_decisions(state.id))
+        return Requests(state, decisions, has_ended=False).pending
+
+    async def decide(self, reply_id: str, choices: Sequence[Choice], caller: Caller) -> ReplyState:
+        """Store decisions about one of the caller's replies, all or none. Returns it as it was before.
+
+        Approving is as good as calling, so it raises `Forbidden` unless the key may use the reply's tools.
+        """
+        store = pause_store(self._client, reply_id)
+        plugins = [] if caller.tools is None else await self._limited(store.read_plugins(reply_id))
+        if not all(map(caller.may_use, plugins)):
+            raise Forbidden("This key may not use all of that reply's tools, so it cannot decide.")
+        is_long = await self._limited(self._client.follow(reply_id).is_long_read())
+        return await self._limited(store.decide(reply_id, choices), self._long_reads if is_long else None)
+
     async def cancel(self, reply_id: str) -> None:
         await self._limited(self._client.cancel(reply_id))
 
@@ -164,11 +186,16 @@ class ReplyService:
         """Queue the copies for one input. If this raises or is cancelled, the client withdraws them."""
         model, trace = submission.model, submission.options["trace"]
         with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=trace):
-            options: Json = submission.options | {
-                "model": model,
-                "trace": trace_headers() or trace,
-                "bound": bound,
-            }
+            # Only a route that can ask its caller says so.
+            options: Json = (
+                {"pause_for": ()}
+                | submission.options
+                | {
+                    "model": model,
+                    "trace": trace_headers() or trace,
+                    "bound": bound,
+                }
+            )
             submitting = self._client.submit_copies(
                 submission.inputs[index], copies=submission.copies, **options
             )

@@ -57,10 +57,11 @@ def create_coordinator(
     plugins: Mapping[str, Sequence[str]],
     media: Collection[str],
     markers: Sequence[str],
+    asking_tools: Collection[str] = (),
 ) -> Coordinator:
     """The coordinator, not yet entered. `plugins` has the names of each one's tools.
 
-    `markers` are the turn markers of the chat format.
+    `markers` are the turn markers of the chat format, and `asking_tools` the tools that ask for approval.
     """
     if (config := model_config_of(settings)) is None:
         return RedisCoordinator(
@@ -71,6 +72,7 @@ def create_coordinator(
             lease=settings.lease,
             retention=settings.retention,
             tools=[tool for tools in plugins.values() for tool in tools],
+            asking_tools=asking_tools,
             plugins=plugins,
             media=media,
             retry_timeout=settings.retry_timeout,

@@ -62,9 +62,15 @@ async def open_worker(settings: Settings) -> AsyncIterator[Worker]:
             timeouts=timeouts,
             model_defaults=settings.model_defaults,
             max_result_chars=settings.max_result_chars,
+            approval_timeout=settings.approval_timeout,
         )
         coordinator = create_coordinator(
-            settings, served_name, toolbox.names_by_plugin(), capabilities.media, template.turn_markers
+            settings,
+            served_name,
+            toolbox.names_by_plugin(),
+            capabilities.media,
+            template.turn_markers,
+            asking_tools=[name for name, tool in toolbox.tools.items() if tool.spec.approval],
         )
         await stack.enter_async_context(coordinator)
         margin = 0 if runs_locally(settings) else math.ceil(settings.concurrency * settings.takeover_margin)

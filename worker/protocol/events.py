@@ -196,6 +196,8 @@ class PausedResponse(_Event):
     type: ClassVar[str] = "paused"
     timeout: float
     """How many seconds a request may wait, from its first pause on, before it is denied."""
+    usage: Usage = Usage()
+    """Of the reply so far."""
     waits_for: tuple[int, ...] = field(repr=False)
     """For the queue: the numbers of the pending requests. A reply's requests are numbered from 1."""
 

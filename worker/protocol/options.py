@@ -134,6 +134,8 @@ class WorkParameters(GenerationControls):
     sampling_parameters: SamplingParameters = SamplingParameters()
     plugin_max_depth: int = declare(4, _UNIVERSAL, ge=0, le=64)
     """How many rounds of calls the worker's tools get, before the model has to answer."""
+    require_approval: list[Name] = declare([], _UNIVERSAL | Trait.ADDED, max_length=4096)
+    """Those of the worker's tools whose calls wait for approval, besides the ones that ask by themselves."""
     tools: list[ToolDefinition] = declare([], _UNIVERSAL, max_length=256)
     """The caller's own tools. A call to one ends the reply, with the reason `tool_calls`."""
     tool_choice: ToolChoice = declare("auto", _UNIVERSAL)

@@ -49,6 +49,8 @@ class Asked:
     """Its place among the reply's requests, from 1."""
     request: ev.UserRequest
     decision: ev.DecisionResponse | None = None
+    decided_after: int = 0
+    """How many pauses came before the decision."""
 
 
 class ReplyState:
@@ -71,7 +73,7 @@ class ReplyState:
         self.results: dict[str, ResultItem] = {}
         self.asked: dict[str, list[Asked]] = {}
         """The requests about each call, in order: its approval, if it needed one, and then its questions."""
-        self._request_count = 0
+        self.pauses = self._request_count = 0
         self.endings: list[ev.TokenResponse] = []
         """The event that ended each finished pass."""
         self.attempt: ev.AttemptStarted | None = None
@@ -121,8 +123,11 @@ class ReplyState:
                 self.asked.setdefault(event.call_id, []).append(Asked(self._request_count, event))
             case ev.DecisionResponse():
                 if event.call_id in self.asked:  # A reader that began at a cursor may lack the request.
-                    self.asked[event.call_id][-1].decision = event
-            case ev.PausedResponse() | ev.ProgressResponse() | ev.DataResponse():
+                    asked = self.asked[event.call_id][-1]
+                    asked.decision, asked.decided_after = event, self.pauses
+            case ev.PausedResponse():
+                self.pauses += 1
+            case ev.ProgressResponse() | ev.DataResponse():
                 pass
             case ev.RewrittenPromptResponse():
                 self.rewrite = event

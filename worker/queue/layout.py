@@ -19,7 +19,7 @@ FORMAT = "cw1"
 """Starts every key and channel. Its number is the format version."""
 DEFAULT_RETENTION = 3600.0
 
-JobState = Literal["waiting", "running", "ended"]
+JobState = Literal["waiting", "running", "paused", "ended"]
 """In lua/jobs.lua, `state_of` tells a job's state and `move` changes it."""
 
 JOB_KEYS = (
@@ -33,6 +33,9 @@ JOB_KEYS = (
     "tenants",
     "copies",
     "inputs",
+    "paused",
+    "paused_tenants",
+    "wakeups",
 )
 """A queue has these keys only while it has open jobs."""
 WORKER_KEYS = ("workers", "roster", "missing", "idle", "state")
@@ -40,13 +43,15 @@ WORKER_KEYS = ("workers", "roster", "missing", "idle", "state")
 OWNER_KEY, TURN_KEY = "owner:", "turn:"
 KEPT = "kept:"
 """Starts the name of the charge for a reply's attachment and summary, which can outlast its log."""
-QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned", "charges", "reviews", "withdrawn")
+QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned", "charges", "reviews", "withdrawn", "guarded")
 
 QUEUES_CHANNEL = f"{FORMAT}:queues"
 NEWS_CHANNEL, WORK_CHANNEL, WORKER_CHANNEL = "news", "work", "worker:"
 WORKER_ID_LENGTH, ATTEMPT_ID_LENGTH, REQUIREMENT_LENGTH = 10, 20, 12
 SUSPECT_AFTER = 2
 """A job that so many workers died with waits apart from the others, as a suspect."""
+MAX_PAUSED_PER_TENANT = 10_000
+"""Past so many paused replies in a queue, a tenant's requests to its users are denied at once."""
 VERDICT = "verdict"
 """The kind of the log entry with which the queue ends a reply without its worker."""
 CONSUMER = "reader"

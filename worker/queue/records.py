@@ -1,7 +1,11 @@
 """What the store takes and returns."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from pydantic_core import from_json
+
+from worker.protocol.decisions import Decision
 from worker.queue import routing
 from worker.queue.layout import JobState
 from worker.queue.log import Entry
@@ -35,6 +39,16 @@ class StoredRequest(NamedTuple):
     """When it was submitted, if that was under an idempotency key."""
     length: int
     secrets: bytes | None = None
+    pause_for: Sequence[str] = ()
+    """Empty also if the first release submitted it, whose clients would never see a request."""
+    decisions: bytes | None = None
+    """For `parse_decisions`."""
+
+
+def parse_decisions(stored: bytes | None) -> dict[int, Decision]:
+    """A reply's decisions by their requests' numbers, from the form in which pauses.lua keeps them."""
+    texts = from_json(stored) if stored else {}
+    return {int(number): Decision.model_validate_json(text) for number, text in texts.items()}
 
 
 class StoredEnding(NamedTuple):

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from worker.queue import layout
 
-_LIBRARY = ("common", "charges", "jobs")
+_LIBRARY = ("common", "charges", "jobs", "pauses")
 
 
 class Script:

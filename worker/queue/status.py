@@ -37,6 +37,8 @@ class QueueStatus:
     workers: list[WorkerStatus]
     poisoned: list[str]
     """Replies that were given up because they kill workers."""
+    paused: int = 0
+    """Replies that wait for their users. They count neither as waiting nor as running."""
 
     @property
     def tools(self) -> set[str]:

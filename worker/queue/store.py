@@ -1,19 +1,20 @@
 """Every read and write of the queue in Redis, with typed arguments and results.
 
-Only this module, worker_store.py and kept.py name keys or build a script's arguments. Each call is safe to
-send twice, and raises `QueueUnavailable` once its `Servers` stop trying.
+Only this module, worker_store.py, kept.py and pauses.py name keys or build a script's arguments. Each call is
+safe to send twice, and raises `QueueUnavailable` once its `Servers` stop trying.
 """
 
 import asyncio
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
+from worker.protocol.requirements import APPROVALS
 from worker.queue import layout, routing
 from worker.queue.connection.node import COMMAND_TIMEOUT, Command
 from worker.queue.connection.servers import Servers
@@ -62,9 +63,11 @@ class QueueStore:
             "tenant_name": tenant,
             "tenant": digest(tenant),
             "needs": routing.encode(submission.required),
+            "guarded_needs": routing.encode({*submission.required, APPROVALS}),
             "priority": MAX_PRIORITY + 1 - place.priority,
             "lifetime": place.deadline and milliseconds(place.deadline),
             "bound": place.bound,
+            "pause_for": " ".join(place.pause_for) if submission.request.parameters.plugins else None,
             "keep_for": place.keep_for and milliseconds(place.keep_for),
             "unlisted": submission.request.parameters.count_only,
             "max_waiting": max_waiting,
@@ -81,9 +84,14 @@ class QueueStore:
         await self._run("withdraw", {"ids": reply_ids, "nonce": nonce, "not_after": not_after}, reply_ids)
 
     async def count_open(self, tenant: str) -> int:
-        command = ("HGET", self.queue.prefix + "tenants", digest(tenant))
-        [count] = await self._servers.execute(self.queue, command)
-        return int(count or 0)
+        commands = [
+            ("HGET", self.queue.prefix + key, digest(tenant)) for key in ("tenants", "paused_tenants")
+        ]
+        return sum(int(count or 0) for count in await self._servers.execute(self.queue, *commands))
+
+    async def guard(self, tools: Iterable[str]) -> None:
+        """For one retention, keep new jobs with these tools from workers that cannot ask for approval."""
+        await self._run("guard", {"tools": routing.encode(f"tool:{name}" for name in tools)})
 
     async def end(self, reply_id: str, verdict: Verdict | Literal["delete"]) -> None:
         """End a reply without its worker, unless it has ended. `delete` removes it in any state."""
@@ -95,27 +103,35 @@ class QueueStore:
         return [ReplyStatus(*row) if row else None for row in rows]
 
     async def end_overdue(self) -> bool:
-        """End jobs past their deadline that nobody is looking at. False if there were none."""
+        """Check on the jobs whose deadline or pause has run out. False if there were none."""
         # Our clock only picks the candidates. The check goes by Redis's.
-        command = ("ZRANGEBYSCORE", self.queue.prefix + "deadlines", "-inf", milliseconds(time.time()))
-        [overdue] = await self._servers.execute(self.queue, (*command, "LIMIT", 0, MAX_REPLIES_PER_CALL))
+        limits = ("-inf", milliseconds(time.time()), "LIMIT", 0, MAX_REPLIES_PER_CALL)
+        commands = [("ZRANGEBYSCORE", self.queue.prefix + key, *limits) for key in ("deadlines", "wakeups")]
+        overdue = [each for found in await self._servers.execute(self.queue, *commands) for each in found]
         return bool(overdue and await self.check(_decoded(overdue)))
 
     async def read_requests(self, reply_ids: Sequence[str]) -> list[StoredRequest]:
         """Each reply's request. Copies of one request get the same bytes, which are read once."""
         commands: list[Command] = []
         for reply, log in map(self.queue.reply_keys, reply_ids):
-            commands += [("HMGET", reply, "request", "copy", "birth", "secrets"), ("XLEN", log)]
+            fields = ("request", "copy", "birth", "secrets", "pause_for", "decisions")
+            commands += [("HMGET", reply, *fields), ("XLEN", log)]
         results = await self._read_in_bulk(commands)
         rows = list(zip(reply_ids, results[::2], results[1::2], strict=True))
         stems = list({reply_id[:STEM_LENGTH] for reply_id, (_, copy, *_), _ in rows if copy})
         inputs = await self._read_in_bulk([("HGET", self.queue.prefix + "inputs", stem) for stem in stems])
         shared = dict(zip(stems, inputs, strict=True))
         return [
-            StoredRequest(shared[reply_id[:STEM_LENGTH]], int(copy), _decoded(birth or b""), length, secrets)
-            if copy
-            else StoredRequest(request, None, _decoded(birth or b""), length, secrets)
-            for reply_id, (request, copy, birth, secrets), length in rows
+            StoredRequest(
+                request=shared[reply_id[:STEM_LENGTH]] if copy else request,
+                copy=int(copy) if copy else None,
+                birth=_decoded(birth or b""),
+                length=length,
+                secrets=secrets,
+                pause_for=_decoded(pause_for or b"").split(),
+                decisions=decisions,
+            )
+            for reply_id, (request, copy, birth, secrets, pause_for, decisions), length in rows
         ]
 
     async def read_endings(self, reply_ids: Sequence[str]) -> dict[str, StoredEnding]:
@@ -194,7 +210,7 @@ class QueueStore:
         await self._run("give_back", {"group": group, "receipts": receipts})
 
     async def status(self, model: str | None = None) -> QueueStatus:
-        stored_model, tokens, waiting, running, poisoned, roster = await self._run("status", {})
+        stored_model, tokens, waiting, running, poisoned, roster, paused = await self._run("status", {})
         model = model or stored_model
         if not model and poisoned:
             model = next((ending.model for ending in (await self.read_endings(poisoned[-1:])).values()), None)
@@ -210,6 +226,7 @@ class QueueStore:
             tokens=int(tokens or 0),
             workers=workers,
             poisoned=poisoned,
+            paused=paused,
         )
 
     async def listen_for_news(self, on_subscribed: Callback, on_news: Callable[[str], None]) -> NoReturn:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
@@ -13,6 +13,7 @@ from worker.errors import InvalidRequest
 from worker.protocol import OPTION_NAMES, Name, SamplingParameters, WorkRequest, media_of, requirements
 from worker.protocol.attachments import check_totals
 from worker.protocol.chats import may_have_media, read_chat
+from worker.protocol.decisions import REQUEST_TYPES, RequestType
 from worker.protocol.schema_size import check_schemas
 from worker.queue import routing
 from worker.queue.layout import Queue, digest
@@ -36,6 +37,7 @@ class Placement(BaseModel):
     idempotency_key: Name | None = None
     max_open: Annotated[int, Field(ge=0)] | None = None
     bound: bool = False
+    pause_for: Sequence[RequestType] = REQUEST_TYPES
     attachment: str = ""
     """For the gateway: text that stays with the reply. See `worker.queue.kept`."""
     keep_for: Annotated[float, Field(gt=0)] | None = None

@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 
 from worker.coordinators.base import Job
 from worker.errors import ReplyDiverged
-from worker.protocol import Event, ResetResponse, TokenResponse
+from worker.protocol import Event, PausedResponse, ResetResponse, TokenResponse
 from worker.protocol.state import PASS_SEPARATOR, ReplyState
 from worker.reply.channel import Channel
 from worker.reply.open_pass import OpenPass
@@ -24,6 +24,7 @@ class Journal:
         self.channel = Channel(job, self.note)
         self.first_token_at: float | None = None
         """When this worker got its first token of the reply, by the monotonic clock."""
+        self._last: Event | None = None
         for event in job.history:
             self.note(event)
 
@@ -38,8 +39,19 @@ class Journal:
 
     def note(self, event: Event) -> None:
         """Take an event into account without sending it."""
+        self._last = event
         self.state.apply(event)
         self.open_pass.apply(event)
+
+    async def pause(self, timeout: float) -> None:
+        """Leave the job to wait for decisions about its pending requests. Nothing can be sent afterwards."""
+        state = self.state
+        if not isinstance(self._last, PausedResponse):  # Or the last worker died just as it paused.
+            numbers = tuple(asked.number for asked in state.pending)
+            await self.send(
+                PausedResponse(request_id=state.id, timeout=timeout, usage=state.usage, waits_for=numbers)
+            )
+        await self.job.release(force=True)
 
     async def reset(self, event: ResetResponse) -> None:
         """Retract the open pass. Raises `ReplyDiverged` if the reader has its text and cannot discard it."""

@@ -6,7 +6,7 @@ from time import monotonic
 
 from loguru import logger
 
-from worker.protocol import ErrorResponse, Final, Usage
+from worker.protocol import ErrorResponse, Final, PausedResponse, Usage
 from worker.reply.journal import Journal
 from worker.telemetry import metrics
 from worker.telemetry.traces import Attributes, span
@@ -53,7 +53,9 @@ def observe(journal: Journal, model: str) -> Iterator[Callable[[Final], None]]:
     with logger.contextualize(reply_id=request.id), metrics.RUNNING.track_inprogress():
         try:
             with span(f"{operation} {model}", attributes, kind="consumer", parent=request.trace) as annotate:
-                if job.history:
+                if job.history and isinstance(job.history[-1], PausedResponse):
+                    logger.debug("Resumed after a pause")
+                elif job.history:
                     logger.info("Taken over after {} tokens", inherited.completion_tokens)
                     metrics.TAKEOVERS.inc()
                 else:

@@ -42,6 +42,7 @@ from worker.reply.watchdog import Timeouts
 from worker.telemetry.logs import log_exception, masking
 from worker.telemetry.traces import span
 
+APPROVAL_TIMEOUT = 86400.0
 _NO_MORE_CALLS = "\n\nNo more tools can be used. Answer now."
 
 
@@ -59,6 +60,7 @@ class ReplyServices:
     model_defaults: bool = True
     """Whether a sampling option that a request leaves out gets the model's default. If not, it is off."""
     max_result_chars: int = MAX_RESULT_CHARS
+    approval_timeout: float = APPROVAL_TIMEOUT
 
 
 class ReplyRun:
@@ -84,7 +86,7 @@ class ReplyRun:
         return self._calling.locked()
 
     async def run(self) -> None:
-        """End the job in exactly one final event, unless it is lost. Raises only `FatalError`."""
+        """End the job in exactly one final event, unless it pauses or is lost. Raises only `FatalError`."""
         with masking(self._journal.channel.mask.text), observe(self._journal, self._services.model) as record:
             if (final := await self._outcome()) is not None:
                 record(final)
@@ -208,6 +210,9 @@ class ReplyRun:
                 max_result_chars=self._services.max_result_chars,
             )
             calls = await round.run(ending.calls, self._rounds - 1)
+        if state.pending:
+            await self._journal.pause(self._services.approval_timeout)
+            raise JobLost("The reply has paused.")
         if calls:
             return state.success("tool_calls", calls)
         return state.success("length") if state.settled_tokens >= budget else None

@@ -37,6 +37,8 @@ class WorkSettings(Group, title="Work"):
     """Seconds after which a frozen or cut-off worker loses its jobs."""
     drain_timeout: Annotated[float, Field(ge=0, le=86400)] = 120.0
     """Seconds for which a stopping worker goes on with replies that no other worker has room for."""
+    approval_timeout: Seconds = 86400.0
+    """Seconds for which a paused reply waits for an approval or an answer. Silence is a denial."""
     retention: Seconds = 3600.0
     """Seconds for which Redis keeps a finished reply."""
     startup_timeout: Seconds = 600.0

@@ -3,10 +3,11 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from types import MappingProxyType
 from typing import Any
 
 from loguru import logger
@@ -21,6 +22,7 @@ from worker.coordinators.oasst.outbox import MAX_BUFFERED_BYTES, Outbox
 from worker.coordinators.oasst.plugin_report import PluginReport
 from worker.errors import InvalidRequest, JobLost
 from worker.protocol import ErrorResponse, Event, Final, WorkRequest
+from worker.protocol.decisions import Decision
 
 PROTOCOL_VERSION = "1"
 # The server overshoots its slots by one or two. Far more than that is answered with an error.
@@ -221,6 +223,8 @@ class OasstJob:
     waited = 0.0
     birth = ""
     can_reset = False
+    pause_for: Collection[str] = ()
+    decisions: Mapping[int, Decision] = MappingProxyType({})
 
     def __init__(self, request: WorkRequest, connection: Connection) -> None:
         self.request = request

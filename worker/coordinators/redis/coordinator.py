@@ -43,6 +43,7 @@ class RedisCoordinator(Coordinator):
     """Claims one model's jobs from Redis, and holds them for as long as this worker's heartbeat goes on.
 
     The worker is given only jobs whose requirements it meets with `tools`, and a backend that takes `media`.
+    `asking_tools` are those of its tools that ask for approval.
     After a pause of `retry_timeout` seconds it reports its backend as gone.
     """
 
@@ -56,6 +57,7 @@ class RedisCoordinator(Coordinator):
         lease: float = DEFAULT_LEASE,
         retention: float = layout.DEFAULT_RETENTION,
         tools: Collection[str] = (),
+        asking_tools: Collection[str] = (),
         media: Collection[str] = (),
         plugins: Mapping[str, Sequence[str]] | None = None,
         retry_timeout: float = math.inf,
@@ -66,6 +68,7 @@ class RedisCoordinator(Coordinator):
         self._store = WorkerStore(self._servers, model, self.worker_id, offers, lease, retention)
         self._about = {"host": gethostname(), "pid": getpid(), "slots": concurrency, "tools": sorted(tools)}
         self._about["plugins"] = plugins or {}
+        self._asking_tools = asking_tools
         self._writer = LogWriter(self._store, on_end=self._close)
         self._leases: dict[str, Lease] = {}
         self._unstarted: set[Lease] = set()
@@ -98,6 +101,7 @@ class RedisCoordinator(Coordinator):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), CONNECT_TIMEOUT)
             self._background.raise_failure()
+            await self._guard()
             await self._renew()
             with suppress(QueueUnavailable):
                 await self._store.list_model(LISTING_LIFETIME)
@@ -230,9 +234,7 @@ class RedisCoordinator(Coordinator):
             lease.add(ReplyState(lease.claim.reply_id, history).failure(error))
             return None
         waited = lease.claim.waited_ms / 1000
-        return RedisJob(
-            request, history, loaded.stored.birth, waited, lease, self._writer, lambda: self._draining
-        )
+        return RedisJob(request, history, loaded.stored, waited, lease, self._writer, lambda: self._draining)
 
     async def _end(self, lease: Lease, verdict: Verdict) -> None:
         lease.release()
@@ -295,6 +297,12 @@ class RedisCoordinator(Coordinator):
                 await self._store.list_model(LISTING_LIFETIME)
             with suppress(QueueUnavailable):
                 await self._store.end_overdue()
+            await self._guard()
+
+    async def _guard(self) -> None:
+        if self._asking_tools:
+            with suppress(QueueUnavailable):
+                await self._store.guard(self._asking_tools)
 
     async def _heartbeat(self) -> None:
         activity = "draining" if self._draining else "paused" if self._paused else "ready"

@@ -1,13 +1,14 @@
 """A claimed job, as the reply pipeline sees it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 from worker.coordinators.base import Interruption, Job
 from worker.coordinators.redis.lease import Lease
 from worker.coordinators.redis.writer import LogWriter
 from worker.errors import JobLost
 from worker.protocol import Event, Final, ReasoningResponse, TokenResponse, WorkRequest
+from worker.queue.records import StoredRequest, parse_decisions
 
 MAX_UNSTORED_EVENTS = 1024
 
@@ -18,13 +19,17 @@ class RedisJob(Job):
 
     request: WorkRequest
     history: Sequence[Event]
-    birth: str
+    _stored: InitVar[StoredRequest]
     waited: float
     _lease: Lease
     _writer: LogWriter
     _is_draining: Callable[[], bool]
     _kinds_shown: set[str] = field(default_factory=set)
     can_reset = True
+
+    def __post_init__(self, stored: StoredRequest) -> None:
+        self.birth, self.pause_for = stored.birth, stored.pause_for
+        self.decisions = parse_decisions(stored.decisions)
 
     async def send(self, event: Event) -> None:
         lease = self._lease

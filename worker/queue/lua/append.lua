@@ -52,7 +52,7 @@ local function append(head, at, reply, log)
     retire(id)
     archive(id, reply, log, args.retention, is_refused)
   elseif job then
-    hand_over(job)
+    pause_or_hand_over(job, reply, log)
   end
   return CLOSED
 end

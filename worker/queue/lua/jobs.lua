@@ -21,6 +21,14 @@ local function state_of(job)
   return ahead and 'waiting' or nil, ahead
 end
 
+local function is_open(id)
+  return redis.call('HEXISTS', jobs, id) == 1 or redis.call('HEXISTS', paused, id) == 1
+end
+
+local function count_for_tenant(counts, tenant, change)
+  if redis.call('HINCRBY', counts, tenant, change) <= 0 then redis.call('HDEL', counts, tenant) end
+end
+
 local function stem_of(id)
   return string.sub(id, 1, STEM_LENGTH)
 end
@@ -46,7 +54,7 @@ local function release_input(id)
   local ids = redis.call('HGET', copies, stem)
   if not ids then return end
   for copy in string.gmatch(ids, '%S+') do
-    if redis.call('HEXISTS', jobs, copy) == 1 then return end
+    if is_open(copy) then return end
   end
   redis.call('HDEL', copies, stem)
   redis.call('HDEL', inputs, stem)
@@ -61,8 +69,8 @@ end
 local function review_charges()
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', reviews, '-inf', now, 'LIMIT', 0, 256)) do
     release_input(id)
-    local is_open = redis.call('HEXISTS', jobs, id) == 1 or redis.call('HEXISTS', copies, id) == 1
-    if is_open then review_in(id, queue_retention()) else drop_charge(id) end
+    local is_in_use = is_open(id) or redis.call('HEXISTS', copies, id) == 1
+    if is_in_use then review_in(id, queue_retention()) else drop_charge(id) end
   end
 end
 
@@ -101,8 +109,8 @@ local function call_worker(job)
   if not candidates or #candidates == CANDIDATES then announce(WORK_CHANNEL, '') end
 end
 
--- The only way in which a job changes its state. `place` is the attempt that is to run it, or the
--- score at which it is to wait.
+-- The only way in which a job changes its state. `place` is the attempt that is to run it, the
+-- score at which it is to wait, or the time at which its pause is to be looked at.
 local function move(job, to, place)
   dequeue(job)
   if to == 'running' then
@@ -116,13 +124,38 @@ local function move(job, to, place)
       redis.call('ZADD', waiting, place, job.ticket .. job.id)
       redis.call('ZADD', by_needs, 0, by_needs_member(job, place))
     end
+  elseif to == 'paused' then
+    save_job(job)
+    redis.call('HSET', paused, job.id, redis.call('HGET', jobs, job.id))
+    redis.call('HDEL', jobs, job.id)
+    count_for_tenant(tenants, job.tenant, -1)
+    count_for_tenant(paused_tenants, job.tenant, 1)
+    -- A worker of the first release would take a job in `deadlines` that is not in `jobs` for lost.
+    redis.call('ZREM', deadlines, job.id)
+    redis.call('ZADD', wakeups, place, job.id)
+    return
   elseif to == 'ended' then
     redis.call('HDEL', jobs, job.id)
-    if redis.call('HINCRBY', tenants, job.tenant, -1) <= 0 then redis.call('HDEL', tenants, job.tenant) end
+    count_for_tenant(tenants, job.tenant, -1)
     release_input(job.id)
     return
   end
   save_job(job)
+end
+
+-- Puts a paused job's record back among the others, and returns the job, which the caller then has to move.
+local function unpause(id)
+  redis.call('ZREM', wakeups, id)
+  local record = redis.call('HGET', paused, id)
+  if not record then return nil end
+  redis.call('HDEL', paused, id)
+  -- The first release can end a paused reply without removing its record, and then use its id again.
+  local is_stale = redis.call('HSETNX', jobs, id, record) == 0
+  local job = load_job(id)
+  count_for_tenant(paused_tenants, job.tenant, -1)
+  if is_stale then return nil end
+  count_for_tenant(tenants, job.tenant, 1)
+  return job
 end
 
 local function hand_over(job)
@@ -172,7 +205,7 @@ end
 
 -- Sets how long the queue's own keys last. See JOB_KEYS and WORKER_KEYS.
 local function tidy()
-  local busy = redis.call('EXISTS', jobs) == 1
+  local busy = redis.call('EXISTS', jobs, paused) > 0
   if not busy then redis.call('DEL', unpack(JOB_KEYS)) end -- in case of eviction
   local last_lease = not busy and tonumber(redis.call('ZRANGE', workers, -1, -1, 'WITHSCORES')[2])
   for _, key in ipairs(WORKER_KEYS) do
@@ -189,7 +222,7 @@ end
 -- Takes a job off the queue. With a verdict, its worker is told to stop.
 local function retire(id, verdict)
   redis.call('ZREM', deadlines, id)
-  local job = load_job(id)
+  local job = unpause(id) or load_job(id)
   if not job then return end
   if verdict and job.attempt ~= NOBODY then announce(WORKER_CHANNEL .. holder_of(job), job.attempt .. verdict) end
   move(job, 'ended')

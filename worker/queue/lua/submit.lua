@@ -43,6 +43,7 @@ local function store(index, id)
   if #ids > 1 then redis.call('HSET', reply, 'copy', index - 1) else redis.call('HSET', reply, 'owner', owner) end
   if attachment ~= '' then redis.call('HSET', reply, 'attachment', attachment, 'keep_for', args.keep_for or 0) end
   if args.secrets then redis.call('HSET', reply, 'secrets', args.secrets) end
+  if args.pause_for then redis.call('HSET', reply, 'pause_for', args.pause_for) end
   if args.bound then redis.call('HSET', reply, 'bound', 1) end
   if args.unlisted then redis.call('HSET', reply, 'unlisted', 1) end
   if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
@@ -79,7 +80,8 @@ if now > (args.not_after or now) or redis.call('ZSCORE', withdrawn, args.nonce) 
 local refusal = unmet()
 if refusal then return refusal end
 local open = tonumber(redis.call('HGET', tenants, tenant)) or 0
-if open + #ids > (args.max_open or math.huge) then return {'tenant full'} end
+local paused_count = tonumber(redis.call('HGET', paused_tenants, tenant)) or 0
+if open + paused_count + #ids > (args.max_open or math.huge) then return {'tenant full'} end
 if not has_room_to_wait(open) then return {'full'} end
 local size_of_each = #owner + allocated(#attachment + #(args.secrets or '')) + REPLY_OVERHEAD_BYTES
 local request_size = allocated(#request + #shared_owner)
@@ -89,6 +91,8 @@ if limit then
   return {'memory', limit}
 end
 
+-- After `unmet`, so that the job waits while only workers of the first release are up.
+if is_guarded(args.needs) then args.needs = args.guarded_needs end
 local stem, job = stem_of(ids[1]), nil
 for index, id in ipairs(ids) do store(index, id) end
 -- Copies of an earlier request under this idempotency key must not read this one's input.

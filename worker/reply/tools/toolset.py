@@ -32,6 +32,10 @@ class Toolset:
         self._checks = {tool.name: _compile(tool) for tool in self._all}
         if len(self._checks) < len(self._all):
             raise InvalidRequest("two tools have the same name", field="tools")
+        if unknown := set(parameters.require_approval) - ours.keys():
+            # A misspelt name must not let a call run unasked.
+            problem = f"{min(unknown)} is none of the worker's tools that this request may use"
+            raise InvalidRequest(problem, field="require_approval")
         choice = parameters.tool_choice
         if isinstance(choice, NamedTool) and choice.name not in self._checks:
             raise InvalidRequest("it names no tool of this request", field="tool_choice")

@@ -3,7 +3,7 @@
 Fields are listed one by one, because events also hold what only the next worker may see.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import assert_never
 
@@ -25,13 +25,20 @@ def frames(index: int, update: Update) -> Iterator[bytes]:
         yield frame({"type": event.type, **fields, "worker": event.worker}, id=event.cursor)
 
 
-def progress(info: ReplyInfo, last: ev.Event | None, state: ReplyState) -> Json:
+def progress(
+    info: ReplyInfo, last: ev.Event | None, state: ReplyState, pending: Sequence[ev.UserRequest]
+) -> Json:
     """How a reply stands after its `last` event. The `state` matters only while it is open."""
     about = {"created": int(info.submitted_at), "last_event_id": last and last.cursor}
     if isinstance(last, ev.Final):
         return about | _ended(last)
-    so_far = {"text": state.text, "reasoning": state.reasoning}
-    return about | {"status": info.state, "position": info.position} | so_far
+    so_far: Json = {"text": state.text, "reasoning": state.reasoning}
+    so_far["pending"] = [{"type": it.type, **_request(it), "event_id": it.cursor} for it in pending]
+    # The state was read before the log, and the reply may have paused or resumed since.
+    if pending and isinstance(last, ev.PausedResponse) and len(pending) == len(last.waits_for):
+        return about | {"status": "paused", "position": None} | so_far
+    status = "waiting" if info.state == "paused" else info.state
+    return about | {"status": status, "position": info.position} | so_far
 
 
 def finished(reply: FinishedReply) -> Json:
@@ -61,7 +68,7 @@ def _fields(update: Update) -> Json | None:
         case ev.ApprovalRequest() | ev.InputRequest():
             return _request(event)
         case ev.PausedResponse():
-            return {"timeout": event.timeout}
+            return {"timeout": event.timeout, "usage": _usage(event.usage)}
         case ev.DecisionResponse():
             details = {"arguments": event.arguments, "reason": event.reason, "answer": event.answer}
             return {"call_id": event.call_id, "outcome": event.outcome, **details}

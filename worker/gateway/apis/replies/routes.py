@@ -1,5 +1,7 @@
 """The routes for replies that outlive their connection."""
 
+from functools import partial
+
 from aiohttp import web
 
 from worker.client import ReplyInfo
@@ -7,9 +9,12 @@ from worker.errors import InvalidRequest, ReplyNotFound
 from worker.gateway.api import Api, Route
 from worker.gateway.apis.openai.request import ChatBody
 from worker.gateway.apis.replies import finished, render, shapes
+from worker.gateway.apis.replies.decisions import DecisionBody
 from worker.gateway.auth import ANYONE, ApiKey, Caller
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.context import RequestContext
+from worker.gateway.intake import Intake
+from worker.protocol.decisions import REQUEST_TYPES
 from worker.queue.log import Cursor
 
 
@@ -25,6 +30,7 @@ async def create(context: RequestContext) -> web.Response:
             raise InvalidRequest("create each reply by itself", field="n")
         submission = body.submission()
         submission.options["idempotency_key"] = key
+        submission.options["pause_for"] = REQUEST_TYPES
         submission.spellings["idempotency_key"] = "Idempotency-Key"
         return submission
 
@@ -37,7 +43,16 @@ async def create(context: RequestContext) -> web.Response:
 async def fetch(context: RequestContext) -> web.Response:
     caller, info = await _own_reply(context, reading=True)
     last, state = await context.gateway.service.progress(info.id)
-    return context.respond(_summary(caller, info) | render.progress(info, last, state))
+    pending = await context.gateway.service.undecided(state)
+    return context.respond(_summary(caller, info) | render.progress(info, last, state, pending))
+
+
+async def decide(context: RequestContext) -> web.Response:
+    caller, info = await _own_reply(context)
+    with Intake(context.gateway, context.request, caller, may_repeat=True) as intake:
+        choice = await intake.read(partial(DecisionBody.choice, context.request.match_info["call_id"]))
+        await context.gateway.service.decide(info.id, [choice], caller)
+    return await fetch(context)
 
 
 async def cancel(context: RequestContext) -> web.Response:
@@ -115,6 +130,9 @@ API = Api(
             "DELETE": Route(delete, "Stop a reply, and delete it", response=shapes.DeletedReply),
         },
         "/v1/replies/{id}/events": {"GET": _FOLLOW},
+        "/v1/replies/{id}/calls/{call_id}": {
+            "POST": Route(decide, "Approve, deny or answer a call", body=DecisionBody, response=shapes.Reply)
+        },
         "/v1/replies/{id}/cancel": {"POST": Route(cancel, "Stop a reply", response=shapes.Reply)},
         "/v1/finished": {"GET": finished.ROUTE},
     }

@@ -51,15 +51,27 @@ class CreatedReply(_Named):
     dropped_options: NotRequired[list[str]]
 
 
+class PendingRequest(TypedDict):
+    """An event that waits for a decision."""
+
+    type: Literal["approval_request", "input_request"]
+    event_id: str
+    call_id: str
+    schema: dict[str, Any]
+    call: NotRequired[dict[str, Any]]
+    question: NotRequired[str]
+
+
 class Reply(_Named, _Content):
     """A reply as it stands. Once it has ended, it has its final event's fields."""
 
     model: str
     events_url: str
-    status: Literal["waiting", "running", "completed", "cancelled", "failed"]
+    status: Literal["waiting", "running", "paused", "completed", "cancelled", "failed"]
     created: int
     last_event_id: str | None
     position: NotRequired[int | None]
+    pending: NotRequired[list[PendingRequest]]
 
 
 class DeletedReply(_Named):
