@@ -307,11 +307,10 @@ async def test_any_response_becomes_text(host, response, text):
         (responding(status=404), {}, r"cannot be fetched \(HTTP 404\)"),
         ("<html>Swagger UI</html>", {}, "not a JSON or YAML object"),
         ({"hello": 1}, {}, "neither an OpenAPI document"),
-        (api(document={"swagger": "2.0"}), {}, "Swagger 2"),
         (api(document={"servers": [{"url": "ftp://a.test"}]}), {}, "no http URL"),
         (api(), {"only": "pong"}, "no tool called pong"),
         (api(), {"timeout": "soon"}, "positive number"),
-        (api(), {"token": KEY}, "token is not one of its options. It has header.NAME, idempotent, key"),
+        (api(), {"token": KEY}, "token is not one of its options. It has approval, header.NAME, idem"),
         (api(), {"header.X": "a\nb"}, "HTTP cannot carry"),
     ],
 )

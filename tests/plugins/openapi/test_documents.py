@@ -128,7 +128,8 @@ def test_the_descriptions_of_parameters_count_towards_the_size():
 )
 def test_long_names_and_numbers_count_towards_the_size(parameter):
     parameters = [{**parameter, "in": "query", "name": f"{parameter['name']}{n}"} for n in range(100)]
-    assert read(api(parameters=parameters)) == ([], {"ping": "its schema is too large"})
+    operations, skipped = read(api(parameters=parameters))
+    assert (operations, skipped["ping"].partition(".")[0]) == ([], "its schema is too large")
 
 
 @pytest.mark.parametrize(

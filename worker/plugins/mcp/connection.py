@@ -1,26 +1,28 @@
-"""A connection to an MCP server, over stdio or streamable HTTP."""
+"""A connection to an MCP server, which is made again whenever it breaks."""
 
 import asyncio
-import shlex
-import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import anyio
 import httpx2
 from loguru import logger
-from mcp import Client, StdioServerParameters, stdio_client, types
-from mcp.client.streamable_http import streamable_http_client
+from mcp import Client, types
+from mcp.client import MCPMessage, SendNext
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
-from yarl import URL
+from pydantic import ValidationError
 
 from worker._util.background import Background
 from worker._util.backoff import jittered_delays
 from worker.errors import ToolError
-from worker.net.endpoint import Endpoint
-from worker.plugins.remote import RemoteOptions
-from worker.plugins.sources import Source
+from worker.plugins.base import CallContext
+from worker.plugins.mcp.listing import Listing
+from worker.plugins.mcp.questions import Exchange
+from worker.plugins.mcp.server import Server
+from worker.plugins.mcp.transports import WRONG_TRANSPORT, Rejected, Transport
 from worker.protocol import JsonObject
 
 CONNECT_TIMEOUT = 60.0
@@ -30,61 +32,83 @@ RECONNECT_TIMEOUT = 10.0
 """How long a call waits for a server that is down."""
 SETTLE_TIMEOUT = 3.0
 """How long a connection that was given up stays open for the calls that are still on it."""
-MAX_PAGES = 100
 CALL_ID = "chat-worker/call-id"
+_MAY_HAVE_RUN = "The call may have taken effect."
+
+
+class CannotConnect(Exception):
+    """A connection could not be made. The message holds no address or credential."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+        """A sentence for the operator."""
+
+
+class StateRejected(ToolError):
+    """The server did not run a call, as the state of its question is too old or not its own."""
+
+    default_message = "The tool's server has forgotten its question, so the call was not made."
+
+
+@asynccontextmanager
+async def connect(server: Server) -> AsyncIterator["McpConnection"]:
+    """Hold a connection. Raises `CannotConnect` if the first attempt fails. Any task may close it."""
+    connection = McpConnection(server)
+    running = asyncio.create_task(connection.run())
+    try:
+        # Shielded, since a cancelled future would tell the connection that it has been up.
+        if failure := await asyncio.shield(connection.first_failure):
+            raise failure
+        yield connection
+    finally:
+        connection.stop()
+        await asyncio.wait([running])
 
 
 class McpConnection:
-    """A connection to one MCP server, which is made again whenever it breaks.
+    """A connection to one MCP server.
 
     One task, `run`, opens and closes it, as the SDK's cancel scopes demand.
     """
 
-    def __init__(self, source: Source, options: RemoteOptions) -> None:
-        self.listed = asyncio.Future[list[types.Tool]]()
-        """The server's tools, or a `ConfigError` if the first connection fails."""
-        self._source = source
-        self._options = options
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.listing = Listing()
+        self.first_failure = asyncio.Future[CannotConnect | None]()
+        """Done once the first attempt to connect is over."""
+        self._is_sse = server.prefers_sse
         self._client: Client | None = None
         self._is_up = asyncio.Event()
         self._needs_probe = asyncio.Event()
         self._calls = Background()
         self._lifetime = anyio.CancelScope()
-        self._headers: dict[str, str] = {}
-        if not source.is_url:
-            try:
-                self._command = shlex.split(source.target, posix=sys.platform != "win32")
-            except ValueError:
-                raise source.error("its command has a quote that is not closed.") from None
-        else:
-            key, headers = source.options.get("key"), options.family("header")
-            endpoint = Endpoint(source.target, name=f"plugin {source.name}", key=key, headers=headers)
-            self._headers = endpoint.headers
 
     def stop(self) -> None:
         self._lifetime.cancel()
 
     async def run(self) -> None:
         """Keep the connection up until `stop`. Only a failure of the first connection ends this sooner."""
-        name, clock = self._source.name, asyncio.get_running_loop().time
+        clock = asyncio.get_running_loop().time
         delays = jittered_delays(0.1, RECONNECT_TIMEOUT / 2)
         with self._lifetime:
             while True:
                 began, reason = clock(), "it closed the connection"
                 try:
-                    await self._serve()
-                except Exception as error:
-                    reason = _reason(error)
-                    if not self.listed.done():
-                        problem = f"its MCP server cannot be used: {reason}."
-                        self.listed.set_exception(self._source.error(problem))
+                    await self._serve_either_way()
+                except CannotConnect as failure:
+                    reason = str(failure)
+                    if not self.first_failure.done():
+                        self.first_failure.set_result(failure)
                         return
                 if clock() - began > RECONNECT_TIMEOUT:
                     delays = jittered_delays(0.1, RECONNECT_TIMEOUT / 2)
-                logger.warning("Connecting to the MCP server {} again: {}", name, reason)
+                logger.warning("Connecting to the MCP server {} again: {}", self.server.name, reason)
                 await asyncio.sleep(next(delays))
 
-    async def call(self, name: str, arguments: JsonObject, call_id: str) -> types.CallToolResult:
+    async def call(
+        self, name: str, arguments: JsonObject, context: CallContext, exchange: Exchange
+    ) -> types.CallToolResult | types.InputRequiredResult:
         """Call a tool. The call is sent again only when it is certain that the server did not take it."""
         deadline = asyncio.get_running_loop().time() + RECONNECT_TIMEOUT
         while True:
@@ -95,32 +119,68 @@ class McpConnection:
             except TimeoutError:
                 raise ToolError("The tool's server is down, so the call was not made.") from None
             try:
-                meta: Any = {CALL_ID: call_id}
-                return await self._calls.start(client.call_tool(name, arguments, meta=meta))
+                return await self._calls.start(_call_tool(client, name, arguments, context, exchange))
             except SessionNotFoundError:
+                self._drop(client)
+            except Rejected as error:
+                if error.status != 404:  # Over SSE, that is a session which the server has forgotten.
+                    outcome = "The call was not made." if error.status < 500 else _MAY_HAVE_RUN
+                    self._needs_probe.set()
+                    raise ToolError(f"The tool's server answered HTTP {error.status}. {outcome}") from None
                 self._drop(client)
             except ConnectionClosedError as error:
                 if not _was_never_sent(error.__cause__):
                     self._needs_probe.set()
-                    raise ToolError("The tool's server broke off. The call may have taken effect.") from None
+                    raise ToolError(f"The tool's server broke off. {_MAY_HAVE_RUN}") from None
                 self._drop(client)
             except MCPError as error:
+                if error.data == {"reason": "invalid_request_state"}:
+                    raise StateRejected from None
                 self._needs_probe.set()
                 raise ToolError(error.message) from None
+            except ValidationError:
+                raise ToolError(
+                    f"The tool's server gave a result that is not valid. {_MAY_HAVE_RUN}"
+                ) from None
             except asyncio.CancelledError:
                 self._needs_probe.set()  # It may be a timeout, from a server that hangs.
                 raise
 
-    async def _serve(self) -> None:
+    async def _serve_either_way(self) -> None:
+        """Serve over the transport that last worked, or over the other if the server does not speak that."""
+        failures = []
+        for is_sse in (self._is_sse, not self._is_sse):
+            transport = Transport(self.server, is_sse=is_sse, on_closed=lambda: self._drop(self._client))
+            try:
+                return await self._serve(transport)
+            except Exception as error:
+                failures.append(_diagnose(error, transport.status, self.server))
+                if transport.status not in WRONG_TRANSPORT:
+                    break
+        raise failures[-1 if transport.status in (401, 403) else 0]
+
+    async def _serve(self, transport: Transport) -> None:
         """Make one connection, and hold it until it is of no more use."""
+        listing = Listing()
+        # SSE is older than the probe for the protocol's version, and that probe ends some servers' sessions.
+        version: dict[str, Any] = {"mode": "legacy"} if transport.is_sse else {}
         with anyio.fail_after(CONNECT_TIMEOUT) as connecting:
-            transport = self._over_http() if self._source.is_url else self._over_stdio()
-            # A result that fails its own schema is still better than none, once the call has had its effect.
-            async with Client(transport, cache=None, validate_tool_results=False) as client:
-                tools = await _list_tools(client)
+            async with Client(
+                transport.open(),
+                cache=None,
+                # A result that fails its own schema is better than none, once the call has had its effect.
+                validate_tool_results=False,
+                elicitation_callback=_refuse_to_wait,
+                elicitation_capabilities=types.ElicitationCapability(form=types.FormElicitationCapability()),
+                middleware=[partial(_adapt, listing)],
+                **version,
+            ) as client:
+                await listing.read(client)
                 connecting.deadline = float("inf")
-                if not self.listed.done():
-                    self.listed.set_result(tools)
+                transport.is_connected, self._is_sse = True, transport.is_sse
+                if not self.first_failure.done():
+                    self.listing = listing
+                    self.first_failure.set_result(None)
                 self._client = client
                 self._is_up.set()
                 try:
@@ -143,40 +203,55 @@ class McpConnection:
             self._is_up.clear()
             self._needs_probe.set()
 
-    @asynccontextmanager
-    async def _over_http(self) -> AsyncIterator[Any]:
-        url = str(URL(self._source.target).with_user(None))
-        timeout = httpx2.Timeout(None, connect=RECONNECT_TIMEOUT)
-        limits = httpx2.Limits(max_connections=None)
-        async with (
-            httpx2.AsyncClient(headers=self._headers, timeout=timeout, limits=limits) as http,
-            streamable_http_client(url, http_client=http, keep_open_on_network_error=True) as streams,
-        ):
-            yield streams
 
-    @asynccontextmanager
-    async def _over_stdio(self) -> AsyncIterator[Any]:
-        """Start the server and watch its output, so that its death is known before a call is lost to it."""
-        command, *arguments = self._command
-        env, cwd = self._options.family("env"), self._source.options.get("cwd")
-        parameters = StdioServerParameters(command=command, args=arguments, env=env, cwd=cwd)
-        inlet, outlet = anyio.create_memory_object_stream[Any]()
+async def _call_tool(
+    client: Client, name: str, arguments: JsonObject, context: CallContext, exchange: Exchange
+) -> types.CallToolResult | types.InputRequiredResult:
+    async def report(progress: float, total: float | None, message: str | None) -> None:
+        fraction = progress / total if total else None
+        context.progress(message or "", min(fraction, 1) if fraction is not None and fraction >= 0 else None)
 
-        async def relay(output: Any) -> None:
-            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                async for message in output:
-                    await inlet.send(message)
-            self._drop(self._client)
-            inlet.close()
+    async def send() -> types.CallToolResult | types.InputRequiredResult:
+        meta: Any = {CALL_ID: context.call_id}
+        return await client.session.call_tool(
+            name,
+            arguments,
+            progress_callback=report,
+            input_responses=exchange.responses(),
+            request_state=exchange.request_state,
+            meta=meta,
+            allow_input_required=True,
+        )
 
-        with inlet, outlet:
-            async with (
-                stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr) as (output, input),
-                anyio.create_task_group() as group,
-            ):
-                group.start_soon(relay, output)
-                yield outlet, input
-                group.cancel_scope.cancel()
+    try:
+        return await send()
+    except MCPError as error:
+        if error.code != types.HEADER_MISMATCH:
+            raise
+    await Listing().read(client)  # The tool now wants other arguments repeated in headers, and has not run.
+    return await send()
+
+
+async def _adapt(listing: Listing, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
+    """A middleware for what the SDK's client has no setting for."""
+    if message.method == "initialize":
+        # Under the protocol that has this handshake, a server asks by holding the call open. A reply cannot
+        # pause in the middle of a call, so such a server is not invited to ask.
+        offered = {
+            name: value for name, value in message.params["capabilities"].items() if name != "elicitation"
+        }
+        message = replace(message, params={**message.params, "capabilities": offered})
+    result = await send(message)
+    if message.method == "tools/list":
+        return listing.repair(result)
+    if message.method == "tools/call" and "structuredContent" in result:
+        return result | {"content": result.get("content") or []}
+    return result
+
+
+async def _refuse_to_wait(context: object, params: object) -> types.ErrorData:
+    problem = "The user can be asked only through input_required, of protocol version 2026-07-28"
+    return types.ErrorData(code=types.INVALID_REQUEST, message=problem)
 
 
 def _was_never_sent(cause: BaseException | None) -> bool:
@@ -184,24 +259,29 @@ def _was_never_sent(cause: BaseException | None) -> bool:
     return isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) and cause.request.method == "POST"
 
 
-async def _list_tools(client: Client) -> list[types.Tool]:
-    tools, cursor = [], None
-    for _ in range(MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            break
-    return tools
-
-
-def _reason(error: BaseException) -> str:
+def _diagnose(error: BaseException, status: int | None, server: Server) -> CannotConnect:
     """Why a connection failed, without the text of an HTTP error, which quotes the URL."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if status in (401, 403):
+        remedy = f"Give a token that it accepts as --tool-option {server.name}.key=TOKEN."
+        if server.user_headers:
+            remedy += " It lists the tools, and a header.NAME with the user's secret replaces it in calls."
+        return CannotConnect(f"it refuses the credentials (HTTP {status})", remedy)
+    if status in WRONG_TRANSPORT:
+        return CannotConnect(
+            f"it answers HTTP {status}", "Check the URL's path, which is often /mcp or /sse."
+        )
+    remedy = (
+        "Check that its command runs by itself." if server.command else "Check its URL, and that it is up."
+    )
+    if status is not None:
+        return CannotConnect(f"it answers HTTP {status}", remedy)
     if isinstance(error, TimeoutError):
-        return "it does not answer"
+        return CannotConnect("it does not answer", remedy)
     if isinstance(error, httpx2.RequestError) or isinstance(error.__cause__, httpx2.RequestError):
-        return "it cannot be reached"
+        return CannotConnect("it cannot be reached", remedy)
     if isinstance(error, OSError):
-        return f"it cannot be started ({error.strerror})"
-    return " ".join(error.message.split())[:200] if isinstance(error, MCPError) else type(error).__name__
+        return CannotConnect(f"it cannot be started ({error.strerror})", "Check its command and its folder.")
+    said = " ".join(error.message.split())[:200] if isinstance(error, MCPError) else type(error).__name__
+    return CannotConnect(said, remedy)

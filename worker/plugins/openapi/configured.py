@@ -1,32 +1,28 @@
 """An OpenAPI plugin that the operator named, and holds the credentials for."""
 
-import json
-import re
-from base64 import b64encode
 from dataclasses import replace
-from urllib.parse import quote
+from pathlib import Path
 
-from loguru import logger
 from yarl import URL
 
 from worker.errors import ToolError
-from worker.net.endpoint import Endpoint, header_value, parse_url, printable
+from worker.net.endpoint import header_value, parse_url, printable
 from worker.net.policy import origin_of
-from worker.net.web import AddressRefused, Site, Web
+from worker.net.web import AddressRefused, Web
 from worker.plugins.openapi.api import Description, LoadLimits
-from worker.plugins.openapi.operations import Rules
-from worker.plugins.openapi.schemas import SchemaNode
+from worker.plugins.openapi.credentials import Credentials
+from worker.plugins.openapi.operations import Operation, Rules, server_of
 from worker.plugins.remote import RemoteOptions
-from worker.plugins.sources import Plugin, Source
+from worker.plugins.sources import MAX_FILE_BYTES, Plugin, Source
 
-LIMITS = LoadLimits(seconds=60, bytes=32 * 2**20, documents=128, effort=20_000_000, operations=2048)
-
-_HOLDS_A_SECRET = re.compile("auth|cookie|credential|key|pass|secret|session|sig|token", re.IGNORECASE)
-_MIN_SECRET_CHARS = 6
+LIMITS = LoadLimits(seconds=60, bytes=MAX_FILE_BYTES, documents=8192, effort=20_000_000, operations=2048)
 
 
 async def load_api(source: Source, web: Web) -> Plugin:
-    """Load an API's tools. Credentials go to one origin: the option `server`'s, or else the URL's."""
+    """Load an API's tools.
+
+    Credentials go to one origin: the option `server`'s, or else the URL's, or else the one that a file names.
+    """
     try:
         return await _load(source, web)
     except AddressRefused:
@@ -38,81 +34,90 @@ async def load_api(source: Source, web: Web) -> Plugin:
 async def _load(source: Source, web: Web) -> Plugin:
     options = RemoteOptions(source, "server", "key", "header.NAME", "query.NAME")
     name = f"plugin {source.name}"
-    url, server = URL(source.target), None
+    url, server = URL(source.target) if source.is_url else None, None
     if "server" in source.options:
         server = parse_url(source.options["server"], name=f"server of the {name}", schemes=("http", "https"))
-    key = header_value(source.options.get("key", ""), name=name)
-    headers, query = options.family("header"), options.family("query")
+    # The URL may hold a login, which then goes to a server of the same origin too.
+    is_at_url = url is not None and (server is None or origin_of(server) == origin_of(url))
+    credentials = Credentials(
+        name=name,
+        home=(url if is_at_url else server) or URL(),
+        document_url=url,
+        key=header_value(source.options.get("key", ""), name=name),
+        headers=options.family("header"),
+        query=options.family("query"),
+    )
 
-    def sites_with(headers: dict[str, str], query: dict[str, str]) -> tuple[Site, ...]:
-        home = url if server is None or origin_of(server) == origin_of(url) else server
-        checked = Endpoint(str(home), name=name, headers=headers).headers
-        login_in_url = Endpoint(str(url), name=name).headers
-        return Site(url=home, headers=checked, query=query), Site(url=url, headers=login_in_url)
+    if url is not None:
+        # Where the key belongs is written in the description, which may itself ask for the key.
+        description = Description(web, LIMITS, credentials.without_users().sites())
+        await description.fetch(url)
+    else:
+        description = Description(web, LIMITS)
+        await description.open(Path(source.target), source.imported)
+        if server is None:
+            credentials = replace(credentials, home=_server_in_file(source, description))
+    credentials = replace(credentials, scheme=_scheme(description))
 
-    # Where the key belongs is written in the description, which may itself ask for the key.
-    description = Description(web, LIMITS, sites_with(_with_key(headers, query, key)[0], query))
-    await description.fetch(url)
-    sites = sites_with(*_with_key(headers, query, key, _scheme(description)))
-    home = sites[0]
+    home = credentials.sites()[0]
     supplied = {("header", name.lower()) for name in home.headers}
     supplied |= {("query", name.lower()) for name in home.query}
     operations = await description.operations(Rules(supplied=frozenset(supplied), wanted=options.wants))
     for skipped, reason in description.skipped.items():
-        logger.warning("The plugin {} leaves out {}: {}", source.name, skipped, reason)
-
+        options.leave_out(skipped, reason)
     if server is not None:
         operations = [replace(operation, server=server) for operation in operations]
+    operations = _reachable(source, options, operations, credentials)
+    for operation in (operation for operation in operations if operation.dropped):
+        keywords = " and ".join(sorted(operation.dropped))
+        source.warn(f"ignores a {keywords} of {operation.definition.name}. Write a number there")
+    return Plugin(source, options.apply(description.tools(operations, credentials)))
+
+
+def _server_in_file(source: Source, description: Description) -> URL:
+    """The server that the operator's file names, which is as trusted as one in an option."""
+    document = description.document
+    if document.base.scheme != "file":  # A manifest led elsewhere, so only that URL is the operator's word.
+        return document.base.origin()
+    if not _is_http(server := server_of(document)):
+        raise source.error(f"its file names no http server. {_give_server(source)}.")
+    return server
+
+
+def _reachable(
+    source: Source, options: RemoteOptions, operations: list[Operation], credentials: Credentials
+) -> list[Operation]:
+    """The operations whose server can be called. Raises `ConfigError` if that rules all of them out."""
+    problems = {}
     for operation in operations:
-        if operation.server.scheme not in ("http", "https") or not operation.server.host:
-            raise source.error(f"its server is no http URL. Give --tool-option {source.name}.server=URL.")
-        if (key or headers or query) and origin_of(operation.server) != origin_of(home.url):
-            raise source.error(
-                f"its description names another server, {printable(operation.server)}. To send credentials "
-                f"there, give that URL as --tool-option {source.name}.server=URL."
+        server, name = operation.server, operation.definition.name
+        if not _is_http(server):
+            problems[name] = f"its server is no http URL. {_give_server(source)}"
+        elif not credentials.is_empty and origin_of(server) != origin_of(credentials.home):
+            problems[name] = (
+                f"its description names another server, {printable(server)}. To send credentials "
+                f"there, give that URL as --tool-option {source.name}.server=URL"
             )
-    return Plugin(source, options.apply(description.tools(operations, sites, _secrets(key, home))))
+    if problems and len(problems) == len(operations):
+        raise source.error(f"{next(iter(problems.values()))}.")
+    for name, problem in problems.items():
+        options.leave_out(name, f"{problem}, in a second plugin whose option only has such operations")
+    return [operation for operation in operations if operation.definition.name not in problems]
 
 
-def _scheme(description: Description) -> SchemaNode:
+def _is_http(server: URL) -> bool:
+    return server.scheme in ("http", "https") and bool(server.host)
+
+
+def _give_server(source: Source) -> str:
+    return f"Give --tool-option {source.name}.server=URL"
+
+
+def _scheme(description: Description) -> object:
     """The security scheme that the API asks for, or else the first that it has."""
     document = description.document
     schemes = document["components"]["securitySchemes"]
+    schemes = schemes if schemes.keys else document["securityDefinitions"]
     asked = [name for choice in document["security"].items for name in choice.keys]
-    default = SchemaNode({"scheme": description.manifest["auth"]["authorization_type"].text}, document.base)
-    return next((schemes[name] for name in [*asked, *schemes.keys] if schemes[name].keys), default)
-
-
-def _with_key(
-    headers: dict[str, str], query: dict[str, str], key: str, scheme: SchemaNode | None = None
-) -> tuple[dict[str, str], dict[str, str]]:
-    """The headers and the query, with the key where the security scheme wants it."""
-    if not key:
-        return headers, query
-    match scheme.value if scheme else None:
-        case {"type": "apiKey", "in": "query", "name": str(name)}:
-            return headers, query | {name: key}
-        case {"type": "apiKey", "in": "header", "name": str(name)}:
-            return headers | {name: key}, query
-        case {"type": "apiKey", "in": "cookie", "name": str(name)}:
-            return headers | {"Cookie": f"{name}={key}"}, query
-        case {"scheme": str(kind)} if kind.lower() == "basic":
-            login = b64encode(key.encode()).decode() if ":" in key else key
-            return headers | {"Authorization": f"Basic {login}"}, query
-    return headers | {"Authorization": f"Bearer {key}"}, query
-
-
-def _secrets(key: str, site: Site) -> tuple[str, ...]:
-    """The credentials in each spelling that a server might quote, the longest first."""
-    parts = {key, key.partition(":")[2]}
-    for name, value in (*site.headers.items(), *site.query.items()):
-        if _HOLDS_A_SECRET.search(name):
-            parts |= {value, *re.split(r"^\w+ |; *", value)}  # without its scheme, and each cookie
-    spellings = {text for part in parts for text in _spellings(part) if len(text) >= _MIN_SECRET_CHARS}
-    return tuple(sorted(spellings, key=len, reverse=True))
-
-
-def _spellings(secret: str) -> tuple[str, ...]:
-    as_sent = URL().with_query({"": secret}).raw_query_string.removeprefix("=")
-    as_json = json.dumps(secret)[1:-1]
-    return secret, as_sent, quote(secret, safe=""), as_json, as_json.replace("/", r"\/")
+    default = {"scheme": description.manifest["auth"]["authorization_type"].text}
+    return next((schemes[name].value for name in [*asked, *schemes.keys] if schemes[name].keys), default)

@@ -11,7 +11,7 @@ from yarl import URL
 from worker._util.background import Background
 from worker.errors import ToolError
 from worker.net.endpoint import printable
-from worker.net.web import Web
+from worker.net.web import AddressRefused, Web
 from worker.plugins.base import Tool
 from worker.plugins.openapi.api import Description, LoadLimits
 from worker.plugins.openapi.operations import Rules
@@ -82,7 +82,14 @@ class Discovery:
                 raise ToolError("It has no operation that can be used.")
             return description.tools(operations)
         except ToolError as error:
-            logger.warning("A request's plugin {!r} is left out. {}", shown, error)
+            logger.warning(
+                "A request's plugin {!r} is left out. {}{}", shown, error, self._remedy(url, error)
+            )
         except Exception as error:
             log_exception("Loading a request's plugin failed", error)
         return None
+
+    def _remedy(self, url: URL, error: ToolError) -> str:
+        if isinstance(error, AddressRefused):
+            return " --allow-plugin-network would allow it."
+        return "" if self._web.policy.allows_url(url) else " --allow-plugin-url would allow it."

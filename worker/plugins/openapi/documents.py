@@ -1,8 +1,10 @@
-"""Reads untrusted JSON or YAML within bounds. No I/O."""
+"""Reads untrusted JSON or YAML within bounds."""
 
+import json
 import math
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -18,20 +20,84 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]{1,30}|[0-9]{1,30}(\.[0-9]{0,30})?)([eE][-+]?[0-9]{1,3})?")
 _TAG_DIRECTIVE = re.compile(r"(?:^|[\n\r\x85\u2028\u2029])\ufeff?%TAG[ \t]")
+_STARTS_LIKE_JSON = re.compile(r"\s*(\{|//|/\*)")
+# Each also matches a whole string, so that nothing inside one is changed.
+_STRING = r'("(?:\\.|[^"\\])*+"?)'
+_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[}\]])", re.DOTALL)
 
 
-def parse(text: str) -> dict[str, Any]:
-    """A document as the values that JSON can hold. Raises `ToolError`."""
+class Unreadable(ToolError):
+    """A document is absent or malformed, so a second try would not help. `reason` follows its name."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"Its description {reason}.")
+        self.reason = reason
+
+
+def read(path: Path, max_bytes: int) -> tuple[dict[str, Any], int]:
+    """The document in a file, and its size. Raises `Unreadable`. Reading blocks."""
     try:
-        document = from_json(text, allow_inf_nan=False)
-    except ValueError:
+        if not path.is_file():
+            raise Unreadable("is not a file" if path.exists() else "does not exist")
+        if path.stat().st_size > max_bytes:
+            raise Unreadable("is too large")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise Unreadable("is not in UTF-8. Save it in that encoding") from None
+    except OSError as error:
+        raise Unreadable(f"cannot be read ({error.strerror})") from None
+    # YAML would find a meaning in some broken JSON, such as a Windows path with single backslashes.
+    return parse(text, allow_yaml=not path.suffix.lower().startswith(".json")), len(data)
+
+
+def parse(text: str, *, allow_yaml: bool = True) -> dict[str, Any]:
+    """A document as the values that JSON can hold. Raises `Unreadable`."""
+    document, problem = None, None
+    is_like_json = _STARTS_LIKE_JSON.match(text)
+    if is_like_json:
+        try:
+            return _from_json(text)
+        except ValueError as error:
+            problem = f"is not valid JSON: {error}"
+    if allow_yaml or not is_like_json:
         try:
             document = _from_yaml(text)
-        except (yaml.YAMLError, ValueError):
-            document = None
+        except (yaml.YAMLError, ValueError) as error:
+            problem = problem or f"is not valid YAML: {_yaml_problem(error, text)}"
     if not isinstance(document, dict):
-        raise ToolError("Its description is not a JSON or YAML object.")
+        raise Unreadable(problem or "is not a JSON or YAML object")
     return document
+
+
+def _from_json(text: str) -> dict[str, Any]:
+    """Read a JSON object, with the comments and trailing commas that editors allow in their settings."""
+    try:
+        return dict(from_json(text, allow_inf_nan=False))
+    except ValueError:
+        for extra in (_COMMENT, _TRAILING_COMMA):
+            text = extra.sub(_string_or_blank, text)
+        return dict(from_json(text, allow_inf_nan=False))
+
+
+def _string_or_blank(found: re.Match[str]) -> str:
+    """Keep a string, and make anything else spaces, so that an error still names the right place."""
+    return found[1] or re.sub(r"[^\n]", " ", found[0])
+
+
+def _yaml_problem(error: Exception, text: str) -> str:
+    """What is wrong and where, without the parser's quotation of a line that may hold a secret."""
+    if isinstance(error, yaml.reader.ReaderError):
+        line = text.count("\n", 0, max(text.find(chr(int(error.character))), 0)) + 1
+        return f"line {line} has a control character"
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return str(error)[:200]
+    mark = error.problem_mark
+    line_text = "".join(text.splitlines()[mark.line : mark.line + 1])
+    if "\t" in line_text[: len(line_text) - len(line_text.lstrip())]:
+        return f"line {mark.line + 1} is indented with a tab. Use spaces"
+    return f"{error.problem} at line {mark.line + 1} column {mark.column + 1}"
 
 
 @dataclass
@@ -61,7 +127,7 @@ def _from_yaml(text: str) -> Any:
     """Build a value from YAML events. `safe_load` has no bounds, and reads YAML 1.1, where NO is false."""
     # The parser's time grows with the square of their number, and no other thread can run meanwhile.
     if _TAG_DIRECTIVE.search(text):
-        raise ToolError("Its description has a YAML %TAG directive. Remove that.")
+        raise Unreadable("has a YAML %TAG directive. Remove that")
     stack = [_OpenCollection(None, False, 0)]
     anchors: dict[str | None, tuple[Any, int]] = {}
     values = 0
@@ -77,7 +143,7 @@ def _from_yaml(text: str) -> Any:
             anchors[top.anchor] = value, values - top.values_before
         elif isinstance(event, yaml.ScalarEvent):
             is_key = top.is_mapping and len(top.items) % 2 == 0
-            value = _plain(event.value) if event.implicit[0] and not is_key else event.value
+            value = plain_value(event.value) if event.implicit[0] and not is_key else event.value
             top.items.append(value)
             anchors[event.anchor] = value, 1
             values += 1
@@ -88,11 +154,11 @@ def _from_yaml(text: str) -> Any:
             top.items.append(value)
             values += size
         if values > MAX_VALUES or len(stack) > MAX_DEPTH:
-            raise ToolError("Its description is too large or too deeply nested.")
+            raise Unreadable("is too large or too deeply nested")
     return stack[0].items[0] if len(stack[0].items) == 1 else None
 
 
-def _plain(text: str) -> Any:
+def plain_value(text: str) -> Any:
     """The value of an unquoted scalar, by YAML 1.2's rules."""
     if len(text) <= 5 and text.lower() in _WORDS:
         return _WORDS[text.lower()]

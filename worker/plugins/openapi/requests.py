@@ -10,11 +10,12 @@ from yarl import URL
 from worker.errors import ToolError
 from worker.net.policy import leaves_its_place
 from worker.net.web import WebRequest
-from worker.plugins.openapi.operations import FORM, METHODS, PLACEHOLDER, Operation, Parameter
+from worker.plugins.openapi.operations import METHODS, PLACEHOLDER, Operation, Parameter
 from worker.plugins.openapi.schemas import SchemaNode
+from worker.plugins.openapi.swagger import FORM
 
 MAX_FILLED_PATH_CHARS = 8192
-_SEPARATORS = {"spaceDelimited": " ", "pipeDelimited": "|"}
+_SEPARATORS = {"spaceDelimited": " ", "pipeDelimited": "|", "tabDelimited": "\t"}
 
 
 def build_request(
@@ -37,6 +38,8 @@ def build_request(
         if parameter.place == "body":
             body = value
         elif parameter.place == "field":
+            if isinstance(value, list) and not parameter.explode:
+                value = _joined(parameter, value)
             body = {**(body or {}), parameter.name: value}
         elif value is None:
             continue

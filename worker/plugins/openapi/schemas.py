@@ -9,6 +9,7 @@ from yarl import URL
 
 from worker.errors import ToolError
 from worker.net.web import join
+from worker.plugins.openapi.documents import plain_value
 
 MAX_CHAINED_REFS = 32
 MAX_NOTE_CHARS = 256
@@ -22,14 +23,14 @@ _FORMATS = ("date", "date-time", "time", "duration", "email", "uuid", "uri", "ho
 
 
 class MissingDocument(Exception):
-    """A `$ref` points into a document that is not loaded. Fetch `url`, and read again."""
+    """A `$ref` points into a document that is not loaded. Fetch each of `urls`, and read again."""
 
-    def __init__(self, url: URL) -> None:
-        self.url = url
+    def __init__(self, *urls: URL) -> None:
+        self.urls = urls
 
 
 class Unusable(Exception):
-    """One operation cannot be a tool. The others are not affected."""
+    """One operation cannot be a tool, and the others are not affected. The message ends with the remedy."""
 
 
 class TooLarge(Unusable):
@@ -51,6 +52,10 @@ class SchemaNode:
         return self.value if isinstance(self.value, str) else ""
 
     @property
+    def is_true(self) -> bool:
+        return self.value is True or self.value == "true"
+
+    @property
     def items(self) -> Iterator["SchemaNode"]:
         return (SchemaNode(item, self.base) for item in (self.value if isinstance(self.value, list) else ()))
 
@@ -66,6 +71,8 @@ class References:
     """
 
     def __init__(self, documents: Mapping[URL, SchemaNode], effort: int) -> None:
+        self.unreadable: dict[URL, str] = {}
+        """What is wrong with each document that was asked for in vain."""
         self._documents = documents
         self._effort = effort
 
@@ -82,6 +89,11 @@ class References:
                 return node
             place, _, pointer = reference.partition("#")
             url = join(node.base, place) if place else node.base
+            shown = f"the $ref {reference.partition('?')[0][:MAX_NOTE_CHARS]!r}"
+            if url.scheme == "file" and (node.base.scheme != "file" or url.host):
+                raise Unusable(f"{shown} is to a file, which only a document on the same disk may name")
+            if url in self.unreadable:
+                raise Unusable(f"the target of {shown} {self.unreadable[url]}. Correct one of the two")
             if url not in self._documents:
                 raise MissingDocument(url)
             node = self._documents[url]
@@ -92,8 +104,8 @@ class References:
                 else:
                     node = node[step.replace("~1", "/").replace("~0", "~")]
             if node.value is None or pointer[:1] not in ("", "/"):
-                raise Unusable("a $ref points to nothing")
-        raise Unusable("a $ref leads only to itself")
+                raise Unusable(f"{shown} points to nothing. Correct it")
+        raise Unusable("a $ref leads only to itself. Point it at a schema")
 
 
 class SchemaWriter:
@@ -105,6 +117,8 @@ class SchemaWriter:
     """
 
     def __init__(self, references: References, depth: int, notes: int, *, room: int, patterns: bool) -> None:
+        self.dropped: set[str] = set()
+        """The keywords that were left out because their values make no sense."""
         self._references = references
         self._depth = depth
         self._room = room
@@ -129,7 +143,8 @@ class SchemaWriter:
                 schema["anyOf"] = choices
         for part in target["allOf"].items:
             schema = _merged(self.write(part, within), schema)
-        return {"anyOf": [schema, {"type": "null"}]} if target["nullable"].value is True else schema
+        is_nullable = target["nullable"].is_true or target["x-nullable"].is_true
+        return {"anyOf": [schema, {"type": "null"}]} if is_nullable else schema
 
     def describe(self, schema: dict[str, Any], text: str) -> None:
         if note := text[: self._notes]:
@@ -140,7 +155,7 @@ class SchemaWriter:
         properties, hidden = target["properties"], set()
         for name in properties.keys:
             self.use_room(len(name) + 4)
-            if self._references.follow(properties[name])["readOnly"].value is True:
+            if self._references.follow(properties[name])["readOnly"].is_true:
                 hidden.add(name)
             else:
                 schema.setdefault("properties", {})[name] = self.write(properties[name], within)
@@ -158,8 +173,7 @@ class SchemaWriter:
         kinds = given["type"][:8] if isinstance(given.get("type"), list) else [given.get("type")]
         if kinds := [kind for kind in _TYPES if kind in kinds]:
             schema["type"] = kinds[0] if len(kinds) == 1 else kinds
-        schema |= {key: given[key] for key in _BOUNDS if type(given.get(key)) in (int, float)}
-        schema |= {key: given[key] for key in _COUNTS if type(given.get(key)) is int and given[key] >= 0}
+        schema |= self._limits(given)
         for bound in ("minimum", "maximum"):  # OpenAPI 3.0 has a flag where JSON Schema has a number.
             exclusive = f"exclusive{bound.title()}"
             if given.get(exclusive) is True and bound in schema:
@@ -169,15 +183,28 @@ class SchemaWriter:
         if self._patterns and target["pattern"].text:
             schema["pattern"] = given["pattern"]
         if isinstance(given.get("enum"), list) and 0 < len(given["enum"]) <= MAX_CHOICES:
-            schema["enum"] = given["enum"]
+            schema["enum"] = [_as_type(choice, kinds) for choice in given["enum"]]
         schema |= {key: given[key] for key in ("const", "default") if given.get(key) is not None}
         return {key: self._literal(value) for key, value in schema.items()}
+
+    def _limits(self, given: dict[str, Any]) -> dict[str, int | float]:
+        """A schema's bounds and counts. A number in quotes is read as that number."""
+        limits = {}
+        for key in (key for key in (*_BOUNDS, *_COUNTS) if given.get(key) is not None):
+            value = _as_type(given[key], ["number"])
+            if key in _COUNTS and type(value) is float and value.is_integer():
+                value = int(value)
+            if (type(value) is int and value >= 0) if key in _COUNTS else type(value) in (int, float):
+                limits[key] = value
+            elif not (key.startswith("exclusive") and isinstance(value, bool)):
+                self.dropped.add(key)
+        return limits
 
     def _literal(self, value: Any, depth: int = 0) -> Any:
         """Copy a value and measure it on the way, since YAML aliases can make a small text huge."""
         self.use_room(4 + (len(str(value)) if isinstance(value, str | int | float) else 0))
         if depth > 8:
-            raise Unusable("a value in its schema is nested too deeply")
+            raise Unusable("a value in its schema is nested too deeply. Simplify its default or enum")
         if isinstance(value, list):
             return [self._literal(item, depth + 1) for item in value]
         if isinstance(value, dict):
@@ -189,6 +216,15 @@ class SchemaWriter:
         self._room -= characters
         if self._room < 0:
             raise TooLarge("its schema is too large")
+
+
+def _as_type(value: Any, kinds: list[Any]) -> Any:
+    """A scalar as its schema's type has it, where the author left quotes out or put them in by mistake."""
+    if kinds == ["string"] and isinstance(value, int | float):
+        return str(value).lower()
+    if kinds in (["integer"], ["number"], ["boolean"]) and isinstance(value, str) and value:
+        return plain_value(value[:MAX_NOTE_CHARS])
+    return value
 
 
 def _merged(part: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
