@@ -1,0 +1,172 @@
+"""What tools and hooks tell the interface, through the whole pipeline."""
+
+import asyncio
+import json
+import threading
+from dataclasses import dataclass
+from datetime import date
+
+import pytest
+
+from harness.waiting import DEADLINE, until
+from tests.plugins.helpers import module_of
+from worker import CallContext, ReplyContext, hook, tool
+from worker.errors import ReplyFailed
+from worker.reply import channel
+from worker.testing.scripted import call, run_reply
+
+
+@dataclass
+class Source:
+    url: str
+    seen: date
+
+
+def show_work(context):
+    context.progress("Searching", 0.25)
+    context.emit("source", Source("https://a.example", date(2030, 1, 2)))
+    context.progress("Reading")
+    return "Found."
+
+
+@tool(name="search")
+def in_a_thread(context: CallContext):
+    return show_work(context)
+
+
+@tool(name="search")
+async def in_a_task(context: CallContext):
+    return show_work(context)
+
+
+async def reply_of(function, **options):
+    return await run_reply(tool(name="work")(function), call("work"), "Done.", **options)
+
+
+def of(kind, reply):
+    return [event for event in reply.events if event.type == kind]
+
+
+@pytest.mark.parametrize("search", [in_a_thread, in_a_task])
+async def test_a_tools_events_come_in_order_before_its_result_and_the_model_sees_none(search):
+    reply = await run_reply(search, call("search"), "Done.")
+    called, first, data, second, result = [e for e in reply.events if e.type not in ("attempt", "token")][:-1]
+    assert [(event.text, event.fraction) for event in (first, second)] == [
+        ("Searching", 0.25),
+        ("Reading", None),
+    ]
+    assert (data.name, data.value) == ("source", {"url": "https://a.example", "seen": "2030-01-02"})
+    assert {event.call_id for event in (first, data, second, result)} == {called.call.id}
+    assert not any(word in f"{reply.prompts} {reply.final}" for word in ("Searching", "a.example"))
+
+
+async def test_every_hook_before_the_end_can_emit():
+    def emitting(stage):
+        def function(context: ReplyContext):
+            context.emit(stage, context.user)
+
+        function.__name__ = stage
+        return hook(function)
+
+    stages = ["before_prompt", "before_call", "after_call", "on_text"]
+    reply = await run_reply(module_of(in_a_task, *map(emitting, stages)), call("search"), "Done.", user="ada")
+    sent = [(event.name, event.value, bool(event.call_id)) for event in of("data", reply)]
+    assert [each for each in sent if each[0] != "source"] == [
+        (stage, "ada", stage.endswith("call")) for stage in stages
+    ]
+
+
+async def test_a_flood_of_progress_is_thinned_out_and_ends_with_the_last_report(monkeypatch):
+    monkeypatch.setattr(channel, "PROGRESS_INTERVAL", DEADLINE)
+
+    def work(context):
+        for done in range(1, 5001):
+            context.progress("x" * 1000, done / 5000)
+
+    reports = of("progress", await reply_of(work))
+    assert len(reports) == channel.PROGRESS_BURST + 1
+    assert (len(reports[-1].text), reports[-1].fraction) == (channel.MAX_PROGRESS_CHARS, 1)
+
+
+async def test_a_replys_progress_has_a_limit_across_its_calls(monkeypatch):
+    monkeypatch.setattr(channel, "MAX_PROGRESS_EVENTS", 3)
+    reply = await run_reply(in_a_task, call("search"), call("search"), "Done.")
+    assert len(of("progress", reply)) == 3
+
+
+async def test_a_fraction_is_kept_between_0_and_1():
+    def work(context):
+        for fraction in (-1, 7, float("nan"), float("inf")):
+            context.progress("\ud83d", fraction)
+
+    assert [event.fraction for event in of("progress", await reply_of(work))] == [0, 1, None, 1]
+
+
+async def test_data_past_the_limits_is_dropped_with_a_warning_and_the_tool_goes_on(logs):
+    def work(context):
+        context.emit("huge", "x" * channel.MAX_DATA_BYTES)
+        context.emit("deep", json.loads("[" * 300 + "]" * 300))
+        for number in range(2 * channel.MAX_DATA_EVENTS):
+            context.emit("row", [number, float("nan")])
+        return "Sent."
+
+    reply = await reply_of(work)
+    rows = [event.value for event in of("data", reply)]
+    assert reply.results == ["Sent."]
+    assert rows == [[number, None] for number in range(len(rows))]
+    assert len(rows) in (channel.MAX_DATA_EVENTS - 1, channel.MAX_DATA_EVENTS)
+    assert sum("context.emit" in line for line in logs) == 1
+
+
+async def test_a_thread_that_outlives_its_call_adds_nothing():
+    contexts = []
+
+    def later(chat):
+        contexts[0].emit("late", 1)
+        contexts[0].progress("Late")
+        return "Done."
+
+    reply = await run_reply(tool(name="work")(lambda context: contexts.append(context)), call("work"), later)
+    assert not of("data", reply) + of("progress", reply)
+    assert not contexts[0].cancelled
+
+
+async def test_a_sync_tool_sees_its_timeout():
+    contexts, over = [], threading.Event()
+
+    @tool(timeout=0.01)
+    def work(context):
+        contexts.append(context)
+        over.wait(DEADLINE)
+
+    reply = await run_reply(work, call("work"), "Done.")
+    await until(lambda: contexts)
+    over.set()
+    assert "no result within" in reply.results[0]
+    assert contexts[0].cancelled
+
+
+def test_a_context_that_a_test_makes_takes_events_and_is_not_cancelled():
+    context = CallContext(call_id="c", reply_id="r", tenant="t", user=None, metadata={})
+    assert (show_work(context), context.cancelled) == ("Found.", False)
+
+
+async def test_after_reply_sees_each_final_and_its_failure_changes_nothing(logs):
+    seen = []
+
+    @hook("after_reply")
+    def broken(final):
+        final.text = "Changed."
+        raise OSError
+
+    @hook
+    async def after_reply(final, usage, request):
+        await asyncio.sleep(0)
+        seen.append((final.type, final.text, usage.completion_tokens, request.user))
+
+    plugin = module_of(broken, after_reply)
+    assert (await run_reply(plugin, "All is well.", user="ada")).text == "All is well."
+    with pytest.raises(ReplyFailed):
+        await run_reply(plugin)
+    assert seen == [("generated_text", "All is well.", 3, "ada"), ("error", "", 0, None)]
+    assert sum("The hook sample.broken failed" in line for line in logs) == 2
