@@ -20,6 +20,7 @@ from pydantic_core import from_json
 from worker.errors import InvalidRequest, did_you_mean
 from worker.gateway.misspellings import names_meant_by
 from worker.protocol import OPTION_NAMES, Name, WorkParameters
+from worker.protocol.secrets import Secrets
 
 MAX_COPIES = 32
 """The most replies for one request, from `n`, `best_of` and a list of prompts."""
@@ -201,6 +202,7 @@ class Options(RequestModel):
     deadline: float | None = None
     user: UserName = None
     metadata: Json = {}
+    secrets: Secrets = Field({}, repr=False)
 
     def options(self, input_field: str, **translated: tuple[str, Any]) -> tuple[Json, dict[str, str]]:
         """A submission's `options` and `spellings`.
@@ -217,6 +219,8 @@ class Options(RequestModel):
 
     def _by_name(self) -> Json:
         options = self.model_dump(include={"priority", "deadline", "user", "metadata"}, exclude_none=True)
+        if self.secrets:
+            options["secrets"] = self.secrets
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         options["stop"] = [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
         if self.seed is not None and self.seed != -1:

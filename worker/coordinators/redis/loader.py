@@ -13,7 +13,7 @@ from worker.protocol import Event, WorkRequest
 from worker.queue.history import read_pages
 from worker.queue.records import StoredRequest
 from worker.queue.store import QueueStore
-from worker.queue.submission import copy_of
+from worker.queue.submission import copy_of, with_secrets
 
 MAX_SHORT_LOG_ENTRIES = 1024
 MAX_HOLD_SECONDS = 0.6
@@ -77,9 +77,10 @@ class Loader:
             raise ReplyDamaged
         try:
             if copy is None:
-                return WorkRequest.model_validate_json(payload)
+                return with_secrets(WorkRequest.model_validate_json(payload), job.stored.secrets)
             if payload not in self._shared:
                 self._shared[payload] = WorkRequest.model_validate_json(payload)
         except ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
-        return copy_of(self._shared[payload], job.lease.claim.reply_id, copy)
+        request = copy_of(self._shared[payload], job.lease.claim.reply_id, copy)
+        return with_secrets(request, job.stored.secrets)
