@@ -1,4 +1,5 @@
 import json
+import re
 from base64 import b64encode, urlsafe_b64encode
 from urllib.parse import quote, urlencode
 
@@ -30,7 +31,7 @@ def submission(**arguments):
 )
 def test_a_secret_is_masked_however_it_is_quoted(spell):
     masked = Mask([SECRET]).text(f"Refused {spell(SECRET)}.")
-    assert masked.strip("Refused .'\"\\token=") == REDACTED
+    assert re.sub(r"Refused |token=|['\"\\.]", "", masked) == REDACTED
 
 
 @pytest.mark.parametrize("user", ["", "a:", "ab:", "abc:"])
@@ -78,7 +79,7 @@ def test_secrets_change_nothing_that_outlasts_the_reply():
         {"": "hunter2"},
         {"bank": "hunter2\ud83d"},
         {"bank": "hunter2" * MAX_SECRETS_BYTES},
-        {name: "hunter2" * (MAX_SECRETS_BYTES // 14) for name in "abc"},
+        dict.fromkeys("abc", "hunter2" * (MAX_SECRETS_BYTES // 14)),
         {str(number): "hunter2" for number in range(MAX_SECRETS + 1)},
     ],
 )
