@@ -1,101 +1,129 @@
+// Draws one reply from its events.
+
 import { colour, element } from "./dom.js";
+import { Prose } from "./prose.js";
+import { dataCard, Step } from "./steps.js";
 
-const ENDINGS = { cancelled: "Stopped", length: "Cut off at the token limit" };
-const NO_RESULT = "The reply ended before the result came.";
+const STEP_EVENTS = ["approval_request", "input_request", "decision", "tool_call", "progress", "tool_result"];
 
-/** Draws one reply from its events. */
-export class Answer {
-  #parts = element("div", "parts");
-  #footer = element("footer");
-  #state = element("span", "state", "Waiting for a worker…");
-  #authors = [];
-  /** The steps that await their result. */
-  #tools = new Map();
+const isWriting = ({ type }) => type === "token" || type === "reasoning";
+
+/** What was read of a reply. It is stored with the chat, so a reload or an expiry takes nothing away. */
+export const emptyLog = () => ({
+  /** One worker's run of text is kept as one event, since storage is small. */
+  events: [],
   /** How much of the coming text is already there. */
-  #repeated = 0;
-  /** What is drawn. One worker's run of text is kept as one event, since storage is small. */
-  events = [];
-  node = element("article", "assistant open", this.#parts, this.#footer);
+  repeated: 0,
+});
 
-  constructor() {
-    this.#footer.append(this.#state);
+export class Answer {
+  parts = element("div", "parts");
+  authors = element("span", "authors");
+  #log;
+  #decide;
+  /** By the id of their call. */
+  #steps = new Map();
+  /** The text or the reasoning that is growing. */
+  #prose = null;
+  #thought = null;
+  #author = null;
+
+  /** `decide` sends the user's decision, given a call's id and the body. */
+  constructor(log, decide) {
+    this.#log = log;
+    this.#decide = decide;
+    this.#redraw(log.events);
+  }
+
+  /** The answer as the model wrote it. */
+  get text() {
+    return this.#log.events.map(({ type, text }) => (type === "token" ? text : "")).join("");
   }
 
   add(event) {
-    this.#state.textContent = "Writing…";
     if (event.type === "reset") return this.#reset(event);
     if (event.type !== "token") return this.#draw(event);
-    const text = event.text.slice(this.#repeated);
-    this.#repeated = Math.max(0, this.#repeated - event.text.length);
-    if (text) this.#draw({ ...event, text });
+    const text = event.text.slice(this.#log.repeated);
+    this.#log.repeated = Math.max(0, this.#log.repeated - event.text.length);
+    if (text) this.#draw({ type: "token", text, worker: event.worker });
   }
 
-  end(final) {
-    this.node.classList.remove("open");
-    const tokens = final.usage && `${final.usage.completion_tokens} tokens`;
-    this.#state.textContent = [tokens, ENDINGS[final.finish_reason]].filter(Boolean).join(" · ");
-    for (const call_id of this.#tools.keys()) this.#addResult({ call_id, content: NO_RESULT, failed: true });
-    if (final.error) this.#parts.append(element("p", "failure", final.error.message));
+  end() {
+    this.#finishWriting();
+    this.#steps.forEach((step) => step.end());
   }
 
   #draw(event) {
-    const last = this.events.at(-1);
-    if ("text" in event && last?.type === event.type && last.worker === event.worker) last.text += event.text;
-    else this.events.push({ ...event });
+    const last = this.#log.events.at(-1);
+    if (isWriting(event) && last?.type === event.type && last.worker === event.worker) last.text += event.text;
+    else this.#log.events.push({ ...event });
+
+    const callId = event.call?.id ?? event.call_id;
     if (event.type === "token") this.#addText(event);
-    if (event.type === "reasoning") this.#addReasoning(event);
-    if (event.type === "tool_call") this.#addCall(event);
-    if (event.type === "tool_result") this.#addResult(event);
+    else if (event.type === "reasoning") this.#addReasoning(event);
+    else if (event.type === "data") this.parts.append(dataCard(event));
+    else if (callId && STEP_EVENTS.includes(event.type)) this.#stepOf(callId).add(event);
   }
 
   #addText({ text, worker }) {
-    const paragraph = this.#last("text", () => Object.assign(element("p", "text"), { dir: "auto" }));
-    const previous = this.#authors.at(-1)?.worker;
-    if (previous !== worker) {
-      const label = colour(element("span", "author", element("i", "dot"), element("code", "", worker)), worker);
-      this.#authors.push({ worker, label });
-      this.#state.before(label);
+    if (!this.#prose) {
+      if (!text.trim()) return;
+      this.#finishWriting();
+      this.#prose = new Prose();
+      this.parts.append(this.#prose.node);
     }
-    if (previous !== worker || !paragraph.lastChild) {
-      const run = colour(element("span", previous && previous !== worker ? "takeover" : ""), worker);
-      run.title = `Worker ${worker}`;
-      paragraph.append(run);
+    const isTakeover = Boolean(this.#author) && this.#author !== worker;
+    if (this.#author !== worker) {
+      this.authors.append(colour(element("span", "author", element("i", "dot"), element("code", "", worker)), worker));
+      this.#author = worker;
     }
-    paragraph.lastChild.append(text);
+    this.#prose.append(text, worker, isTakeover);
   }
 
   #addReasoning({ text }) {
-    const make = () => element("details", "reasoning", element("summary", "", "Reasoning"), element("p"));
-    this.#last("reasoning", make).lastChild.append(text);
+    if (!this.#thought) {
+      this.#finishWriting();
+      const thought = element("details", "reasoning", element("summary", "", "Reasoning"), element("p", "", ""));
+      thought.open = true;
+      thought.lastChild.dir = "auto";
+      thought.firstChild.onclick = () => thought.classList.add("chosen");
+      this.parts.append(thought);
+      this.#thought = thought;
+    }
+    const written = this.#thought.lastChild.firstChild;
+    written.appendData(written.length ? text : text.trimStart());
   }
 
-  #addCall({ call }) {
-    const request = element("pre", "", element("b", "", call.name), ` ${JSON.stringify(call.arguments)}`);
-    const step = element("div", "tool", request, element("pre", "result", "Running…"));
-    this.#tools.set(call.id, step);
-    this.#parts.append(step);
+  #stepOf(callId) {
+    if (!this.#steps.has(callId)) {
+      this.#finishWriting();
+      this.#steps.set(callId, new Step((decision) => this.#decide(callId, decision)));
+      this.parts.append(this.#steps.get(callId).node);
+    }
+    return this.#steps.get(callId);
   }
 
-  #addResult({ call_id, content, failed }) {
-    const step = this.#tools.get(call_id);
-    if (!this.#tools.delete(call_id)) return;
-    step.classList.toggle("failed", failed);
-    step.lastChild.textContent = content;
+  /** Reasoning folds away once the model moves on, unless the reader has opened or closed it. */
+  #finishWriting() {
+    this.#prose?.draw();
+    if (this.#thought && !this.#thought.classList.contains("chosen")) this.#thought.open = false;
+    this.#prose = this.#thought = null;
   }
 
   /** After a worker's reset its tools stay run, and it resends the text before them. After any other, all comes again. */
   #reset({ worker }) {
-    const events = this.events.splice(0);
-    const kept = worker ? events.slice(0, events.findLastIndex(({ type }) => type === "tool_result") + 1) : [];
-    this.#parts.replaceChildren();
-    this.#tools.clear();
-    this.#authors.splice(0).forEach(({ label }) => label.remove());
-    kept.forEach((event) => this.#draw(event));
-    this.#repeated = kept.reduce((sum, { type, text }) => sum + (type === "token" ? text.length : 0), 0);
+    const settled = this.#log.events.findLastIndex(({ type }) => type === "tool_result");
+    const kept = worker ? this.#log.events.filter((event, index) => index < settled || !isWriting(event)) : [];
+    this.#redraw(kept);
+    this.#log.repeated = this.text.length;
   }
 
-  #last(kind, make) {
-    if (!this.#parts.lastChild?.classList.contains(kind)) this.#parts.append(make());
-    return this.#parts.lastChild;
+  #redraw(events) {
+    this.#log.events = [];
+    this.#prose = this.#thought = this.#author = null;
+    this.#steps.clear();
+    this.parts.replaceChildren();
+    this.authors.replaceChildren();
+    events.forEach((event) => this.#draw(event));
   }
 }

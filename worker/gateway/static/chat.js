@@ -1,35 +1,47 @@
-import { Answer } from "./answer.js";
-import { call, follow, persistently } from "./api.js";
-import { byId, element, memory } from "./dom.js";
+// The chat: its turns, what of them the model gets, and what a reload keeps.
 
-const NEAR_THE_END = 60;
+import { emptyLog } from "./answer.js";
+import { access } from "./api.js";
+import { beforeLeaving, byId, element, memory } from "./dom.js";
+import { followTheEnd } from "./scroll.js";
+import { Turn } from "./turn.js";
 
-/** Each is a question and its reply: {text, options, key, reply, stopped, events, final}. */
-let turns = memory.get("chat", []);
+const NEW_KEY = "The key has changed. What is above is no longer sent.";
+
+/** Fires "change" when a turn begins or ends, and "failure" with the record of a turn that has failed. */
+export const changes = new EventTarget();
+
+let turns = [];
 let leaving = new AbortController();
 
-const save = () => memory.set("chat", turns);
-export const isBusy = () => turns.length > 0 && !turns.at(-1).final;
+export const isBusy = () => turns.some(({ record }) => !record.final && !record.isRetired);
+export const lastRecord = () => turns.at(-1)?.record;
 
 export function restore() {
-  turns.forEach(show);
+  // A tab that was open before an upgrade has records without a log.
+  const upgraded = ({ events = [], key, ...record }) => ({
+    images: [],
+    idempotencyKey: key,
+    log: { ...emptyLog(), events },
+    ...record,
+  });
+  memory.get("chat", []).map(upgraded).forEach(show);
   refresh();
+  beforeLeaving(save);
 }
 
-export function ask(text, options) {
-  const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  turns.push({ text: text.toWellFormed(), options, key });
-  save();
-  show(turns.at(-1));
+/** The question is {text, images, system, options}. It replaces a failed try at it that has nothing to show. */
+export function ask(question) {
+  const last = lastRecord();
+  if (last?.final?.error && !last.log.events.length && last.text === question.text) turns.pop().node.remove();
+  const idempotencyKey = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  show({ ...question, idempotencyKey, apiKey: access.key, log: emptyLog() });
   refresh();
-  byId("scroller").scrollTop = byId("scroller").scrollHeight;
+  followTheEnd();
 }
 
 export function stop() {
-  if (!isBusy()) return;
-  turns.at(-1).stopped = true;
-  save();
-  cancel(turns.at(-1));
+  turns.forEach((turn) => turn.stop());
 }
 
 export function clear() {
@@ -37,61 +49,45 @@ export function clear() {
   leaving.abort();
   leaving = new AbortController();
   turns = [];
-  save();
   byId("turns").replaceChildren();
+  refresh();
+  followTheEnd();
+}
+
+/** Keeps the turns so far on the page, and out of every later request: they may be another tenant's. */
+export function retire() {
+  stop();
+  for (const { record } of turns) record.isRetired ||= Boolean(record.reply) || !record.final;
   refresh();
 }
 
-function cancel({ reply }) {
-  if (reply) persistently(() => call("POST", `/v1/replies/${reply.id}/cancel`)).catch(console.warn);
+async function show(record) {
+  const history = turns
+    .filter((earlier) => earlier.record.final?.messages && !earlier.record.isRetired)
+    .flatMap((earlier) => [earlier.message, ...earlier.record.final.messages]);
+  const turn = new Turn(record);
+  turns.push(turn);
+  byId("turns").append(turn.node);
+  if (record.final) return;
+
+  await turn.run(history, save, leaving.signal);
+  delete record.apiKey;
+  refresh();
+  if (record.final.error && record === lastRecord() && !record.isRetired) {
+    changes.dispatchEvent(new CustomEvent("failure", { detail: record }));
+  }
 }
 
 function refresh() {
-  byId("welcome").hidden = turns.length > 0;
-  byId("send").hidden = isBusy();
-  byId("stop").hidden = !isBusy();
-  byId("turns").ariaBusy = isBusy();
-}
-
-async function show(turn) {
-  const answer = new Answer();
-  keepingTheEnd(() => {
-    byId("turns").append(Object.assign(element("p", "user", turn.text), { dir: "auto" }), answer.node);
-    turn.events?.forEach((event) => answer.add(event));
-  });
-  if (!turn.final) await finish(turn, answer, leaving.signal);
-  keepingTheEnd(() => answer.end(turn.final));
-}
-
-/** After a reload this runs again: the key finds the same reply, and its events are read from the start. */
-async function finish(turn, answer, signal) {
-  const onEvent = (event) => keepingTheEnd(() => answer.add(event));
-  try {
-    turn.reply ??= await persistently(() => create(turn), signal);
-    save();
-    if (turn.stopped) cancel(turn);
-    turn.final = await follow(turn.reply, onEvent, signal);
-  } catch (error) {
-    turn.final = { error: { message: error.message } };
-  }
-  turn.events = answer.events;
   save();
-  refresh();
+  byId("welcome").hidden = turns.length > 0;
+  byId("turns").ariaBusy = isBusy();
+  byId("turns").querySelector(".divider")?.remove();
+  turns.findLast(({ record }) => record.isRetired)?.node.after(element("p", "divider", NEW_KEY));
+  changes.dispatchEvent(new Event("change"));
 }
 
-function create(turn) {
-  const answered = turns.filter((earlier) => earlier.final?.messages);
-  const history = answered.flatMap(({ text, final }) => [{ role: "user", content: text }, ...final.messages]);
-  return call("POST", "/v1/replies", {
-    body: { ...turn.options, messages: [...history, { role: "user", content: turn.text }] },
-    headers: { "Idempotency-Key": turn.key },
-  });
-}
-
-/** Follows the growing text, unless the reader has scrolled up. */
-function keepingTheEnd(change) {
-  const scroller = byId("scroller");
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
-  change();
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+function save() {
+  const records = turns.map(({ record }) => record);
+  memory.set("chat", records);
 }

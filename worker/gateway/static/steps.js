@@ -1,0 +1,120 @@
+// Draws what tools do: a call with its approval, questions, progress and result, and the data that they emit.
+
+import { element, link, picture, say } from "./dom.js";
+import { approvalForm, questionForm } from "./forms.js";
+import { safeLink } from "./markdown-inline.js";
+
+const NO_RESULT = "The reply ended before the result came.";
+const OUTCOMES = {
+  approved: "Approved",
+  denied: "Denied",
+  answered: "Answered",
+  timed_out: "Nobody decided in time",
+  over_limit: "Too many replies are paused",
+};
+
+/** One call of a tool. */
+export class Step {
+  #call = element("pre", "call");
+  #result = element("pre", "result");
+  #bar = Object.assign(element("progress"), { hidden: true, ariaLabel: "Progress" });
+  /** The form that awaits the user, and the question that it asks. */
+  #form = null;
+  #question = "";
+  #hasResult = false;
+  #decide;
+  node = element("div", "tool", this.#call, this.#result, this.#bar);
+
+  constructor(decide) {
+    this.#decide = decide;
+  }
+
+  add(event) {
+    switch (event.type) {
+      case "approval_request":
+        this.#showCall(event.call);
+        this.#ask(approvalForm(this.#decide), "");
+        break;
+      case "input_request":
+        this.#ask(questionForm(event, this.#decide), event.question);
+        break;
+      case "decision":
+        this.#showDecision(event);
+        break;
+      case "tool_call":
+        this.#showCall(event.call);
+        this.#showState("Running…");
+        break;
+      case "progress":
+        if (!this.#hasResult) this.#showState(event.text || "Running…", event.fraction);
+        break;
+      case "tool_result":
+        this.#showResult(event);
+    }
+  }
+
+  end() {
+    if (!this.#hasResult) this.#showResult({ content: NO_RESULT, failed: true });
+  }
+
+  #showCall(call) {
+    this.#call.replaceChildren(element("b", "", call.name), ` ${JSON.stringify(call.arguments)}`);
+  }
+
+  #showState(text, fraction) {
+    say(this.#result, text);
+    this.#bar.hidden = typeof fraction !== "number";
+    this.#bar.value = fraction ?? 0;
+  }
+
+  #ask(form, question) {
+    this.#dropForm();
+    this.#showState("");
+    this.#result.before(form);
+    this.#form = form;
+    this.#question = question;
+    this.node.classList.add("asking");
+  }
+
+  #dropForm() {
+    this.#form?.remove();
+    this.#form = null;
+    this.node.classList.remove("asking");
+  }
+
+  #showDecision({ outcome, reason, answer }) {
+    this.#dropForm();
+    const detail = outcome === "answered" ? JSON.stringify(answer) : reason;
+    const verdict = element("b", "", OUTCOMES[outcome] ?? outcome);
+    const before = this.#question ? `${this.#question} ` : "";
+    this.#result.before(element("p", `decision ${outcome}`, before, verdict, detail ? `: ${detail}` : ""));
+    this.#showState(outcome === "answered" ? "Running…" : "");
+  }
+
+  #showResult({ content, failed, images = [] }) {
+    this.#dropForm();
+    this.#hasResult = true;
+    this.#showState(content);
+    this.node.classList.add(failed ? "failed" : "done");
+    if (images.length) this.node.append(element("div", "pictures", ...images.map(picture)));
+  }
+}
+
+/** What a tool emitted for the interface. Sources become a list of links, and anything else is JSON in a fold. */
+export function dataCard({ name, value }) {
+  const sources = /^sources?$/.test(name) ? [value].flat().map(sourceItem) : [];
+  if (sources.length && sources.every(Boolean)) {
+    return Object.assign(element("ul", "sources", ...sources), { ariaLabel: "Sources" });
+  }
+  return element("details", "data", element("summary", "", name), element("pre", "", JSON.stringify(value, null, 2)));
+}
+
+/** A source is an address, or an object with a `title` or a `url`. */
+function sourceItem(source) {
+  const { url, title = url } = typeof source === "string" ? { url: source } : (source ?? {});
+  if (typeof title !== "string") return;
+  const href = typeof url === "string" && safeLink(url);
+  const label = element("span", "", title);
+  if (!href) return element("li", "", label);
+  return element("li", "", link(href, label, element("small", "", title === url ? "" : new URL(href).host)));
+}
