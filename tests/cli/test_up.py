@@ -1,6 +1,5 @@
 """`chat-worker up`, and the supervision of its workers."""
 
-import os
 import signal
 import socket
 from contextlib import asynccontextmanager, suppress
@@ -57,7 +56,7 @@ async def test_a_killed_worker_is_taken_over_from_and_replaced(tmp_path):
         async for _, event in events_of(await http.get(reply["events_url"])):
             events.append(event)
             if len(events) == 1:
-                os.kill(before[event["worker"]], signal.SIGKILL)
+                assert (await http.delete(f"/v1/fleet/workers/{event['worker']}")).status == 200
         assert {event["worker"] for event in events} == before.keys()
         assert len(events[-1]["text"].split()) == 50
 
@@ -66,6 +65,7 @@ async def test_a_killed_worker_is_taken_over_from_and_replaced(tmp_path):
             return len(now) == 2 and now != before
 
         await until(is_replaced)
+        assert f"was ended by signal {signal.SIGKILL:d}" in process.log
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)

@@ -85,11 +85,11 @@ class Rig:
     async def __aexit__(self, *exc_info):
         await self._stack.aclose()
 
-    async def new_gateway(self, *, client=None, **options):
+    async def new_gateway(self, *, client=None, supervisor=None, **options):
         """Requests go to it from now on."""
         own = await self._stack.enter_async_context(Client(self.redis.url, **client or {}))
         options = GatewayOptions(**{"port": 0, "shutdown_timeout": 0.01, "header_delay": DEADLINE} | options)
-        self.url = (await self._stack.enter_async_context(listen(own, options))).url
+        self.url = (await self._stack.enter_async_context(listen(own, options, supervisor))).url
 
     async def new_worker(self, model=MODEL, media=()):
         tools = ("calculator", "clock")

@@ -152,7 +152,7 @@ async def test_tools_can_be_enabled_and_everything_is_shown_as_text(rig, visit):
     await script.say(MARKUP)
     await script.fail(BackendError(MARKUP))
 
-    await expect(page.locator(".user, .reasoning p, .failed .result, .text, .failure")).to_have_text(
+    await expect(page.locator(".user, .reasoning p, .failed .result, .text, .failure p")).to_have_text(
         [MARKUP] * 5
     )
     assert await page.locator("#turns img").count() == 0
@@ -188,7 +188,7 @@ async def test_tool_steps_keep_their_place_through_a_failover_a_reset_and_a_stop
     await expect(parts.last).not_to_contain_text("Running…")
     await page.reload()
     await expect(parts).to_have_text([*earlier, "second {}The reply ended before the result came."])
-    assert await page.evaluate("JSON.parse(sessionStorage.chat)[0].events.length") == 6
+    assert await page.evaluate("JSON.parse(sessionStorage.chat)[0].log.events.length") == 6
 
 
 async def test_the_fleet_shows_queues_workers_and_their_speed(rig, visit):
@@ -199,7 +199,7 @@ async def test_the_fleet_shows_queues_workers_and_their_speed(rig, visit):
     page = await visit()
 
     card = page.locator("#queues .card", has_text="busy")
-    await expect(card.locator(".figures p")).to_have_text(["1waiting", "1running", "1workers"])
+    await expect(card.locator(".figures p")).to_have_text(["1waiting", "1running", "1worker"])
     await expect(card.locator(".worker")).to_contain_text([re.compile(f"{busy.worker_id}.*1 of 64 slots")])
     for _ in range(50):
         await script.job.send(TokenResponse(request_id=script.id, text="a"))
@@ -218,7 +218,7 @@ async def test_a_key_is_asked_for_and_a_tenant_sees_no_fleet(rig, visit):
     script = await ask(page, rig)
     await script.say("Hello")
     await expect(page.locator(".text")).to_have_text("Hello")
-    await expect(page.get_by_label("Fleet")).to_contain_text("Only an operator's key")
+    await expect(page.get_by_label("Fleet")).to_be_hidden()
     assert script.request.tenant == "acme"
 
 

@@ -1,7 +1,6 @@
 """`chat-worker up`: a queue and a gateway in this process, and workers as its children."""
 
 import asyncio
-import socket
 from contextlib import AsyncExitStack, suppress
 
 from loguru import logger
@@ -12,6 +11,7 @@ from worker.cli.gateway import gateway_client, gateway_options
 from worker.client import Client
 from worker.errors import QueueUnavailable
 from worker.gateway.options import GatewayOptions
+from worker.gateway.own_workers import own_workers
 from worker.gateway.server import Listening, listen
 from worker.launch.children import Children
 from worker.launch.embedded_queue import embedded_queue
@@ -36,11 +36,11 @@ async def _serve(settings: Settings, options: GatewayOptions) -> None:
             url = await stack.enter_async_context(embedded_queue())
             settings = settings.model_copy(update={"coordinator": url, "coordinator_key": None})
         client = await stack.enter_async_context(gateway_client(settings))
-        listening = await stack.enter_async_context(listen(client, options))
-
         threads = settings.threads or max(1, usable_cores() // settings.workers)
         for_workers = settings.model_copy(update={"port": None, "threads": threads})
         children = Children(for_workers, [{}] * settings.workers)
+        listening = await stack.enter_async_context(listen(client, options, children))
+
         running = asyncio.create_task(children.run())
         announcing = asyncio.create_task(_announce(client, children, settings.workers, listening))
         try:
@@ -56,15 +56,14 @@ async def _serve(settings: Settings, options: GatewayOptions) -> None:
 
 async def _announce(client: Client, children: Children, count: int, listening: Listening) -> None:
     """Print the URL once every worker takes jobs."""
-    host = socket.gethostname()
     while True:
         with suppress(QueueUnavailable):
             for queue in await client.status(await client.models()):
-                pids = sorted(children.pids & {worker.pid for worker in queue.workers if worker.host == host})
+                pids = sorted(own_workers(children, [queue]).values())
                 if len(pids) == count:
                     # From now on its jobs wait, even while all of its workers are being replaced.
                     listening.catalog.default = queue.model
-                    advice = f" To watch a takeover, `kill -9` a busy worker: {pids}." if count > 1 else ""
+                    advice = f" To watch a takeover, kill a busy worker: {pids}." if count > 1 else ""
                     logger.info("{} is ready.{}", queue.model, advice)
                     print(f"The API and the page are at {listening.url}", flush=True)
                     return

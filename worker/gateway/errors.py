@@ -33,6 +33,13 @@ class ModelNotFound(ChatWorkerError):
     code = "model_not_found"
 
 
+class WorkerNotFound(ChatWorkerError):
+    """The worker that is to be killed is not one of this gateway's own."""
+
+    code = "worker_not_found"
+    default_message = "No worker of that id is running under this `chat-worker up`."
+
+
 class NoSuchRoute(ChatWorkerError):
     """Nothing is served at the path."""
 
@@ -93,7 +100,7 @@ _CODES = {
     " previous_response_not_found",
     401: "invalid_api_key",
     403: "forbidden",
-    404: "model_not_found reply_not_found route_not_found item_not_found call_not_found",
+    404: "model_not_found reply_not_found route_not_found item_not_found call_not_found worker_not_found",
     405: "method_not_allowed",
     408: "body_timeout",
     409: "idempotency_conflict decision_conflict reply_ended",

@@ -17,14 +17,14 @@ class Origins:
     """
 
     def __init__(self, options: GatewayOptions) -> None:
-        if not (options.keys or options.allow_anonymous or _is_loopback(options.host)):
+        if not (options.keys or options.allow_anonymous or is_loopback(options.host)):
             raise ConfigError(
                 f"Anyone who reaches {options.host} could use the fleet. "
                 "Give --keys-file, or pass --allow-anonymous."
             )
         self._has_keys = bool(options.keys)
         self._origins = {_as_browsers_send(origin) for origin in options.cors_origin}
-        self._hosts = {"localhost", *map(_host_name, (options.host, *options.allowed_host))}
+        self._hosts = {"localhost", *map(host_name, (options.host, *options.allowed_host))}
 
     def may_read(self, origin: str) -> bool:
         return "*" in self._origins or origin in self._origins
@@ -36,7 +36,7 @@ class Origins:
         """
         if self._has_keys:
             return
-        name = _host_name(host)
+        name = host_name(host)
         # A stranger's page can make its own name resolve to us, but cannot have our address as its name.
         if not (name in self._hosts or "*" in self._hosts or _address(name)):
             raise Forbidden("this gateway does not go by that name. See --allowed-host.", field="Host")
@@ -53,14 +53,14 @@ def _as_browsers_send(origin: str) -> str:
     return f"{scheme}://{host.removesuffix(_DEFAULT_PORTS.get(scheme, ''))}"
 
 
-def _host_name(host: str) -> str:
+def host_name(host: str) -> str:
     try:
         return (urlsplit(f"//{host}").hostname or "").removesuffix(".")
     except ValueError:
         return ""
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     address = _address(host)
     return host.lower() == "localhost" if address is None else address.is_loopback
 

@@ -18,6 +18,7 @@ from worker.gateway.catalog import Catalog
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import NoSuchRoute, WrongMethod
 from worker.gateway.options import GatewayOptions
+from worker.gateway.own_workers import Supervisor
 from worker.gateway.shared import Gateway
 from worker.gateway.sse import to_json
 from worker.net.server import serve_http
@@ -55,9 +56,11 @@ class Listening(NamedTuple):
 
 
 @asynccontextmanager
-async def listen(client: Client, options: GatewayOptions) -> AsyncIterator[Listening]:
+async def listen(
+    client: Client, options: GatewayOptions, supervisor: Supervisor | None = None
+) -> AsyncIterator[Listening]:
     """Serve during the block. Requests then get `shutdown_timeout` to finish. Raises `ConfigError`."""
-    gateway = Gateway(client, options)
+    gateway = Gateway(client, options, supervisor)
     timeouts = options.shutdown_timeout / 2  # aiohttp waits for this long twice.
     app = _application(gateway)
     try:

@@ -9,6 +9,7 @@ from worker.gateway.catalog import Catalog
 from worker.gateway.images import MediaLoader
 from worker.gateway.options import GatewayOptions
 from worker.gateway.origins import Origins
+from worker.gateway.own_workers import Supervisor
 from worker.gateway.service import ReplyService
 from worker.gateway.sse import EventStream, Outbox
 
@@ -16,8 +17,9 @@ from worker.gateway.sse import EventStream, Outbox
 class Gateway:
     """The parts of one gateway. Raises `ConfigError`."""
 
-    def __init__(self, client: Client, options: GatewayOptions) -> None:
+    def __init__(self, client: Client, options: GatewayOptions, supervisor: Supervisor | None = None) -> None:
         self.options = options
+        self.supervisor = supervisor
         self.origins = Origins(options)
         self.keyring = Keyring(options.keys)
         self.service = ReplyService(client, outage_timeout=options.outage_timeout)

@@ -63,6 +63,13 @@ class Children:
             with suppress(ProcessLookupError):
                 process.send_signal(number)
 
+    def kill(self, pid: int) -> None:
+        """End one worker at once, as a crash would. A pid that is no worker's is left alone."""
+        for process in self._processes:
+            if process.pid == pid:
+                with suppress(ProcessLookupError):
+                    process.kill()
+
     async def _keep_running(self, environment: Mapping[str, str]) -> None:
         failures = 0
         while not self._draining.is_set():
