@@ -89,6 +89,19 @@ class Token:
 
 
 @dataclass(slots=True, kw_only=True)
+class Route:
+    """A conversation's way through a pool of servers. The pool notes its choice here, for the next turn."""
+
+    name: str = ""
+    """A digest of the caller's name for the conversation, if it has one."""
+    last_server: str = ""
+    """The one that served the turn before."""
+    server: str = ""
+    has_failed: bool = False
+    """The last attempt on `server` failed or stalled."""
+
+
+@dataclass(slots=True, kw_only=True)
 class GenerateStreamRequest:
     """What a backend is asked for: one pass of the model, or the rest of one."""
 
@@ -114,6 +127,8 @@ class GenerateStreamRequest:
     asked to keep them."""
     conversation: str = ""
     """Equal between the turns of one chat, so that they can meet the same prefix cache."""
+    route: Route | None = field(default=None, compare=False, repr=False)
+    """For the worker's own pool of servers."""
     tools: tuple[ToolDefinition, ...] = ()
     """Only for a backend with the option `tools`, whose server makes and parses calls itself."""
     tool_choice: ToolChoice = "auto"

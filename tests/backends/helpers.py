@@ -10,6 +10,7 @@ _OF_THE_REQUEST = (
     "tool_choice",
     "parallel_tool_calls",
     "conversation",
+    "route",
     "unset",
     "seed_is_ours",
     "markers",

@@ -45,6 +45,7 @@ _NOT_PROMISED = re.compile(
     r"|TokenResponse\.stop_sequence$"
     r"|TokenResponse\.(in_thought|cached_tokens|reasoning_tokens)$"
     r"|InputRequest\.state$|PausedResponse\.waits_for$"
+    r"|GenerateStreamRequest\.route$"
     r"|Message\.(joined|model_copy)"
     r"|Context\._interface$"
     r"|BackendContract\.test_|QueueStatus\.tools$"

@@ -80,6 +80,11 @@ async def has_stored(reply, mark):
     return "".join(getattr(event, "text", "") for event in await reply.snapshot()).endswith(mark)
 
 
+async def test_released_worker_runs_a_job_that_names_its_conversation(upgrade):
+    await upgrade.start("old")
+    assert_is_whole(await soon((await upgrade.submit("named", ask(), conversation="a")).result()))
+
+
 async def test_released_client_and_gateway_are_served_by_a_new_worker(upgrade, redis):
     await upgrade.start("new")
     keyed = await upgrade.submit("keyed", ask(), idempotency_key="k")

@@ -5,6 +5,7 @@ import pytest
 from harness.tool_scripts import call, turns
 from tests.support.replies import Script, answer, request, taken_over
 from worker.errors import StreamBroken, ToolError
+from worker.interface import StreamDetails
 from worker.telemetry.metrics import REGISTRY
 
 
@@ -24,6 +25,15 @@ async def test_a_takeover_counts_once_and_so_does_each_token():
     assert (takeovers(), job.final.usage.completion_tokens) == (1, 4)
     # The first worker may have made one more, which was never stored.
     assert tokens() in (4, 5)
+
+
+async def test_cached_tokens_count_beside_the_prompts():
+    cached, prompt = counter("cached_tokens"), counter("prompt_tokens")
+    ending = StreamDetails(
+        generated_tokens=1, finish_reason="eos_token", prompt_tokens=800, cached_tokens=768
+    )
+    await answer(request(), Script(["a", ending]))
+    assert (cached(), prompt()) == (768, 800)
 
 
 async def test_a_retry_counts_under_its_error():

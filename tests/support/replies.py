@@ -46,6 +46,7 @@ class MemoryJob:
     waited = 0.0
     birth = ""
     pause_for = ()
+    route = None
 
     def __init__(self, request, history=(), *, can_reset=True, dies_after=None):
         self.request = request

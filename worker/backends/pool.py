@@ -7,7 +7,9 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from hashlib import blake2b
+from random import random
 from typing import Self
 
 from loguru import logger
@@ -16,7 +18,7 @@ from worker._util.background import Background
 from worker._util.backoff import jittered_delays
 from worker.backends.base import Backend
 from worker.errors import BackendError, BackendOverloaded, BackendUnavailable, ConfigError
-from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse
+from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, Route
 from worker.protocol import Message
 
 FIRST_COOLDOWN_SECONDS = 1.0
@@ -44,6 +46,7 @@ class _Server:
     name: str
     backend: Backend
     streams: int = 0
+    chosen_at: float = 0
     capabilities: Capabilities | None = None
     """The last that it declared, even if it is down now."""
     problem: BaseException | None = None
@@ -55,6 +58,11 @@ class _Server:
     cooldowns: Iterator[float] = field(default_factory=_cooldowns)
     retry_at: float = 0
     """From its Retry-After, which holds even when no other server is left."""
+
+    @cached_property
+    def id(self) -> str:
+        """What a `Route` calls it. It is short, since the queue stores it for each turn."""
+        return _digest(self.name.encode())[:4].hex()
 
     @property
     def healthy(self) -> bool:
@@ -70,8 +78,8 @@ class Pool(Backend):
     def __init__(self, backends: Mapping[str, Backend]) -> None:
         """The keys name the servers in logs, and must be the same on every worker."""
         self._servers = [_Server(name, backend) for name, backend in backends.items()]
-        # Where each conversation last ran, and whether that went well.
-        self._visits: OrderedDict[bytes, tuple[_Server, bool]] = OrderedDict()
+        self._routes: OrderedDict[bytes, Route] = OrderedDict()
+        """For the requests that come without one, by their conversation."""
         self._entered = AsyncExitStack()
         self._probes = Background()
         self._first: Capabilities | None = None
@@ -108,11 +116,11 @@ class Pool(Backend):
         return _common(self._first, declared)
 
     async def stream(self, request: GenerateStreamRequest) -> AsyncGenerator[GenerateStreamResponse, None]:
-        conversation = _conversation(request)
-        server = self._choose(conversation)
-        self._remember(conversation, server, went_well=True)
+        route = request.route or self._own_route(_conversation(request))
+        server = self._choose(request, route)
+        route.server, route.has_failed = server.id, False
         server.streams += 1
-        heard_at = time.monotonic()
+        server.chosen_at = heard_at = time.monotonic()
         try:
             async with aclosing(server.backend.stream(request)) as items:
                 async for item in items:
@@ -122,10 +130,10 @@ class Pool(Backend):
                     heard_at = time.monotonic()
         except asyncio.CancelledError:
             if time.monotonic() - heard_at >= STALL_SECONDS:
-                self._remember(conversation, server, went_well=False)
+                route.server, route.has_failed = server.id, True
             raise
         except BackendError as error:
-            self._remember(conversation, server, went_well=False)
+            route.server, route.has_failed = server.id, True
             raise self._cool_down(server, error) from None
         finally:
             server.streams -= 1
@@ -150,7 +158,7 @@ class Pool(Backend):
         server.capabilities, server.problem = capabilities, None
         server.cooling_down = server.cooling_down and started < server.cooldown_ends
 
-    def _choose(self, conversation: bytes) -> _Server:
+    def _choose(self, request: GenerateStreamRequest, route: Route) -> _Server:
         now = time.monotonic()
         healthy = [server for server in self._servers if server.healthy]
         if not healthy:
@@ -161,24 +169,29 @@ class Pool(Backend):
             raise BackendOverloaded("Every model server is overloaded.", retry_after=wait)
         # One bad job can put every server in cooldown, and that must not stop the others.
         candidates = [server for server in willing if not server.cooling_down] or willing
-        last, went_well = self._visits.get(conversation, (None, True))
-        if not went_well:
+        last = next((it for it in self._servers if it.id == (route.server or route.last_server)), None)
+        if route.has_failed:
             candidates = [server for server in candidates if server is not last] or candidates
 
         tolerated = min(server.streams for server in candidates) * _TOLERATED_LOAD
         if last in candidates and last.streams <= tolerated + _TOLERATED_STREAMS:
             return last
+        if request.route is not None:
+            # The queue will remember the choice, so even chats that open alike can take turns.
+            return min(candidates, key=lambda server: (server.streams, server.chosen_at, random()))
         # Every worker ranks the servers alike for a conversation, so they agree with no shared state.
+        conversation = _conversation(request)
         return max(
             (server for server in candidates if server.streams <= tolerated),
             key=lambda server: _digest(conversation + server.name.encode()),
         )
 
-    def _remember(self, conversation: bytes, server: _Server, *, went_well: bool) -> None:
-        self._visits[conversation] = server, went_well
-        self._visits.move_to_end(conversation)
-        if len(self._visits) > _MAX_CONVERSATIONS:
-            self._visits.popitem(last=False)
+    def _own_route(self, conversation: bytes) -> Route:
+        route = self._routes.setdefault(conversation, Route())
+        self._routes.move_to_end(conversation)
+        if len(self._routes) > _MAX_CONVERSATIONS:
+            self._routes.popitem(last=False)
+        return route
 
     def _cool_down(self, server: _Server, error: BackendError) -> BackendError:
         """Starts the server's cooldown, and returns the error as it stands for the whole pool."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from typing import Protocol, Self
 
+from worker.interface import Route
 from worker.protocol import Event, WorkRequest
 from worker.protocol.decisions import Decision
 
@@ -56,6 +57,11 @@ class Job(Protocol):
     """The types of the requests that its user can be asked. Empty where a reply cannot pause."""
     decisions: Mapping[int, Decision]
     """What had been decided when it was claimed, by the numbers of the requests."""
+
+    @property
+    def route(self) -> Route | None:
+        """Where its conversation last ran, if the coordinator keeps track of that."""
+        ...
 
     async def send(self, event: Event) -> None:
         """Queue an event, waiting only while the buffer is full.

@@ -21,6 +21,7 @@ class MemoryJob(Job):
 
     waited = 0.0
     birth = ""
+    route = None
     can_reset = True
 
     def __init__(

@@ -21,6 +21,7 @@ from worker.errors import InvalidRequest, did_you_mean
 from worker.gateway.misspellings import names_meant_by
 from worker.protocol import OPTION_NAMES, Name, WorkParameters
 from worker.protocol.secrets import Secrets
+from worker.queue.conversation import ConversationName
 
 MAX_COPIES = 32
 """The most replies for one request, from `n`, `best_of` and a list of prompts."""
@@ -203,6 +204,8 @@ class Options(RequestModel):
     user: UserName = None
     metadata: Json = {}
     secrets: Secrets = Field({}, repr=False)
+    conversation: ConversationName | None = None
+    prompt_cache_key: ConversationName | None = None
 
     def options(self, input_field: str, **translated: tuple[str, Any]) -> tuple[Json, dict[str, str]]:
         """A submission's `options` and `spellings`.
@@ -221,6 +224,8 @@ class Options(RequestModel):
         options = self.model_dump(include={"priority", "deadline", "user", "metadata"}, exclude_none=True)
         if self.secrets:
             options["secrets"] = self.secrets
+        if conversation := self.conversation or self.prompt_cache_key:
+            options["conversation"] = conversation
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         options["stop"] = [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
         if self.seed is not None and self.seed != -1:

@@ -38,12 +38,15 @@ JOB_KEYS = (
     "wakeups",
 )
 """A queue has these keys only while it has open jobs."""
-WORKER_KEYS = ("workers", "roster", "missing", "idle", "state")
+WORKER_KEYS = ("workers", "roster", "missing", "idle", "state", "homes", "home_ends")
 """These last while there are jobs, and otherwise until the last lease ends."""
 OWNER_KEY, TURN_KEY = "owner:", "turn:"
 KEPT = "kept:"
 """Starts the name of the charge for a reply's attachment and summary, which can outlast its log."""
 QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned", "charges", "reviews", "withdrawn", "guarded")
+
+NAMED = "n"
+"""Starts the key of a conversation that its caller has named."""
 
 QUEUES_CHANNEL = f"{FORMAT}:queues"
 NEWS_CHANNEL, WORK_CHANNEL, WORKER_CHANNEL = "news", "work", "worker:"

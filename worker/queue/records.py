@@ -69,6 +69,10 @@ class Claim(NamedTuple):
     waited_ms: int = 0
     """In the queue, since the submit or the last handover."""
     time_left_ms: int | None = None
+    conversation: str = ""
+    """The key of this turn, if it is one of a conversation."""
+    home: str = ""
+    """The worker that served the turn before, and then its model server if it has several."""
 
 
 class Append(NamedTuple):
@@ -83,6 +87,8 @@ class Append(NamedTuple):
     """The bytes of the whole log to charge to its tenant, or 0 to leave the charge as it is."""
     is_refused: bool
     """The reply ends in an error that no retry would change, so its input is of no more use."""
+    homes: dict[str, str]
+    """Where the job runs, under keys by which its conversation's next turn may look for that."""
     before: int
     fields: list[str | bytes]
 

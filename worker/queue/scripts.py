@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from worker.queue import layout
 
-_LIBRARY = ("common", "charges", "jobs", "pauses")
+_LIBRARY = ("common", "charges", "jobs", "pauses", "homes")
 
 
 class Script:

@@ -76,6 +76,8 @@ class QueueStore:
             "memory_used": memory_used,
             "secrets": submission.secrets,  # Last, since Redis's slow log keeps the start of an argument.
         }
+        if conversation := submission.conversation:
+            arguments |= {"conversation": conversation.key, "earlier_turns": conversation.earlier}
         payloads = (submission.payload, submission.owner, submission.shared_owner, place.attachment)
         return list(await self._run("submit", arguments, submission.ids, payloads, durable=True))
 

@@ -16,6 +16,7 @@ from worker.protocol.chats import may_have_media, read_chat
 from worker.protocol.decisions import REQUEST_TYPES, RequestType
 from worker.protocol.schema_size import check_schemas
 from worker.queue import routing
+from worker.queue.conversation import ConversationName, conversation_of
 from worker.queue.layout import Queue, digest
 
 MAX_PRIORITY = 100
@@ -38,6 +39,7 @@ class Placement(BaseModel):
     max_open: Annotated[int, Field(ge=0)] | None = None
     bound: bool = False
     pause_for: Sequence[RequestType] = REQUEST_TYPES
+    conversation: ConversationName | None = None
     attachment: str = ""
     """For the gateway: text that stays with the reply. See `worker.queue.kept`."""
     keep_for: Annotated[float, Field(gt=0)] | None = None
@@ -56,6 +58,7 @@ class Submission:
         check_totals(media_of(self.request.input), field="input")
         self.queue = Queue.of_model(self.place.model)
         self.ids = self.queue.copy_ids(self.request.id, self.place.copies)
+        self.conversation = conversation_of(self.request, self.place.conversation)
         self.required = requirements.of_request(self.request)
         if self.place.copies > 1:
             self.required.add(routing.COPIES)

@@ -12,6 +12,8 @@ from worker.queue.layout import ATTEMPT_ID_LENGTH, DIRECTORY, MODELS_KEY, Queue
 from worker.queue.records import Append, Claim, Heartbeat, Verdict
 from worker.queue.store import MAX_REPLIES_PER_CALL, Callback, QueueStore, milliseconds
 
+HOME_WAIT = 0.2
+"""For how many seconds other workers pass over a job, so that it runs where its conversation last did."""
 _ATTEMPT_NUMBERS = 2**40 - MAX_REPLIES_PER_CALL
 
 
@@ -24,6 +26,8 @@ class WorkerStore(QueueStore):
         super().__init__(servers, Queue.of_model(model), retention)
         self.lease = lease
         self._model, self._worker = model, worker
+        self.elsewhere: int | None = None
+        """How many jobs this worker holds in the model's other partitions, if there are any."""
         self._next_attempt = 0
         """An attempt's id is its worker's and this number. Both together are its fencing token."""
         self._common |= {"worker": worker, "model": model, "offers": offers, "lease": milliseconds(lease)}
@@ -36,6 +40,8 @@ class WorkerStore(QueueStore):
             "free": free,
             "spare": spare,
             "max_deaths": max_deaths,
+            "elsewhere": self.elsewhere,
+            "home_wait": milliseconds(HOME_WAIT),
             "first_attempt": self._next_attempt,
         }
         self._next_attempt = (self._next_attempt + free + spare) % _ATTEMPT_NUMBERS
@@ -67,6 +73,7 @@ class WorkerStore(QueueStore):
             "activity": activity,
             "about": json.dumps(about),
             "false_deaths": false_deaths,
+            "elsewhere": self.elsewhere,
         }
         jobs_wait, handed_over, peer, held = await self._run("heartbeat", arguments, timeout=self.lease / 2)
         replies = {member[:ATTEMPT_ID_LENGTH]: member[ATTEMPT_ID_LENGTH:] for member in held}

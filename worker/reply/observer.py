@@ -73,6 +73,7 @@ def _count_tokens(journal: Journal, began: float, inherited: Usage) -> None:
     made = max(usage.completion_tokens - inherited.completion_tokens, 0)
     metrics.GENERATED_TOKENS.inc(made)
     metrics.PROMPT_TOKENS.inc(max((usage.prompt_tokens or 0) - (inherited.prompt_tokens or 0), 0))
+    metrics.CACHED_TOKENS.inc(max((usage.cached_tokens or 0) - (inherited.cached_tokens or 0), 0))
     if journal.first_token_at is not None:
         metrics.FIRST_TOKEN.observe(journal.first_token_at - began)
         if made > 1 and not journal.state.calls:

@@ -334,6 +334,7 @@ class ReplyRun:
             changes["stop"] = []  # A server would match them inside a call, or inside reasoning.
         if prompt.grammar != wanted.parameters.grammar:
             changes["ignore_eos"] = False
+        route = self._job.route
         return GenerateStreamRequest(
             inputs=prompt.inputs,
             images=prompt.images,
@@ -342,7 +343,8 @@ class ReplyRun:
             unset=unset_options(self._job.request) if self._services.model_defaults else frozenset(),
             seed_is_ours=wanted.parameters.seed in (None, -1),
             markers=prompt.markers,
-            conversation=_opening(self._job.request.input),
+            conversation=(route and route.name) or _opening(self._job.request.input),
+            route=route,
             tools=prompt.server_tools,
             tool_choice=wanted.parameters.tool_choice if wanted.must_call else "auto",
             parallel_tool_calls=wanted.parameters.parallel_tool_calls,

@@ -7,6 +7,7 @@ from tests.gateway.rig import CHAT, bearer, key
 from worker.errors import InvalidRequest
 from worker.gateway.apis.openai.request import ChatBody
 from worker.protocol import MAX_INT32, AttemptStarted, TokenResponse
+from worker.queue.conversation import conversation_of
 
 CHATS, REPLIES = "/v1/chat/completions", "/v1/replies"
 
@@ -151,3 +152,23 @@ async def test_usage_has_its_details_on_every_api(rig, counted):
     body = {"inputs": "Once", "parameters": {"details": True}}
     tgi = (await ended(rig, "/generate", body, counted=counted)).json["details"]
     assert (tgi["input_length"], tgi.get("estimated")) == (13, mark.get("estimated"))
+    assert tgi["cached_tokens"] == 7
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (CHATS, CHAT | {"prompt_cache_key": "a"}),
+        (CHATS, CHAT | {"conversation": "a", "prompt_cache_key": "b"}),
+        ("/v1/completions", {"prompt": "Once", "prompt_cache_key": "a"}),
+        ("/v1/responses", {"input": "Hi", "prompt_cache_key": "a"}),
+        ("/v1/messages", CHAT | {"max_tokens": 5, "conversation": "a"}),
+        (REPLIES, CHAT | {"conversation": "a"}),
+        ("/generate", {"inputs": "Once", "parameters": {"conversation": "a"}}),
+    ],
+)
+async def test_every_api_can_name_a_conversation(rig, route, body):
+    asking, script = await rig.begin(route, body)
+    await script.end()
+    assert "dropped_options" not in (await asking).text
+    assert script.job.route.name == conversation_of(script.request, "a").key

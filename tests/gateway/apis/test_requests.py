@@ -303,6 +303,7 @@ def test_any_value_in_any_field_gives_a_submission_or_a_refusal(kind, sound, dat
         "input_is_ids",
         "priority",
         "deadline",
+        "conversation",
         "user",
         "metadata",
     }

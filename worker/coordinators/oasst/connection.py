@@ -222,6 +222,7 @@ class OasstJob:
     history: Sequence[Event] = ()
     waited = 0.0
     birth = ""
+    route = None
     can_reset = False
     pause_for: Collection[str] = ()
     decisions: Mapping[int, Decision] = MappingProxyType({})

@@ -7,6 +7,7 @@ from worker.coordinators.base import Interruption, Job
 from worker.coordinators.redis.lease import Lease
 from worker.coordinators.redis.writer import LogWriter
 from worker.errors import JobLost
+from worker.interface import Route
 from worker.protocol import Event, Final, ReasoningResponse, TokenResponse, WorkRequest
 from worker.queue.records import StoredRequest, parse_decisions
 
@@ -30,6 +31,10 @@ class RedisJob(Job):
     def __post_init__(self, stored: StoredRequest) -> None:
         self.birth, self.pause_for = stored.birth, stored.pause_for
         self.decisions = parse_decisions(stored.decisions)
+
+    @property
+    def route(self) -> Route | None:
+        return self._lease.turn.route if self._lease.turn else None
 
     async def send(self, event: Event) -> None:
         lease = self._lease

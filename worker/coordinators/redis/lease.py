@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Literal
 
 from worker.coordinators.base import Interruption
+from worker.coordinators.redis.turn import Turn
 from worker.protocol import ErrorResponse, Event, Final, encode_event, requirements
 from worker.queue import routing
 from worker.queue.log import Entry
@@ -29,6 +30,7 @@ class Lease:
         self.state: Literal["open", "finishing", "releasing", "closed"] = "open"
         self.is_offered = False
         """While it is open: its next write hands the job over if a peer has room."""
+        self.turn = Turn(claim) if claim.conversation else None
         self._is_refused = False
         self._size = self._charged = 0
         self._expires_at = claim.time_left_ms and monotonic() + claim.time_left_ms / 1000
@@ -65,6 +67,8 @@ class Lease:
         if isinstance(event, Final):
             self.state = "finishing"
             self._is_refused = isinstance(event, ErrorResponse) and not event.retryable
+            if self.turn is not None:
+                self.turn.end(event.text)
 
     def next_append(self, max_entries: int) -> Append:
         """The next write: the entries that Redis lacks, up to a limit."""
@@ -77,8 +81,9 @@ class Lease:
         if afterwards != "open" or self._size - self._charged > MAX_UNCHARGED_BYTES:
             size = self._charged = self._size
         fields = self._fields[3 * self.stored : 3 * end]
+        is_refused, homes = self._is_refused, self.turn.new_homes() if self.turn else {}
         return Append(
-            claim.reply_id, claim.attempt, afterwards, needs, size, self._is_refused, self.stored, fields
+            claim.reply_id, claim.attempt, afterwards, needs, size, is_refused, homes, self.stored, fields
         )
 
     @property

@@ -17,7 +17,7 @@ end
 
 -- `at` is where its entries start in ARGV.
 local function append(head, at, reply, log)
-  local id, attempt, afterwards, needs, size, is_refused, before, count = unpack(head)
+  local id, attempt, afterwards, needs, size, is_refused, new_homes, before, count = unpack(head)
   if not redis.call('ZSCORE', held, attempt .. id) then return fenced(log) end
 
   local function damaged()
@@ -43,6 +43,7 @@ local function append(head, at, reply, log)
     if not add_entry(log, number, ARGV[entry], ARGV[entry + 1], ARGV[entry + 2]) then return damaged() end
     if ARGV[entry + 1] == 'token' then tokens = tokens + 1 end
   end
+  for key, home in pairs(new_homes) do set_home(key, home) end
   if size > 0 then change_charge(id, nil, size + LOG_OVERHEAD_BYTES) end
   local stays = afterwards == 'offering' and not (job and can_be_handed_over(job))
   if afterwards == 'open' or stays then return before + count end

@@ -62,6 +62,74 @@ end
 local claims, bytes, last = {}, 0, nil
 local peers_room, share
 
+-- Affinity. A worker passes over a job that is better run elsewhere, for `args.home_wait` at most.
+local MAX_PASSED = 128
+local passed_count, passed_rank = 0, nil
+local blocked = {} -- the jobs that were passed over although their homes have no slot for them
+local room_at = {} -- by worker: its free slots, less the jobs that were passed over for it
+
+local function can_wait_for(home, job)
+  local _, _, offers, about = read_roster(home)
+  if activity_of(home) ~= 'ready' or first_lacking(job.needs, offers) then return false end
+  if string.find(about, '"takes_jobs": false', 1, true) or is_overloaded(home) then return false end
+  room_at[home] = room_at[home] or string.match(about, '"slots": (%d+)') - count_held(home)
+  return true
+end
+
+-- Whether to leave a job to its home or, if this worker is its home but far busier, to the others.
+local function passes_over(job, score)
+  if score == FRONT or (last and stem_of(last.id) == stem_of(job.id)) then return false end
+  local home, since = unpack(redis.call('HMGET', reply_key(job.id), 'home', 'passed_over'))
+  if not home or now - (since or now) >= args.home_wait then return false end
+  home = worker_in(home)
+  if home == worker then
+    job.is_at_home = not is_overloaded(worker)
+    if job.is_at_home or room_for(job.needs, worker) <= passed_count then return false end
+    redis.call('ZREM', idle, worker)
+    call_worker(job)
+  elseif can_wait_for(home, job) then
+    room_at[home] = room_at[home] - 1
+    if room_at[home] < 0 then blocked[#blocked + 1] = {job = job, score = score} end
+  else
+    return false
+  end
+  if not since then redis.call('HSET', reply_key(job.id), 'passed_over', now) end
+  return true
+end
+
+-- The first job behind those that were passed over which this worker can run and does not pass over too.
+local function next_behind_passed()
+  while passed_count < MAX_PASSED do
+    local entry = redis.call('ZRANGE', waiting, passed_rank + 1, passed_rank + 1, 'WITHSCORES')
+    if not entry[1] then return nil end
+    local job, score = job_in(waiting, entry[1]), tonumber(entry[2])
+    if job then
+      if not first_lacking(job.needs, args.offers) and not passes_over(job, score) then return job, score end
+      passed_count, passed_rank = passed_count + 1, passed_rank + 1
+    end
+  end
+end
+
+-- As `next_waiting`, but with affinity. A job that has to wait for a slot at its home is overtaken only by
+-- jobs of its own tenant and priority. Rather than by any other, it is taken here.
+local function next_in_line()
+  if not passed_rank then
+    local job, score = next_waiting()
+    if not (job and passes_over(job, score)) then return job, score end
+    passed_count, passed_rank = 1, redis.call('ZRANK', waiting, job.ticket .. job.id)
+  end
+  local job, score = next_behind_passed()
+  local is_out_of_sight = passed_count >= MAX_PASSED
+  for _, each in ipairs(blocked) do
+    if is_out_of_sight or (job and lane_of(each.job) ~= lane_of(job)) then
+      local first = table.remove(blocked, 1)
+      passed_count, passed_rank = passed_count - 1, passed_rank - 1
+      return first.job, first.score
+    end
+  end
+  return job, score
+end
+
 -- Whether to take this job too. Other workers with free slots get their share of a backlog, and come
 -- before this worker's spare slots. Copies stay together while they fit, as they share a prompt.
 local function wants(job, score)
@@ -73,7 +141,7 @@ local function wants(job, score)
     share = (#claims + redis.call('ZCARD', waiting)) / (takers + 1)
   end
   if #claims >= args.free then return score == FRONT and count_handed_over() > peers_room end
-  return #claims < share or stem_of(job.id) == stem_of(last.id)
+  return #claims < share or job.is_at_home or stem_of(job.id) == stem_of(last.id)
 end
 
 local function take(job, score)
@@ -83,7 +151,13 @@ local function take(job, score)
   move(job, 'running', worker .. string.format('%010x', args.first_attempt + #claims))
   local deadline = redis.call('ZSCORE', deadlines, job.id)
   local waited = math.max(now - job.since, 0)
-  claims[#claims + 1] = {job.id, job.attempt, job.needs, job.deaths, job.strikes, waited, deadline and deadline - now}
+  local conversation, home = unpack(redis.call('HMGET', reply_key(job.id), 'conversation', 'home'))
+  if conversation and score == FRONT then home = find_home({conversation}) end -- for its server
+  if conversation then set_home(conversation, worker, score == FRONT) end
+  claims[#claims + 1] = {
+    job.id, job.attempt, job.needs, job.deaths, job.strikes, waited, deadline and deadline - now,
+    conversation or '', home or '',
+  }
 end
 
 -- The bytes that the worker has to fetch for a job. Copies share most of them.
@@ -97,7 +171,7 @@ end
 local limit, ran_out = args.free + args.spare, false
 while #claims < limit do
   local job, score = next_suspect()
-  if not job then job, score = next_waiting() end
+  if not job then job, score = next_in_line() end
   ran_out = not job
   if ran_out or not wants(job, score) then break end
   take(job, score)
@@ -113,7 +187,7 @@ if last then
   -- One worker is called for all the copies of a request, and calls the next.
   if not ran_out and redis.call('HEXISTS', copies, stem_of(last.id)) == 1 then call_worker(last) end
 elseif args.free > 0 and redis.call('ZSCORE', workers, worker) then
-  redis.call('ZADD', idle, count_held(worker), worker)
+  redis.call('ZADD', idle, idle_score(worker), worker)
   tidy()
 end
 return claims

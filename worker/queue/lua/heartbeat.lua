@@ -36,11 +36,22 @@ local function peer_is_ready()
   return false
 end
 
+-- A worker that serves several partitions gets busier, or less so, without a claim in this one.
+local function refresh_idle_score()
+  local score, load = redis.call('ZSCORE', idle, worker), count_held(worker)
+  if tonumber(string.match(args.about, '"slots": (%d+)')) <= load then
+    redis.call('ZREM', idle, worker)
+  elseif score then
+    redis.call('ZADD', idle, load + args.elsewhere + score % 1, worker)
+  end
+end
+
 local presence = subscribed(worker) and 'subscribed' or 'unsubscribed'
 redis.call('ZADD', workers, now + lease, worker)
 redis.call('HSET', roster, worker, table.concat({presence, activity, args.offers, args.about}, ' '))
 redis.call('HDEL', missing, worker)
 if activity ~= 'ready' then redis.call('ZREM', idle, worker) end
+if args.elsewhere then refresh_idle_score() end
 for id, deaths in pairs(args.false_deaths) do take_back_death(id, deaths) end
 
 local known = redis.call('HMGET', state, 'server', 'next_watch')
@@ -53,6 +64,7 @@ elseif now >= (tonumber(known[2]) or 0) then
   redis.call('HSET', state, 'next_watch', now + WATCH_INTERVAL)
   watch()
   review_charges()
+  forget_old_homes()
 end
 tidy()
 

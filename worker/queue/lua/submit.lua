@@ -29,6 +29,8 @@ local function has_room_to_wait(open)
   return total <= 2 * args.max_waiting and open + #ids <= math.ceil(args.max_waiting / sharers)
 end
 
+local home = args.conversation and find_home(args.earlier_turns)
+
 local function store(index, id)
   local reply, log = reply_keys(index)
   if args.identity then
@@ -44,6 +46,8 @@ local function store(index, id)
   if attachment ~= '' then redis.call('HSET', reply, 'attachment', attachment, 'keep_for', args.keep_for or 0) end
   if args.secrets then redis.call('HSET', reply, 'secrets', args.secrets) end
   if args.pause_for then redis.call('HSET', reply, 'pause_for', args.pause_for) end
+  if args.conversation then redis.call('HSET', reply, 'conversation', args.conversation) end
+  if home then redis.call('HSET', reply, 'home', home) end
   if args.bound then redis.call('HSET', reply, 'bound', 1) end
   if args.unlisted then redis.call('HSET', reply, 'unlisted', 1) end
   if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
@@ -118,5 +122,5 @@ end
 redis.call('HSET', state, 'model', args.model)
 review_charges()
 tidy()
-call_worker(job)
+if not (home and call_home(job, home)) then call_worker(job) end
 return {'queued'}

@@ -15,7 +15,7 @@ MAX_MESSAGES = 4096
 COMPLETION_TOKENS = 16
 _Prompt = str | list[int]
 _NO_PREFILL = "the model always begins a new turn. Use /v1/completions"
-_CACHE_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
+_CACHE_FIELDS = ("prompt_cache_retention", "prompt_cache_options")
 
 
 class _Function(RequestModel):

@@ -67,7 +67,6 @@ class ResponseBody(Options):
     )
     unsupported: ClassVar[Mapping[str, str]] = {
         **Options.unsupported,
-        "conversation": NO_CONVERSATIONS,
         "context_management": NO_COMPACTION,
         "prompt": "there is no store of prompts: use instructions and input",
         "moderation": "moderation is up to the workers' hooks",
@@ -98,7 +97,13 @@ class ResponseBody(Options):
     reasoning: _Reasoning | None = None
     truncation: Literal["auto", "disabled"] = "auto"
     safety_identifier: bodies.UserName = None
-    prompt_cache_key: str | None = None
+
+    @field_validator("conversation", mode="before")
+    @classmethod
+    def _not_a_stored_chat(cls, given: Any) -> None:
+        """In this API the field names a chat that the server keeps, and whose messages would be missing."""
+        if given:
+            raise ValueError(NO_CONVERSATIONS)
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod

@@ -85,6 +85,8 @@ def _ending(final: GeneratedTextResponse) -> Json:
         "input_length": final.usage.prompt_tokens or 0,
         "seed": final.seed,
     }
+    if final.usage.cached_tokens is not None:
+        ending["cached_tokens"] = final.usage.cached_tokens
     return ending | {"estimated": True} if final.usage.estimated else ending
 
 

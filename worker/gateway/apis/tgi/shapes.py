@@ -23,6 +23,7 @@ class GenerationDetails(TypedDict):
     generated_tokens: int
     input_length: int
     seed: int | None
+    cached_tokens: NotRequired[int]
     estimated: NotRequired[bool]
     prefill: NotRequired[list[Token]]
     tokens: NotRequired[list[Token]]

@@ -1,0 +1,78 @@
+"""The keys by which the queue recognises the next turn of a conversation. No I/O.
+
+A caller can name a conversation. Otherwise a turn is recognised by the messages that it repeats: a key is a
+digest of the tenant, the user and the chat up to some message. So chats that open alike part as soon as
+they differ. lua/homes.lua keeps, for each key, the worker and the model server that last served it.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from worker.protocol import Message, WorkRequest
+from worker.queue.layout import NAMED, digest
+
+MAX_ANSWERS_BACK = 8
+"""A reply that ran tools comes back as several of the assistant's messages, so the last is not enough."""
+MIN_ANCHOR_CHARS = 24
+_KEY_BYTES = 10
+
+ConversationName = Annotated[str, Field(max_length=4096)]
+
+
+class Conversation(NamedTuple):
+    """One turn's keys."""
+
+    key: str
+    """Where this turn runs is remembered under this key."""
+    earlier: list[str]
+    """The keys that the turn before may have had, the likeliest first. Empty for a first turn."""
+    anchor: str | None
+    """Equal between the turns of one chat, to choose a partition by. `None` while the user has written
+    little more than a greeting, which many chats share."""
+
+
+def conversation_of(request: WorkRequest, name: str | None) -> Conversation | None:
+    """The keys of a request that its caller gave this name. `None` for a raw prompt without one."""
+    if request.parameters.count_only:
+        return None
+    if name:
+        key = _extended(digest(request.tenant), name)
+        return Conversation(NAMED + key, [NAMED + key], key)
+    if isinstance(request.input, str):
+        return None
+    return _of_chat(digest(request.tenant, request.user or ""), request.input)
+
+
+def key_after(key: str, answer: str) -> str:
+    """The key of a chat once it has this answer too. A conversation with a name keeps its key."""
+    return key if key.startswith(NAMED) else _with_text(key, "assistant", answer)
+
+
+def _of_chat(key: str, chat: Sequence[Message]) -> Conversation:
+    earlier, anchor, written = [], None, 0
+    for message in chat:
+        before, key = key, _with_message(key, message)
+        if message.role == "assistant":
+            # A client may send an answer back changed, so the key of the chat before it counts too.
+            earlier += [before, key]
+        elif message.role == "user" and anchor is None:
+            written += len(message.content)
+            anchor = key if written >= MIN_ANCHOR_CHARS else None
+    return Conversation(key, earlier[::-1][: 2 * MAX_ANSWERS_BACK], anchor)
+
+
+def _with_message(key: str, message: Message) -> str:
+    for part in message.media:
+        key = _extended(key, str(part.size))  # This tells images apart well enough, without reading them.
+    return _with_text(key, message.role, message.content)
+
+
+def _with_text(key: str, role: str, text: str) -> str:
+    return _extended(key, f"{role} {text.strip()}")
+
+
+def _extended(key: str, text: str) -> str:
+    return hashlib.sha256(f"{key} {text}".encode()).digest()[:_KEY_BYTES].hex()
