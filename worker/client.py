@@ -102,6 +102,7 @@ class Client:
         secrets: Mapping[str, str] | None = None,
         priority: int = 0,
         deadline: float | None = None,
+        max_wait: float | None = None,
         idempotency_key: str | None = None,
         max_open: int | None = None,
         trace: Mapping[str, str] | None = None,
@@ -112,7 +113,8 @@ class Client:
         """Queue a chat, or a raw prompt, for the workers that serve `model`.
 
         `options` are the fields of `SamplingParameters` and `WorkParameters`. A higher `priority`
-        goes first. `deadline` is in seconds from now, and covers waiting and generating. Repeating
+        goes first. `deadline` is in seconds from now, and covers waiting and generating. `max_wait`
+        covers only the wait for a first worker. Repeating
         a submit with its tenant's `idempotency_key` returns the same reply while that is kept.
         Raises `InvalidRequest`, naming the field, and `TooManyOpenReplies` if the tenant has
         `max_open` replies waiting, running or paused for this model. `trace` is W3C headers, by default
@@ -125,6 +127,7 @@ class Client:
         is one with an `idempotency_key` whose job has begun by then: it runs on, and a repeat finds it.
         """
         place = {"priority": priority, "deadline": deadline, "idempotency_key": idempotency_key}
+        place["max_wait"] = max_wait
         owner = {"tenant": tenant, "user": user, "metadata": metadata, "secrets": secrets, "trace": trace}
         options["pause_for"] = pause_for
         if "copies" in options:
@@ -303,12 +306,9 @@ def pause_store(client: Client, reply_id: str) -> PauseStore:
     return PauseStore(client._servers, Queue.of_reply(reply_id))
 
 
-async def end_if_waiting(client: Client, reply_id: str, verdict: Verdict) -> None:
-    """For the gateway: end a reply that no worker holds."""
-    store = client._store_of(reply_id)
-    [status] = await store.check([reply_id])
-    if status is not None and status.state == "waiting":
-        await store.end(reply_id, verdict)
+async def end_with_verdict(client: Client, reply_id: str, verdict: Verdict) -> None:
+    """For the gateway: end a reply without its worker."""
+    await client._store_of(reply_id).end(reply_id, verdict)
 
 
 async def _withdraw(store: QueueStore, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:

@@ -199,6 +199,14 @@ class DeadlineExceeded(ChatWorkerError):
     default_message = "The reply did not finish before its deadline."
 
 
+class MaxWaitExceeded(ChatWorkerError):
+    """No worker started the job within the request's `max_wait`."""
+
+    code = "max_wait_exceeded"
+    retryable = True
+    default_message = "No worker was free to start the reply within its max_wait."
+
+
 class PoisonJob(ChatWorkerError):
     """The job seems to kill the workers that run it."""
 

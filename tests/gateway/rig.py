@@ -104,6 +104,11 @@ class Rig:
         await until(is_listed)
         return worker
 
+    async def pause(self, worker):
+        """Have a worker say that its backend is down."""
+        worker.pause()
+        await worker._renew()
+
     async def claim(self, worker=None, **attempt):
         script = ClaimedJob(await soon((worker or self.worker).claim()))
         await script.send(AttemptStarted, fingerprint="test", prompt_tokens=3, **attempt)

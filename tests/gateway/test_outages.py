@@ -1,32 +1,89 @@
-"""Requests wait through an outage of a model's servers until every worker has given up on its own."""
+"""A caller who waits on its connection hears at once that a model's servers are all down."""
+
+import pytest
 
 from harness.waiting import soon, until
 from tests.gateway.rig import CHAT, MODEL
-from worker.coordinators.redis.coordinator import RedisCoordinator
 from worker.gateway import outages
 
+ROUTE = "/v1/chat/completions"
 
-async def test_a_request_waits_while_any_worker_still_expects_its_backend(rig, monkeypatch):
+
+@pytest.fixture
+def checked(monkeypatch):
+    """Waits until the gateway has looked at the fleet twice more."""
     checks, check = [], outages.OutageWatch._check
 
     async def counted(watch):
         checks.append(await check(watch))
 
-    async def one_has_given_up():
-        [queue] = await rig.client.status([MODEL])
-        return sum(worker.backend_is_gone for worker in queue.workers) == 1
+    async def twice():
+        checks.clear()
+        await until(lambda: len(checks) > 2)
 
     monkeypatch.setattr(outages, "CHECK_INTERVAL", 0.01)
     monkeypatch.setattr(outages.OutageWatch, "_check", counted)
-    async with RedisCoordinator(rig.redis.url, model=MODEL, retry_timeout=0) as hopeless:
-        hopeless.pause()
-        rig.worker.pause()
-        await until(one_has_given_up)
-        asking = rig.start(rig.ask("POST", "/v1/chat/completions", CHAT))
-        await until(lambda: len(checks) > 2 or asking.done())
-        assert not asking.done()
+    return twice
 
-        rig.worker._retry_timeout = 0
-        answer = await soon(asking)
+
+def assert_unavailable(answer):
     assert (answer.status, answer.json["error"]["code"]) == (503, "backend_unavailable")
+    assert answer.headers["Retry-After"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_request_is_refused_without_being_queued(rig, stream):
+    await rig.pause(rig.worker)
+    answer = await rig.ask("POST", ROUTE, CHAT | {"stream": stream})
+    assert_unavailable(answer)
+    assert (await rig.client.finished_page("default")).replies == []
+
+
+async def test_a_request_waits_until_the_last_worker_has_lost_its_backend(rig, checked):
+    other = await rig.new_worker()
+    await rig.pause(other)
+    asking = rig.start(rig.ask("POST", ROUTE, CHAT))
+    await checked()
+    assert not asking.done()
+
+    await rig.pause(rig.worker)
+    assert_unavailable(await soon(asking))
     assert await rig.open_jobs(MODEL) == 0
+
+
+async def test_the_request_that_finds_the_backend_dead_does_not_wait_for_the_retries(rig):
+    asking, _ = await rig.begin(ROUTE, CHAT)
+    await rig.pause(rig.worker)
+    assert_unavailable(await soon(asking))
+
+
+async def test_a_reply_that_has_begun_waits_for_as_long_as_its_workers_expect_their_backend(rig, checked):
+    asking, script = await rig.begin(ROUTE, CHAT)
+    await script.say("Hel")
+    await rig.pause(rig.worker)
+    await checked()
+    await script.job.release()
+    await checked()
+    assert not asking.done()
+
+    rig.worker._retry_timeout = 0
+    assert_unavailable(await soon(asking))
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [("/v1/replies", CHAT), ("/v1/responses", {"model": MODEL, "input": "Hi", "background": True})],
+)
+async def test_a_reply_that_outlives_its_request_waits(rig, route, body):
+    await rig.pause(rig.worker)
+    assert (await rig.ask("POST", route, body)).status < 300
+    assert await rig.open_jobs() == 1
+
+
+async def test_a_model_with_no_worker_yet_is_waited_for(rig, checked):
+    await rig.new_gateway(queue=["asleep"])
+    asking = rig.start(rig.ask("POST", ROUTE, CHAT | {"model": "asleep"}))
+    await checked()
+    script = await rig.claim(await rig.new_worker("asleep"))
+    await script.end()
+    assert (await asking).status == 200

@@ -55,6 +55,8 @@ class Api:
     """The name of the event that carries that body in a stream."""
     error_body: Any = ErrorBody
     """The type of that body, for `/openapi.json`."""
+    names_model: bool = True
+    """Its responses say which model answered. Otherwise only a header can."""
 
 
 class Renderer(Protocol):

@@ -201,6 +201,7 @@ class Options(RequestModel):
     stop: Any = []
     priority: int | None = None
     deadline: float | None = None
+    max_wait: float | None = None
     user: UserName = None
     metadata: Json = {}
     secrets: Secrets = Field({}, repr=False)
@@ -221,7 +222,9 @@ class Options(RequestModel):
         return options, spellings
 
     def _by_name(self) -> Json:
-        options = self.model_dump(include={"priority", "deadline", "user", "metadata"}, exclude_none=True)
+        options = self.model_dump(
+            include={"priority", "deadline", "max_wait", "user", "metadata"}, exclude_none=True
+        )
         if self.secrets:
             options["secrets"] = self.secrets
         if conversation := self.conversation or self.prompt_cache_key:

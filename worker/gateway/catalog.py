@@ -23,6 +23,7 @@ class Catalog:
         self.default = options.model
         self.configured = frozenset(filter(None, [*options.queue, options.model]))
         """The models whose jobs wait even while no worker serves them."""
+        self._fallbacks = options.fallback
         self._service = service
         self._listed: list[str] = []
         self._listed_at = -math.inf
@@ -45,8 +46,7 @@ class Catalog:
                 allowed = ", ".join(caller.models or ()) or "none"
                 raise Forbidden(f"this key may not use {asked[:256]}. It may use: {allowed}.", field="model")
             asked = None
-        is_listed = asked in self._listed and monotonic() - self._listed_at < LISTING_LIFETIME
-        if asked is not None and (is_listed or asked in self.configured):
+        if asked is not None and (self._is_known(asked) or asked in self._fallbacks):
             return asked
         if is_unnamed and self.default and caller.may_use_model(self.default):
             return self.default
@@ -62,6 +62,18 @@ class Catalog:
             raise InvalidRequest(f"name one, or start the gateway with --model. {served}", field="model")
         return names[0]
 
+    async def candidates(self, model: str, caller: Caller, *, may_move: bool) -> list[str]:
+        """A resolved model and then its fallbacks, without any that is not served or not for this caller."""
+        if model not in self._fallbacks:
+            return [model]
+        chain = [model]
+        while may_move and (following := self._fallbacks.get(chain[-1])) and following not in chain:
+            chain.append(following)
+        served = chain if all(map(self._is_known, chain)) else await self.names()
+        if usable := [name for name in chain if name in served and caller.may_use_model(name)]:
+            return usable
+        raise ModelNotFound(f"no worker serves {model}.", field="model")
+
     async def queues(self) -> list[QueueStatus]:
         """All queues that are in use. Only a scan finds one with jobs and no worker, so it is remembered."""
         if monotonic() - self._scanned_at > SCAN_INTERVAL:
@@ -70,3 +82,8 @@ class Catalog:
         queues = await self._service.status([*await self.names(), *self._seen])
         self._seen = {q.model for q in queues if q.workers or q.waiting or q.running or q.poisoned}
         return [queue for queue in queues if queue.model in self._seen | self.configured]
+
+    def _is_known(self, model: str) -> bool:
+        """Whether a model is sure to take requests, without asking Redis."""
+        is_fresh = monotonic() - self._listed_at < LISTING_LIFETIME
+        return model in self.configured or (is_fresh and model in self._listed)

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -14,6 +15,7 @@ from worker.gateway import errors, metrics, sse
 from worker.gateway.api import Api, Renderer
 from worker.gateway.auth import Caller, keys_in
 from worker.gateway.bodies import Json, Submission
+from worker.gateway.fallback import Dispatch, ForModel, Queued, rename
 from worker.gateway.intake import Intake
 from worker.gateway.shared import Gateway
 from worker.gateway.view import Update, WholeReply
@@ -53,8 +55,20 @@ class RequestContext:
         with Intake(self.gateway, self.request, self.caller(), may_repeat=may_repeat) as intake:
             submission = await intake.read(parse)
             self.spellings = submission.spellings
-            async with self.gateway.service.submitted(await intake.admit(submission), bound=False) as ids:
-                return await self.gateway.service.info(ids[0])
+            async with AsyncExitStack() as stack:
+                dispatch = Dispatch(self.gateway, self.caller(), stack, bound=False)
+                queued = await dispatch.detached(await intake.admit(submission))
+                return await self.gateway.service.info(queued.ids[0])
+
+    async def attach(
+        self, submission: Submission, connection: AsyncExitStack, for_model: ForModel = rename
+    ) -> Queued:
+        """Queue an admitted submission, whose replies are cancelled if `connection` exits with an error."""
+        dispatch = Dispatch(self.gateway, self.caller(), connection, bound=True, for_model=for_model)
+        keeps_alive = submission.stream and self.api.names_model
+        queued = await dispatch.attached(submission, self._open_stream if keeps_alive else nullcontext)
+        self.headers |= {"X-Reply-Id": queued.ids[0], "X-Model": quote(queued.model, safe="/:@+ ")}
+        return queued
 
     async def answer(self, parse: Parse) -> web.StreamResponse:
         """Respond, whole or as a stream, with the replies that the body asks for. They end with this request.
@@ -65,9 +79,9 @@ class RequestContext:
             submission, new_renderer = await intake.read(parse)
             self.spellings = submission.spellings
             submission = await intake.admit(submission)
-            async with self.gateway.service.submitted(submission, bound=True) as ids:
-                self.headers["X-Reply-Id"] = ids[0]
-                renderer = new_renderer(str(submission.model), ids)
+            async with AsyncExitStack() as connection:
+                model, ids = await self.attach(submission, connection)
+                renderer = new_renderer(model, ids)
                 # A reply can take minutes, for which thousands of requests must not each keep their body.
                 submission = submission._replace(inputs=(), options={})
                 del new_renderer
@@ -101,8 +115,7 @@ class RequestContext:
         if self.request.method == "HEAD":
             self.headers["Allow"] = "GET"
             raise errors.WrongMethod("This route takes GET.")
-        stream = sse.EventStream(self.request, self.headers, self.gateway.options, self.gateway.outbox)
-        self._stream = stream
+        stream = self._open_stream()
         if is_resumable:
             self.gateway.resumable.add(stream)
         try:
@@ -143,6 +156,13 @@ class RequestContext:
             event = sse.frame(body, name=self.api.error_event)
             return web.Response(body=event, status=status, headers=sse.HEADERS | self.headers)
         return self.respond(body, status)
+
+    def _open_stream(self) -> sse.EventStream:
+        """The response's stream. Until it has begun, each call makes a new one, with the latest headers."""
+        if self._stream is None or not self._stream.has_begun:
+            gateway = self.gateway
+            self._stream = sse.EventStream(self.request, self.headers, gateway.options, gateway.outbox)
+        return self._stream
 
     async def _follow(
         self,

@@ -107,7 +107,7 @@ _CODES = {
     413: "body_too_large",
     429: "queue_full too_many_open_replies backend_overloaded gateway_busy",
     502: "backend_error stream_broken reply_diverged reply_lost no_answer",
-    503: "queue_unavailable backend_unavailable",
+    503: "queue_unavailable backend_unavailable max_wait_exceeded",
     504: "backend_timeout deadline_exceeded",
 }
 _STATUSES = {code: status for status, codes in _CODES.items() for code in codes.split()}

@@ -71,6 +71,7 @@ class Intake:
         defaults = {
             "priority": min(0, caller.max_priority),
             "deadline": settings.default_deadline,
+            "max_wait": settings.max_wait,
             "max_new_tokens": settings.default_max_tokens or MAX_INT32,
         }
         ours = {"tenant": caller.tenant, "max_open": caller.max_open, "trace": _trace(self._request.headers)}

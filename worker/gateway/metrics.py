@@ -25,4 +25,10 @@ DURATION = Histogram(
 ERRORS = Counter(
     "chat_worker_gateway_errors", "Errors sent to callers, inside a stream too.", ("code",), registry=REGISTRY
 )
+FALLBACKS = Counter(
+    "chat_worker_gateway_fallbacks",
+    "Requests that were moved to another model.",
+    ("model", "to"),
+    registry=REGISTRY,
+)
 OPEN_STREAMS = Gauge("chat_worker_gateway_open_streams", "Event streams that are open.", registry=REGISTRY)

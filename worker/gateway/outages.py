@@ -1,51 +1,94 @@
-"""Ends the requests that wait for a model whose servers are gone."""
+"""Ends the requests that wait on their connection in vain: for dead servers, or beyond their `max_wait`."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from time import monotonic
 
 from worker._util.background import Background
-from worker.client import Client, end_if_waiting
-from worker.errors import ChatWorkerError
+from worker.client import Client, end_with_verdict
+from worker.errors import ChatWorkerError, ReplyNotFound
+from worker.protocol import events as ev
 
-CHECK_INTERVAL = 1.0
-"""Less than a stream's header delay, so that the refusal gets a status of its own."""
+CHECK_INTERVAL = 0.25
+"""Well under a stream's header delay, so that the refusal gets a status of its own."""
+_PRELIMINARY = (
+    ev.RewrittenPromptResponse,
+    ev.PromptTokensResponse,
+    ev.ResetResponse,
+    ev.ProgressResponse,
+    ev.DataResponse,
+)
+
+
+def has_begun(event: ev.Event) -> bool:
+    """Whether a reply with this event has anything of the model's in it, such as text or a call."""
+    return not isinstance(event, _PRELIMINARY)
+
+
+@dataclass(slots=True)
+class _Watched:
+    """A reply whose caller is waiting."""
+
+    model: str
+    start_by: float | None
+    has_begun: bool = False
+    """As far as is known. Its log is read only during an outage."""
 
 
 class OutageWatch:
-    """Fails waiting replies with `backend_unavailable` once every worker has given up on its backend.
+    """Fails replies with `backend_unavailable` while every worker of their model has a dead backend.
 
-    Such workers claim nothing, so a caller who waits on its connection would otherwise never hear why.
+    Such workers claim nothing, so a caller would otherwise never hear why. A reply that has not begun fails
+    at once, since asking again or elsewhere loses nothing. Any other has the workers' `--retry-timeout`.
     """
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._models: dict[str, str] = {}
-        """The model of each reply that is watched."""
+        self._watched: dict[str, _Watched] = {}
         self._background = Background()
         self._checking: asyncio.Task[None] | None = None
 
-    def add(self, model: str, reply_ids: list[str]) -> None:
-        self._models |= dict.fromkeys(reply_ids, model)
+    def add(self, model: str, reply_ids: list[str], max_wait: float | None) -> None:
+        start_by = None if max_wait is None else monotonic() + max_wait
+        self._watched |= {reply_id: _Watched(model, start_by) for reply_id in reply_ids}
         if self._checking is None or self._checking.done():
             self._checking = self._background.start(self._keep_checking())
 
     def discard(self, reply_ids: list[str]) -> None:
         for reply_id in reply_ids:
-            self._models.pop(reply_id, None)
+            self._watched.pop(reply_id, None)
 
     async def close(self) -> None:
         await self._background.stop()
 
     async def _keep_checking(self) -> None:
-        while self._models:
+        while self._watched:
             await asyncio.sleep(CHECK_INTERVAL)
             with suppress(ChatWorkerError):  # The readers of these replies report Redis's faults.
                 await self._check()
 
     async def _check(self) -> None:
-        for queue in await self._client.status(list(set(self._models.values()))):
+        now = monotonic()
+        for reply_id, watched in list(self._watched.items()):
+            if watched.start_by is not None and watched.start_by <= now:
+                watched.start_by = None
+                with suppress(ReplyNotFound):
+                    await self._client.follow(reply_id).info()  # The queue ends a late job when it is asked.
+        for queue in await self._client.status(list({it.model for it in self._watched.values()})):
             live = [worker for worker in queue.workers if worker.activity != "missing"]
-            if queue.waiting and live and all(worker.backend_is_gone for worker in live):
-                reply_ids = [reply_id for reply_id, model in self._models.items() if model == queue.model]
-                for reply_id in reply_ids:
-                    await end_if_waiting(self._client, reply_id, "unavailable")
+            if live and all(worker.activity == "paused" for worker in live):
+                is_gone = all(worker.backend_is_gone for worker in live)
+                for reply_id, watched in list(self._watched.items()):
+                    if watched.model == queue.model:
+                        with suppress(ReplyNotFound):
+                            await self._give_up(reply_id, watched, is_gone=is_gone)
+
+    async def _give_up(self, reply_id: str, watched: _Watched, *, is_gone: bool) -> None:
+        reply = self._client.follow(reply_id)
+        if not watched.has_begun:
+            async with aclosing(reply.pages(top_tokens=False)) as pages:
+                watched.has_begun = any(map(has_begun, await anext(pages, [])))
+        # A worker that holds a reply ends it itself, once its retries are over.
+        if not watched.has_begun or (is_gone and (await reply.info()).state == "waiting"):
+            await end_with_verdict(self._client, reply_id, "unavailable")

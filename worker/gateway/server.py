@@ -83,7 +83,7 @@ def _application(gateway: Gateway) -> web.Application:
         origin = request.headers.get("Origin")
         if origin and origin.isascii() and gateway.origins.may_read(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "X-Reply-Id, Retry-After, Location"
+            response.headers["Access-Control-Expose-Headers"] = "X-Reply-Id, X-Model, Retry-After, Location"
 
     async def send_readers_away(app: web.Application) -> None:
         gateway.stopping.set()

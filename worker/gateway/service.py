@@ -141,8 +141,8 @@ class ReplyService:
 
         Unless the block ends well they are cancelled, since their caller gets an error or has left. Only a
         reply with an idempotency key runs on: a repeat will find it, and an earlier request may have made it.
-        `bound` says that nobody will want the inputs once the replies have ended, and that during the
-        block they are not to wait for a model whose servers are gone.
+        `bound` says that nobody will want the inputs once the replies have ended. With the option
+        `fail_fast` as well, they do not wait during the block for a model whose servers are gone.
         """
         ids: list[str] = []
         may_cancel = submission.options.get("idempotency_key") is None
@@ -151,8 +151,8 @@ class ReplyService:
         try:
             for index in range(len(submission.inputs)):
                 ids += await self._submit(submission, index, bound)
-            if bound:
-                self._watch.add(str(submission.model), ids)
+            if bound and submission.options.get("fail_fast"):
+                self._watch.add(str(submission.model), ids, submission.options.get("max_wait"))
             del submission
             yield list(ids)
             may_cancel = False

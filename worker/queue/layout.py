@@ -29,6 +29,7 @@ JOB_KEYS = (
     "suspects",
     "held",
     "deadlines",
+    "start_by",
     "turns",
     "tenants",
     "copies",
@@ -40,7 +41,7 @@ JOB_KEYS = (
 """A queue has these keys only while it has open jobs."""
 WORKER_KEYS = ("workers", "roster", "missing", "idle", "state", "homes", "home_ends")
 """These last while there are jobs, and otherwise until the last lease ends."""
-OWNER_KEY, TURN_KEY = "owner:", "turn:"
+REPLY_KEY, LOG_KEY, OWNER_KEY, TURN_KEY = "reply:", "log:", "owner:", "turn:"
 KEPT = "kept:"
 """Starts the name of the charge for a reply's attachment and summary, which can outlast its log."""
 QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned", "charges", "reviews", "withdrawn", "guarded")
@@ -126,10 +127,10 @@ class Queue:
         return [f"{stem}{(first + index) % 256:02x}" for index in range(copies)]
 
     def reply_keys(self, reply_id: str) -> tuple[str, str]:
-        return f"{self.prefix}reply:{reply_id}", self.log_key(reply_id)
+        return f"{self.prefix}{REPLY_KEY}{reply_id}", self.log_key(reply_id)
 
     def log_key(self, reply_id: str) -> str:
-        return f"{self.prefix}log:{reply_id}"
+        return f"{self.prefix}{LOG_KEY}{reply_id}"
 
     def owner_key(self, reply_id: str) -> str:
         """The hash in which the copies of a request share its metadata, if that is large."""

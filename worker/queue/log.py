@@ -10,6 +10,7 @@ from worker.errors import (
     ChatWorkerError,
     DeadlineExceeded,
     InvalidRequest,
+    MaxWaitExceeded,
     PoisonJob,
     ReplyDamaged,
 )
@@ -19,8 +20,9 @@ from worker.queue.layout import worker_of
 
 _VERDICT_ERRORS: dict[bytes, Callable[[], ChatWorkerError]] = {
     b"expired": DeadlineExceeded,
+    b"late": MaxWaitExceeded,
     b"poison": PoisonJob,
-    b"unavailable": partial(BackendUnavailable, "Every server of this model has been down for too long."),
+    b"unavailable": partial(BackendUnavailable, "Every server of this model is down."),
 }
 _CURSOR = re.compile(r"([0-9]{1,12})-([0-9a-f]{0,32})")
 

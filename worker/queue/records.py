@@ -10,7 +10,7 @@ from worker.queue import routing
 from worker.queue.layout import JobState
 from worker.queue.log import Entry
 
-Verdict = Literal["cancelled", "expired", "poison", "lost", "unavailable"]
+Verdict = Literal["cancelled", "expired", "late", "poison", "lost", "unavailable"]
 Afterwards = Literal["open", "offering", "finishing", "releasing"]
 """What becomes of a lease after an append. `offering` lets the job go only if a peer has room for it."""
 

@@ -13,6 +13,8 @@ from worker.queue.layout import REQUIREMENT_LENGTH, digest
 NOTHING = "-"
 COPIES = "queue:copies"
 """What a job requires whose request is stored once for several replies."""
+MAX_WAIT = "queue:max_wait"
+"""What a job requires that must not start after a certain time."""
 
 
 def encode(requirements: Iterable[str], besides: str = NOTHING) -> str:

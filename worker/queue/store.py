@@ -66,6 +66,8 @@ class QueueStore:
             "guarded_needs": routing.encode({*submission.required, APPROVALS}),
             "priority": MAX_PRIORITY + 1 - place.priority,
             "lifetime": place.deadline and milliseconds(place.deadline),
+            "max_wait": place.max_wait and milliseconds(place.max_wait),
+            "fail_fast": place.fail_fast,
             "bound": place.bound,
             "pause_for": " ".join(place.pause_for) if submission.request.parameters.plugins else None,
             "keep_for": place.keep_for and milliseconds(place.keep_for),
@@ -105,10 +107,11 @@ class QueueStore:
         return [ReplyStatus(*row) if row else None for row in rows]
 
     async def end_overdue(self) -> bool:
-        """Check on the jobs whose deadline or pause has run out. False if there were none."""
+        """Check on the jobs whose deadline, wait or pause has run out. False if there were none."""
         # Our clock only picks the candidates. The check goes by Redis's.
         limits = ("-inf", milliseconds(time.time()), "LIMIT", 0, MAX_REPLIES_PER_CALL)
-        commands = [("ZRANGEBYSCORE", self.queue.prefix + key, *limits) for key in ("deadlines", "wakeups")]
+        keys = ("deadlines", "start_by", "wakeups")
+        commands = [("ZRANGEBYSCORE", self.queue.prefix + key, *limits) for key in keys]
         overdue = [each for found in await self._servers.execute(self.queue, *commands) for each in found]
         return bool(overdue and await self.check(_decoded(overdue)))
 

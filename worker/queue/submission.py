@@ -35,6 +35,9 @@ class Placement(BaseModel):
     copies: int = Field(1, ge=1, le=MAX_COPIES)
     priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     deadline: Annotated[float, Field(gt=0, le=365 * 86400)] | None = None
+    max_wait: Annotated[float, Field(gt=0, le=365 * 86400)] | None = None
+    fail_fast: bool = False
+    """For the gateway: refuse the job if the model has workers, and the backends of all of them are down."""
     idempotency_key: Name | None = None
     max_open: Annotated[int, Field(ge=0)] | None = None
     bound: bool = False
@@ -62,6 +65,8 @@ class Submission:
         self.required = requirements.of_request(self.request)
         if self.place.copies > 1:
             self.required.add(routing.COPIES)
+        if self.place.max_wait is not None:
+            self.required.add(routing.MAX_WAIT)
         self.payload = _REQUEST.dump_json(self.request, exclude_defaults=True)
         """Bytes, since a string with a single emoji takes four of them for each character of base64."""
         self.secrets = json.dumps(self.request.secrets) if self.request.secrets else None
@@ -100,6 +105,8 @@ class Submission:
                 return share_exceeded(limit, model)
             case ["unmet", *offers]:
                 return routing.refusal(self.required, offers)
+            case ["down"]:
+                return errors.BackendUnavailable(f"Every server of {model} is down.")
             case ["conflict"]:
                 return errors.IdempotencyConflict(
                     "it was used for a different request", field="idempotency_key"

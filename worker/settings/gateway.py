@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from worker.settings.base import Bytes, Count, Group, Items, Seconds
+from worker.settings.base import Bytes, Count, Group, Items, Pairs, Seconds
 
 
 def _host_name(host: str) -> str:
@@ -43,6 +43,10 @@ class GatewaySettings(Group, title="Gateway"):
     """The most tokens in the reply to a chat that sets no limit. By default, what the context allows."""
     default_deadline: Seconds | None = None
     """Seconds after which a reply fails, unless its request has a deadline."""
+    max_wait: Seconds | None = None
+    """Seconds for which a job may wait to start, unless its request has a max_wait."""
+    fallback: Pairs = Field({})
+    """MODEL=OTHER: the model that answers when the first is down, full or past max_wait. Repeatable."""
     response_retention: Seconds | None = None
     """Seconds for which Redis keeps a stored response of /v1/responses, if that is to be longer than the
     workers' --retention."""

@@ -65,7 +65,7 @@ class RedisCoordinator(Coordinator):
         self.worker_id = layout.new_worker_id()
         self._servers = Servers(RedisAddress.parse(url, key))
         names = [*tools, *(name for name, own in (plugins or {}).items() if own)]  # A job may name either.
-        offers = routing.encode({*requirements.met_by_worker(names, media), routing.COPIES})
+        offers = routing.encode({*requirements.met_by_worker(names, media), routing.COPIES, routing.MAX_WAIT})
         self._store = WorkerStore(self._servers, model, self.worker_id, offers, lease, retention)
         self._about = {"host": gethostname(), "pid": getpid(), "slots": concurrency, "tools": sorted(tools)}
         self._about["plugins"] = plugins or {}

@@ -6,6 +6,7 @@ local function check(id, reply, log)
     erase(id, reply, log)
     return {}
   end
+  end_if_late(id)
   local job_state, ahead = 'ended', false
   if redis.call('HEXISTS', reply, 'finished') == 0 then
     local job = load_job(id)

@@ -4,6 +4,8 @@ local worker = args.worker
 local MAX_BATCH_BYTES, UNKNOWN_INPUT_BYTES = 8 * 2 ^ 20, 2 ^ 17
 local SCORE_LENGTH = 15
 
+if end_late_jobs() then return {} end -- the worker's next heartbeat brings it back
+
 -- The job that a member of `waiting` or `suspects` stands for, unless its record was evicted.
 local function job_in(key, member)
   local job = load_job(string.sub(member, TICKET_LENGTH + 1))

@@ -222,6 +222,7 @@ end
 -- Takes a job off the queue. With a verdict, its worker is told to stop.
 local function retire(id, verdict)
   redis.call('ZREM', deadlines, id)
+  redis.call('ZREM', start_by, id)
   local job = unpause(id) or load_job(id)
   if not job then return end
   if verdict and job.attempt ~= NOBODY then announce(WORKER_CHANNEL .. holder_of(job), job.attempt .. verdict) end
@@ -310,4 +311,20 @@ local function end_with_verdict(id, reply, log, verdict)
     erase(id, reply, log)
   end
   announce(NEWS_CHANNEL, id)
+end
+
+-- Ends a job that is past its `max_wait`, unless a worker holds it or has written to its log.
+local function end_if_late(id)
+  if (tonumber(redis.call('ZSCORE', start_by, id)) or math.huge) > now then return end
+  redis.call('ZREM', start_by, id)
+  local job, reply, log = load_job(id), prefix .. REPLY_KEY .. id, prefix .. LOG_KEY .. id
+  if job and job.attempt == NOBODY and redis.call('XLEN', log) == 0 then end_with_verdict(id, reply, log, 'late') end
+end
+
+-- Ends some of the jobs that are late. Returns true if there may be more.
+local function end_late_jobs()
+  local BATCH = 256
+  local ids = redis.call('ZRANGEBYSCORE', start_by, '-inf', now, 'LIMIT', 0, BATCH)
+  for _, id in ipairs(ids) do end_if_late(id) end
+  return #ids == BATCH
 end

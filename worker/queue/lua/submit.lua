@@ -2,7 +2,7 @@
 -- whose it is. ARGV[4], unless empty, is that part with metadata that is too large to store for each copy.
 -- ARGV[5], unless empty, is an attachment.
 -- Returns a list that starts with 'queued' (now or before), 'late', 'conflict', 'tenant full',
--- 'full', 'memory' or 'unmet'. After 'unmet' comes what each live worker offers.
+-- 'full', 'memory', 'down' or 'unmet'. After 'unmet' comes what each live worker offers.
 local ids, priority, tenant = args.ids, args.priority, args.tenant
 local request, owner, shared_owner, attachment = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 local TURNS_PER_PRIORITY = 1e12
@@ -18,6 +18,17 @@ local function unmet()
     asked = asked or (offers and activity ~= 'draining')
   end
   return asked and answer
+end
+
+-- Whether there are workers, and each has paused because its backend is down.
+local function is_down()
+  local any = false
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', workers, now, '+inf')) do
+    local activity = activity_of(worker)
+    if activity ~= 'paused' and activity ~= 'missing' then return false end
+    any = any or activity == 'paused'
+  end
+  return any
 end
 
 -- Past the waiting limit, and up to twice that, a tenant is still let in while it has less than an equal
@@ -51,6 +62,7 @@ local function store(index, id)
   if args.bound then redis.call('HSET', reply, 'bound', 1) end
   if args.unlisted then redis.call('HSET', reply, 'unlisted', 1) end
   if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
+  if args.max_wait then redis.call('ZADD', start_by, now + args.max_wait, id) end
   if args.lifetime then
     redis.call('HSET', reply, 'deadline', now + args.lifetime)
     redis.call('ZADD', deadlines, now + args.lifetime, id)
@@ -83,6 +95,7 @@ end
 if now > (args.not_after or now) or redis.call('ZSCORE', withdrawn, args.nonce) then return {'late'} end
 local refusal = unmet()
 if refusal then return refusal end
+if args.fail_fast and is_down() then return {'down'} end
 local open = tonumber(redis.call('HGET', tenants, tenant)) or 0
 local paused_count = tonumber(redis.call('HGET', paused_tenants, tenant)) or 0
 if open + paused_count + #ids > (args.max_open or math.huge) then return {'tenant full'} end

@@ -32,7 +32,13 @@ _ERROR_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
-_OVERLOADED = ("backend_overloaded", "backend_unavailable", "gateway_busy", "queue_unavailable")
+_OVERLOADED = (
+    "backend_overloaded",
+    "backend_unavailable",
+    "gateway_busy",
+    "max_wait_exceeded",
+    "queue_unavailable",
+)
 
 
 class MessageRenderer:

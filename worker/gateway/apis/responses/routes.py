@@ -3,11 +3,13 @@
 import sys
 import time
 from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from aiohttp import web
 from pydantic import Field
+from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable, ReplyFailed, ReplyNotFound
@@ -18,9 +20,10 @@ from worker.gateway.apis.responses.render import Head, ResponseRenderer, render_
 from worker.gateway.apis.responses.request import NO_COMPACTION, NO_CONVERSATIONS, ResponseBody
 from worker.gateway.apis.responses.stored import StoredResponse, StoredResponses
 from worker.gateway.apis.responses.stream import ResponseStream
-from worker.gateway.bodies import Json, RequestModel
+from worker.gateway.bodies import Json, RequestModel, Submission
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import ErrorBody
+from worker.gateway.fallback import Dispatch
 from worker.gateway.intake import Intake
 from worker.queue.layout import digest
 
@@ -58,21 +61,28 @@ async def create(context: RequestContext) -> web.StreamResponse:
 
 
 async def _create(context: RequestContext, intake: Intake, key: str | None) -> web.StreamResponse:
-    service, stored = context.gateway.service, _stored(context)
+    stored = _stored(context)
     submission, head = await admit(context, intake, stored)
+    for_model = partial(_for_model, head)
     if key is not None and head.is_background:
         # The same key on /v1/replies must not find a reply that is no response.
         submission.options["idempotency_key"] = digest("response", key)
         submission.spellings["idempotency_key"] = "Idempotency-Key"
     async with AsyncExitStack() as connection:
         try:
-            [reply_id] = await connection.enter_async_context(service.submitted(submission, bound=True))
+            if head.is_background:
+                dispatch = Dispatch(
+                    context.gateway, context.caller(), connection, bound=True, for_model=for_model
+                )
+                model, [reply_id] = await dispatch.detached(submission)
+            else:
+                model, [reply_id] = await context.attach(submission, connection, for_model)
         except ChatWorkerError as error:
             if not isinstance(error, QueueUnavailable):  # Otherwise the turn is left to expire.
                 await stored.release(head)
             raise
-        wants_stream = submission.stream
-        del submission  # Thousands of open requests must not each keep their chat.
+        head, wants_stream = _of_model(head, model), submission.stream
+        del submission, for_model  # Thousands of open requests must not each keep their chat.
         intake.release(keep=head.counted_bytes())
         context.headers["X-Reply-Id"] = reply_id
         if not head.is_background:
@@ -86,6 +96,18 @@ async def _create(context: RequestContext, intake: Intake, key: str | None) -> w
     if wants_stream:
         return await _stream(context, ResponseStream(response.head, reply_id), is_resumable=True)
     return context.respond(response.json())
+
+
+def _of_model(head: Head, model: str) -> Head:
+    return replace(head, fields=head.fields | {"model": model})
+
+
+def _for_model(head: Head, submission: Submission, model: str) -> Submission:
+    """The submission for a fallback. What is stored with the reply names its model too."""
+    options = submission.options.copy()
+    if "attachment" in options:
+        options["attachment"] = to_json(_of_model(head, model)).decode()
+    return submission._replace(model=model, options=options)
 
 
 async def _foreground(

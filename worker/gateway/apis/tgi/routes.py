@@ -76,4 +76,5 @@ API = Api(
     },
     render_error=render_error,
     error_body=TgiError,
+    names_model=False,
 )

@@ -1,0 +1,142 @@
+"""Queues a request, and moves it to another model if its own cannot serve it.
+
+A reply's id names its model's queue, so a moved request is a new reply. It can therefore move only before its
+caller has an id or an event. Until then, the gateway keeps the request and holds back the response.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
+from time import monotonic
+from typing import NamedTuple
+
+from loguru import logger
+
+from worker.errors import BackendUnavailable, ChatWorkerError, ReplyFailed
+from worker.gateway import metrics
+from worker.gateway.auth import Caller
+from worker.gateway.bodies import Submission
+from worker.gateway.outages import has_begun
+from worker.gateway.service import ReplyService
+from worker.gateway.shared import Gateway
+from worker.protocol import ErrorResponse
+
+_FAULTS_OF_THE_MODEL = (
+    *("backend_error", "backend_overloaded", "backend_timeout", "backend_unavailable", "stream_broken"),
+    *("max_wait_exceeded", "queue_full"),
+)
+_TIED_TO_THE_MODEL = ("count_only", "input_is_ids", "logit_bias", "idempotency_key")
+"""Options that keep a request where it is. Tokens are a model's own, and a repeat must find its reply."""
+
+
+class Queued(NamedTuple):
+    """The replies to a request, and the model that makes them."""
+
+    model: str
+    ids: list[str]
+
+
+ForModel = Callable[[Submission, str], Submission]
+"""Gives the submission that goes to another model."""
+
+
+def rename(submission: Submission, model: str) -> Submission:
+    return submission._replace(model=model)
+
+
+class Dispatch:
+    """Queues one admitted submission. Its replies are cancelled if `stack` exits with an error.
+
+    `bound` is as in `ReplyService.submitted`.
+    """
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        caller: Caller,
+        stack: AsyncExitStack,
+        *,
+        bound: bool,
+        for_model: ForModel = rename,
+    ) -> None:
+        self._gateway, self._caller, self._stack = gateway, caller, stack
+        self._bound, self._for_model = bound, for_model
+
+    async def detached(self, submission: Submission) -> Queued:
+        """For a caller who gets the id at once. If every model is down, the job waits for the first."""
+        models = await self._models(submission)
+        if len(models) > 1:
+            try:
+                return await self._first_that_works(submission, models, must_begin=False)
+            except BackendUnavailable:
+                pass
+        return await self._submit(self._stack, submission, models[0], fail_fast=False)
+
+    async def attached(
+        self,
+        submission: Submission,
+        while_waiting: Callable[[], AbstractAsyncContextManager[object]] = nullcontext,
+    ) -> Queued:
+        """For a caller who waits on the connection. With a fallback, this returns once a reply has begun."""
+        models = await self._models(submission)
+        if len(models) == 1:
+            return await self._submit(self._stack, submission, models[0], fail_fast=True)
+        async with while_waiting():
+            return await self._first_that_works(submission, models, must_begin=True)
+
+    async def _models(self, submission: Submission) -> list[str]:
+        may_move = not any(submission.options.get(name) for name in _TIED_TO_THE_MODEL)
+        return await self._gateway.catalog.candidates(str(submission.model), self._caller, may_move=may_move)
+
+    async def _first_that_works(
+        self, submission: Submission, models: list[str], *, must_begin: bool
+    ) -> Queued:
+        """If none does, this raises the first model's error: the request was not written for the others."""
+        deadline, started_at = submission.options["deadline"], monotonic()
+        errors: list[ChatWorkerError] = []
+        for model in models:
+            if errors and deadline is not None:
+                time_left = deadline - (monotonic() - started_at)
+                if time_left <= 0:
+                    break
+                submission = submission._replace(options=submission.options | {"deadline": time_left})
+            try:
+                async with AsyncExitStack() as attempt:
+                    queued = await self._submit(attempt, submission, model, fail_fast=True)
+                    failure = await _failure(self._gateway.service, queued.ids) if must_begin else None
+                    if failure and (errors or failure.code in _FAULTS_OF_THE_MODEL):
+                        raise failure
+                    self._stack.push_async_exit(attempt.pop_all())
+                    return queued
+            except ChatWorkerError as error:
+                if not errors and error.code not in _FAULTS_OF_THE_MODEL:
+                    raise
+                logger.debug("{} did not take a request: {}", model, error.code)
+                errors.append(error)
+        raise errors[0]
+
+    async def _submit(
+        self, stack: AsyncExitStack, submission: Submission, model: str, *, fail_fast: bool
+    ) -> Queued:
+        asked = submission.model
+        if model != asked:
+            submission = self._for_model(submission, model)
+        submission = submission._replace(options=submission.options | {"fail_fast": fail_fast})
+        ids = await stack.enter_async_context(self._gateway.service.submitted(submission, bound=self._bound))
+        if model != asked:
+            metrics.FALLBACKS.labels(asked, model).inc()
+        return Queued(model, ids)
+
+
+async def _failure(service: ReplyService, reply_ids: list[str]) -> ReplyFailed | None:
+    """Wait until one of these replies has begun. If all fail before that, return an error of theirs."""
+    failure = None
+    for reply_id in reply_ids:
+        async with aclosing(service.updates(reply_id, events_only=True)) as updates:
+            async for update in updates:
+                if isinstance(event := update.event, ErrorResponse):
+                    failure = ReplyFailed(
+                        event.error, code=event.code, retryable=event.retryable, field=event.field
+                    )
+                elif has_begun(event):
+                    return None
+    return failure
