@@ -37,6 +37,7 @@ from worker.queue.pauses import PauseStore
 from worker.queue.reader import LogReader
 from worker.queue.records import ReplyStatus, Verdict
 from worker.queue.resources import LoopResources
+from worker.queue.settlement import settle_before_deleting
 from worker.queue.status import QueueStatus
 from worker.queue.store import QueueStore, find_queues, served_models
 from worker.queue.submission import MAX_PRIORITY as MAX_PRIORITY
@@ -204,6 +205,7 @@ class Client:
 
     async def delete(self, reply_id: str) -> None:
         """Stop a reply if it is still open, and remove everything stored about it."""
+        await settle_before_deleting(self._servers, reply_id)
         await self._store_of(reply_id).end(reply_id, "delete")
 
     async def finished(
@@ -294,6 +296,11 @@ class Client:
         if queue not in readers:
             readers[queue] = LogReader(self._store_of(reply_id))
         return readers[queue]
+
+
+def servers_of(client: Client) -> Servers:
+    """For the gateway: the connections over which it reaches the ledger."""
+    return client._servers
 
 
 def kept_store(client: Client, reply_or_turn: str) -> KeptStore:

@@ -30,7 +30,7 @@ async def test_every_route_but_the_page_and_the_probes_needs_a_key(locked):
     public = {("GET", route) for route in ("/", "/static/{name}", "/health", "/ready", "/openapi.json")}
     for route, endpoints in ROUTES.items():
         for method in endpoints:
-            path = re.sub("{.*}", "main.js", route)
+            path = re.sub("{.*?}", "main.js", route)
             for headers in ({}, {"Authorization": "Bearer wröng"}, {"Authorization": f"Basic {ACME.key}"}):
                 answer = await locked.ask(method, path, CHAT, headers=headers)
                 assert answer.status == (200 if (method, route) in public else 401), (method, route)
@@ -233,6 +233,9 @@ ENTRY = f'[[keys]]\nkey = "{ACME.key}"\ntenant = "acme"\n'
         (ENTRY + "max_opne = 1", "entry 1: max_opne is not a setting. Did you mean max_open?"),
         (f'[keys]\n"{ACME.key}" = "acme"', "unknown setting"),
         (ENTRY + "max_open = 1\nmax-open = 2", "given twice"),
+        (ENTRY + "tokens_per_day = true", "write a number"),
+        (ENTRY + "max_tokens = 0", "max_tokens"),
+        (ENTRY + "[keys.per-user]\nmax_opne = 1", "entry 1, per_user: max_opne is not a setting"),
         (ENTRY + "max_priority = 101", "max_priority"),
         (ENTRY.replace('tenant = "acme"', ""), "tenant: Field required"),
         (ENTRY.replace(ACME.key, "short"), "16 or more"),

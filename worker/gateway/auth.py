@@ -5,23 +5,22 @@ import hmac
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from worker.client import MAX_PRIORITY
 from worker.errors import ConfigError, InvalidRequest, describe_validation
 from worker.gateway.bodies import Submission
 from worker.gateway.errors import Forbidden, Unauthorized
-from worker.protocol import OPTIONS, Name, Trait
+from worker.gateway.limits import Amount, Rates, UserLimits
+from worker.protocol import MAX_INT32, OPTIONS, Name, Trait
 from worker.settings.sources import with_known_names
 
 MIN_KEY_CHARS = 16
 _KEY_ID_LENGTH = 12
 
 
-class Caller(BaseModel):
-    """The sender of a request: its tenant, and its rights."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+class Caller(Rates):
+    """The sender of a request: its tenant, its rights and its limits."""
 
     tenant: Name
     max_priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
@@ -32,6 +31,9 @@ class Caller(BaseModel):
     plugin_urls: bool = False
     models: list[Name] | None = None
     """The served names that it may ask for. `None` is all of them."""
+    max_tokens: Amount | None = Field(None, ge=1, le=MAX_INT32)
+    """The most tokens in one reply."""
+    per_user: UserLimits | None = None
 
     def may_use(self, tool: str) -> bool:
         return self.tools is None or tool in self.tools
@@ -136,8 +138,11 @@ def parse_keys(document: Mapping[str, Any], source: str) -> list[ApiKey]:
     keys: dict[str, ApiKey] = {}
     for number, table in enumerate(tables, 1):
         place = f"{source}, entry {number}"
+        settings = with_known_names(table, ApiKey.model_fields, place)
+        if isinstance(per_user := settings.get("per_user"), dict):
+            settings["per_user"] = with_known_names(per_user, UserLimits.model_fields, f"{place}, per_user")
         try:
-            key = ApiKey.model_validate(with_known_names(table, ApiKey.model_fields, place))
+            key = ApiKey.model_validate(settings)
         except ValidationError as error:
             raise ConfigError(f"{place}: {describe_validation(error)}.") from None
         if keys.setdefault(key.key, key) is not key:

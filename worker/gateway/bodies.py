@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from worker.errors import InvalidRequest, did_you_mean
+from worker.gateway.meter import Meter
 from worker.gateway.misspellings import names_meant_by
 from worker.protocol import OPTION_NAMES, Name, WorkParameters
 from worker.protocol.secrets import Secrets
@@ -104,6 +105,8 @@ class Submission(NamedTuple):
     """The response repeats the inputs, so its renderer keeps them."""
     keeps_filtered: bool = False
     """A reply that a server's content filter ended is no error. See `view.keep_filtered`."""
+    meter: Meter | None = None
+    """Charges the replies to the caller's key, once the request is admitted."""
 
 
 class RequestModel(BaseModel):

@@ -94,6 +94,12 @@ class GatewayBusy(ChatWorkerError):
     default_message = "The gateway is reading as many large requests as it may, in all or for this tenant."
 
 
+class RateLimited(ChatWorkerError):
+    """The request does not fit a budget of its key, or of its user."""
+
+    code = "rate_limit_exceeded"
+
+
 # By code, since the error that ends a reply comes from a worker, and has lost its class.
 _CODES = {
     400: "invalid_request unsupported_option context_overflow unknown_tool refused"
@@ -105,7 +111,7 @@ _CODES = {
     408: "body_timeout",
     409: "idempotency_conflict decision_conflict reply_ended",
     413: "body_too_large",
-    429: "queue_full too_many_open_replies backend_overloaded gateway_busy",
+    429: "queue_full too_many_open_replies rate_limit_exceeded backend_overloaded gateway_busy",
     502: "backend_error stream_broken reply_diverged reply_lost no_answer",
     503: "queue_unavailable backend_unavailable max_wait_exceeded",
     504: "backend_timeout deadline_exceeded",

@@ -104,6 +104,8 @@ class Dispatch:
                     queued = await self._submit(attempt, submission, model, fail_fast=True)
                     failure = await _failure(self._gateway.service, queued.ids) if must_begin else None
                     if failure and (errors or failure.code in _FAULTS_OF_THE_MODEL):
+                        if submission.meter is not None:
+                            submission.meter.replace(queued.ids)
                         raise failure
                     self._stack.push_async_exit(attempt.pop_all())
                     return queued

@@ -10,9 +10,10 @@ from pydantic_core import to_json
 
 from worker.errors import InvalidRequest, TooManyOpenReplies
 from worker.gateway import history
-from worker.gateway.auth import Caller
+from worker.gateway.auth import ApiKey, Caller
 from worker.gateway.bodies import Json, Submission, parse_json
 from worker.gateway.body_room import SMALL_REQUEST_BYTES, Reservation
+from worker.gateway.budgets import metered
 from worker.gateway.errors import BodyTooLarge, BodyTooSlow, GatewayBusy
 from worker.gateway.shared import Gateway
 from worker.protocol import MAX_INT32
@@ -68,6 +69,8 @@ class Intake:
         if prompts > 1 and prompts * len(to_json(submission.options)) > limit:
             problem = f"each prompt has its own copy of the options, and those may total {limit} bytes"
             raise BodyTooLarge(problem, field="input")
+        if isinstance(caller, ApiKey):
+            submission = metered(submission, caller, self._gateway, self._request)
         defaults = {
             "priority": min(0, caller.max_priority),
             "deadline": settings.default_deadline,

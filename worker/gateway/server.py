@@ -1,7 +1,7 @@
 """The routes, what happens around every request, and the listening socket."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from time import monotonic
@@ -11,9 +11,10 @@ from aiohttp import web
 
 from worker.client import Client
 from worker.errors import ChatWorkerError, ConfigError
-from worker.gateway import admin, metrics, openapi
+from worker.gateway import admin, budgets, metrics, openapi, usage
 from worker.gateway.api import Api, Route
 from worker.gateway.apis import APIS
+from worker.gateway.auth import ApiKey
 from worker.gateway.catalog import Catalog
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import NoSuchRoute, WrongMethod
@@ -38,7 +39,7 @@ _OPENAPI = Api({"/openapi.json": {"GET": Route(_describe, "This document", needs
 
 ROUTES: dict[str, dict[str, Api]] = {}
 """The API that serves each path and method."""
-for _api in (admin.API, _OPENAPI, *APIS):
+for _api in (admin.API, _OPENAPI, usage.API, *APIS):
     for _path, _handlers in _api.routes.items():
         ROUTES.setdefault(_path, {}).update(dict.fromkeys(_handlers, _api))
 ROUTES["/{unknown:.*}"] = {}
@@ -53,6 +54,7 @@ class Listening(NamedTuple):
 
     url: str
     catalog: Catalog
+    use_keys: Callable[[Sequence[ApiKey]], None]
 
 
 @asynccontextmanager
@@ -68,22 +70,28 @@ async def listen(
             app, options.host, options.port, handler_cancellation=True, shutdown_timeout=timeouts
         ) as port:
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
-            yield Listening(f"http://{f'[{host}]' if ':' in host else host}:{port}", gateway.catalog)
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            gateway.accounts.watch(key.key_id for key in options.keys)
+            yield Listening(url, gateway.catalog, gateway.use_keys)
     finally:
         await gateway.media.close()
         await gateway.service.close(_CANCEL_TIMEOUT)
+        await gateway.accounts.close(_CANCEL_TIMEOUT)
 
 
 def _application(gateway: Gateway) -> web.Application:
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Content-Type-Options"] = "nosniff"
         response.headers.setdefault("Cache-Control", "no-store")
+        about_limits = request.get(budgets.HEADERS, {})
+        response.headers.update(about_limits)
         if gateway.options.cors_origin:
             response.headers["Vary"] = "Origin"
         origin = request.headers.get("Origin")
         if origin and origin.isascii() and gateway.origins.may_read(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "X-Reply-Id, X-Model, Retry-After, Location"
+            exposed = dict.fromkeys(["X-Reply-Id", "X-Model", "Retry-After", "Location", *about_limits])
+            response.headers["Access-Control-Expose-Headers"] = ", ".join(exposed)
 
     async def send_readers_away(app: web.Application) -> None:
         gateway.stopping.set()

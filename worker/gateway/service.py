@@ -146,11 +146,12 @@ class ReplyService:
         """
         ids: list[str] = []
         may_cancel = submission.options.get("idempotency_key") is None
+        meter = submission.meter
         left = asyncio.get_running_loop().create_future()
         self._submissions.add(left)
         try:
             for index in range(len(submission.inputs)):
-                ids += await self._submit(submission, index, bound)
+                ids += await self._submit_metered(submission, index, bound)
             if bound and submission.options.get("fail_fast"):
                 self._watch.add(str(submission.model), ids, submission.options.get("max_wait"))
             del submission
@@ -160,6 +161,8 @@ class ReplyService:
             self._watch.discard(ids)
             if ids and may_cancel:
                 self._background.start(self._cancel_all(ids))
+            if meter is not None and bound:
+                meter.settle_soon()
             self._submissions.remove(left)
             left.set_result(None)
 
@@ -182,7 +185,15 @@ class ReplyService:
             except QueueUnavailable:
                 await self._outlast_outage(partial(self.info, reply_id))
 
-    async def _submit(self, submission: Submission, index: int, bound: bool) -> list[str]:
+    async def _submit_metered(self, submission: Submission, index: int, bound: bool) -> list[str]:
+        send = partial(self._submit, submission, index, bound)
+        if submission.meter is None:
+            return await send()
+        return await submission.meter.submit(
+            send, may_repeat=submission.options.get("idempotency_key") is not None
+        )
+
+    async def _submit(self, submission: Submission, index: int, bound: bool, **more: object) -> list[str]:
         """Queue the copies for one input. If this raises or is cancelled, the client withdraws them."""
         model, trace = submission.model, submission.options["trace"]
         with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=trace):
@@ -194,6 +205,7 @@ class ReplyService:
                     "model": model,
                     "trace": trace_headers() or trace,
                     "bound": bound,
+                    **more,
                 }
             )
             submitting = self._client.submit_copies(

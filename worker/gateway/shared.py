@@ -1,9 +1,11 @@
 """What all of a gateway's requests share."""
 
 import asyncio
+from collections.abc import Sequence
 
 from worker.client import Client
-from worker.gateway.auth import Keyring
+from worker.gateway.accounts import Accounts
+from worker.gateway.auth import ApiKey, Keyring
 from worker.gateway.body_room import BodyRoom
 from worker.gateway.catalog import Catalog
 from worker.gateway.images import MediaLoader
@@ -22,6 +24,7 @@ class Gateway:
         self.supervisor = supervisor
         self.origins = Origins(options)
         self.keyring = Keyring(options.keys)
+        self.accounts = Accounts(client, outage_timeout=options.outage_timeout)
         self.service = ReplyService(client, outage_timeout=options.outage_timeout)
         self.catalog = Catalog(self.service, options)
         self.body_room = BodyRoom(options.max_text_bytes)
@@ -32,3 +35,8 @@ class Gateway:
         self.stopping = asyncio.Event()
         self.resumable: set[EventStream] = set()
         """The streams whose readers can go on at another gateway."""
+
+    def use_keys(self, keys: Sequence[ApiKey]) -> None:
+        """Put these keys in force, in place of all others."""
+        self.keyring = Keyring(keys)
+        self.accounts.watch(key.key_id for key in keys)

@@ -1,6 +1,6 @@
 """Every read and write of the queue in Redis, with typed arguments and results.
 
-Only this module, worker_store.py, kept.py and pauses.py name keys or build a script's arguments. Each call is
+Only this module, the other stores and ledger.py name keys or build a script's arguments. Each call is
 safe to send twice, and raises `QueueUnavailable` once its `Servers` stop trying.
 """
 
@@ -48,6 +48,8 @@ class QueueStore:
         """Queue a submission's jobs. Returns the outcome, as submit.lua names it, and what goes with that."""
         place, tenant = submission.place, submission.request.tenant
         node = await self._servers.reach(self.queue)
+        if place.before_queueing is not None:
+            submission.payer = await place.before_queueing(submission)
         # A Redis that stalls would otherwise run the script after its caller was told that it failed.
         submission.not_after = node.clock_ms() + milliseconds(
             min(self._servers.timeout or 0, _MAX_SUBMIT_SECONDS)
@@ -69,6 +71,7 @@ class QueueStore:
             "max_wait": place.max_wait and milliseconds(place.max_wait),
             "fail_fast": place.fail_fast,
             "bound": place.bound,
+            "payer": submission.payer,
             "pause_for": " ".join(place.pause_for) if submission.request.parameters.plugins else None,
             "keep_for": place.keep_for and milliseconds(place.keep_for),
             "unlisted": submission.request.parameters.count_only,

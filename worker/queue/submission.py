@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
@@ -47,6 +47,8 @@ class Placement(BaseModel):
     """For the gateway: text that stays with the reply. See `worker.queue.kept`."""
     keep_for: Annotated[float, Field(gt=0)] | None = None
     """Seconds for which such a reply is kept, if that is longer than the queue's retention."""
+    before_queueing: Callable[..., Awaitable[str]] | None = None
+    """For the gateway: takes the `Submission`, and returns its payer. See `worker.queue.ledger`."""
 
 
 _ARGUMENTS = {*Placement.model_fields, *_OWNER_FIELDS, "trace", "secrets", *OPTION_NAMES}
@@ -80,6 +82,7 @@ class Submission:
         self.nonce = secrets.token_hex(8)
         """Tells this call from another with the same idempotency key."""
         self.digest, self.identity = self._digests()
+        self.payer: str | None = None
         self.not_after: int | None = None
         """Once it has been sent: when Redis stops accepting it, in milliseconds by Redis's clock."""
 

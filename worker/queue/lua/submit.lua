@@ -60,6 +60,7 @@ local function store(index, id)
   if args.conversation then redis.call('HSET', reply, 'conversation', args.conversation) end
   if home then redis.call('HSET', reply, 'home', home) end
   if args.bound then redis.call('HSET', reply, 'bound', 1) end
+  if args.payer then redis.call('HSET', reply, 'payer', args.payer) end
   if args.unlisted then redis.call('HSET', reply, 'unlisted', 1) end
   if args.identity then redis.call('HSET', reply, 'identity', args.identity, 'birth', microseconds) end
   if args.max_wait then redis.call('ZADD', start_by, now + args.max_wait, id) end
