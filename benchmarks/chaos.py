@@ -42,6 +42,9 @@ def main() -> int:
     print("The hostile tenant's requests")
     for (attack, ending), count in sorted(report.attacks.items()):
         print(f"  {count:6}  {attack}: {ending}")
+    print("Prompt and completion tokens through the gateway")
+    for tenant, use in report.use.items():
+        print(f"  {tenant}: {use.recorded} recorded, {use.in_finals} in finals, {use.reservations_left} left")
     print(f"{report.unplanned_deaths} workers died of anything but a fault")
     print(f"{report.largest_key_bytes} bytes in the largest key, once every job had ended")
     print(f"{len(report.keys_left)} keys left over", *report.keys_left[:10])

@@ -15,6 +15,8 @@ from worker.protocol import Event
 PLAIN, THINKING = "plain", "thinking"
 """The served names of the two models."""
 MAX_TOKENS = 1000
+WITHOUT_KEY = "python"
+"""The `user` of the replies that pass no gateway, and so are charged to no key."""
 EVENTS_PER_CONNECTION = 13
 """A reader of /v1/replies hangs up after so many events, and resumes."""
 
@@ -60,7 +62,12 @@ class Readers:
         input, tools = (chat.prompt, []) if chat.model == PLAIN else (_messages(chat), list(TOOLS))
         try:
             chat.reply = await self._client.submit(
-                input, model=chat.model, tenant=chat.tenant, plugins=tools, max_new_tokens=MAX_TOKENS
+                input,
+                model=chat.model,
+                tenant=chat.tenant,
+                user=WITHOUT_KEY,
+                plugins=tools,
+                max_new_tokens=MAX_TOKENS,
             )
         except QueueFull as error:
             raise Refused(error.code) from None

@@ -11,7 +11,7 @@ from time import monotonic
 
 import aiohttp
 
-from harness.chaos import hostile, plugin
+from harness.chaos import hostile, plugin, usage
 from harness.chaos.faults import LEASE, WORKERS, Faults, cap_memory
 from harness.chaos.judge import FAILURES
 from harness.chaos.models import PIECES, TOKEN_DELAY, PlainModel, ThinkingModel
@@ -54,12 +54,15 @@ class Report:
     unplanned_deaths: int
     largest_key_bytes: int
     keys_left: list[str]
+    use: dict[str, usage.Use]
+    """By tenant."""
 
     @property
     def passed(self) -> bool:
         is_harmed = self.unplanned_deaths or any(self.outcomes[name] for name in FAILURES)
         has_leaked = self.keys_left or self.largest_key_bytes > MAX_KEY_BYTES
-        return not (is_harmed or has_leaked or hostile.unexpected(self.attacks))
+        is_miscounted = not all(use.is_right for use in self.use.values())
+        return not (is_harmed or has_leaked or is_miscounted or hostile.unexpected(self.attacks))
 
 
 def schedule(kinds: list[str], count: int, dice: random.Random) -> list[str]:
@@ -101,11 +104,15 @@ async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
                 await traffic.settle()
                 largest = redis.call("EVAL", _LARGEST_KEY, 0)
                 await traffic.delete_the_rest()
+                use = {
+                    tenant: await usage.audit(gateway, tenant, traffic.finished.values())
+                    for tenant in (*TENANTS, hostile.TENANT)
+                }
                 deaths = harm.unplanned_deaths
                 saving.cancel()
         # The workers were killed, so their keys have to expire.
         end = monotonic() + KEYS_EXPIRE_WITHIN
-        await until(lambda: not redis.keys() or monotonic() > end)
+        await until(lambda: not _keys_left(redis) or monotonic() > end)
         return Report(
             faults=done,
             outcomes=traffic.outcomes,
@@ -116,8 +123,14 @@ async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
             attacks=enemy.endings,
             unplanned_deaths=deaths,
             largest_key_bytes=largest,
-            keys_left=redis.keys(),
+            keys_left=_keys_left(redis),
+            use=use,
         )
+
+
+def _keys_left(redis: RedisSentinel) -> list[str]:
+    names = redis.keys()
+    return [name for name in names if not usage.is_recorded_use(name)]
 
 
 def _worker_settings(models: dict[str, PlainModel | ThinkingModel], ledger: str) -> dict[str, dict]:
@@ -133,8 +146,8 @@ def _worker_settings(models: dict[str, PlainModel | ThinkingModel], ledger: str)
 async def _start_gateway(stack: AsyncExitStack, redis: RedisSentinel) -> aiohttp.ClientSession:
     """Start a gateway process with a key for each tenant, and return a session on it."""
     keys = stack.enter_context(tempfile.NamedTemporaryFile("w", buffering=1))  # noqa: SIM115
-    tenants = [*TENANTS, hostile.TENANT]
-    keys.write("".join(f'[[keys]]\nkey = "{key_of(name)}"\ntenant = "{name}"\n' for name in tenants))
+    for name in (*TENANTS, hostile.TENANT):
+        keys.write(f'[[keys]]\nkey = "{key_of(name)}"\ntenant = "{name}"\n{usage.LIMITS.get(name, "")}')
     gateway = await stack.enter_async_context(
         gateway_process(redis, keys_file=keys.name, queue=list(WORKERS), max_waiting=hostile.MAX_WAITING)
     )

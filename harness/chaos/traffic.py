@@ -16,6 +16,7 @@ from harness.waiting import DEADLINE, until
 from worker import Client
 from worker.errors import ChatWorkerError, ReplyNotFound
 from worker.protocol import Event, Final
+from worker.queue.finished import FinishedReply
 
 HANGING_AFTER = 4 * DEADLINE
 TENANTS = ("a", "b", "c")
@@ -44,6 +45,8 @@ class Traffic:
         self.routes: Counter[tuple[str, str]] = Counter()
         self.taken_over: Counter[str] = Counter()
         """How many replies of each model had more than one writer."""
+        self.finished: dict[str, FinishedReply] = {}
+        """What the feed gave last for each reply."""
         self.refusals = 0
         self.failing_over = False
         self.full_until = 0.0
@@ -75,6 +78,7 @@ class Traffic:
         """Plays a chat backend that stores every reply."""
         async with aclosing(self._client.finished("chaos", redeliver_after=2)) as feed:
             async for done in feed:
+                self.finished[done.id] = done
                 with suppress(asyncio.InvalidStateError):  # at least once may be twice
                     self._saved[done.id].set_result(done.final)
 

@@ -28,6 +28,7 @@ async def test_short_run_through_every_kind_of_fault_harms_no_reply():
     assert report.routes.keys() == ROUTES.keys()
     assert report.taken_over.total() > 0
     assert report.resumed > 0
+    assert all(min(use.recorded) > 0 for tenant, use in report.use.items() if tenant != hostile.TENANT)
     assert {attack for attack, _ in report.attacks} == hostile.ALLOWED.keys()
 
 
