@@ -11,10 +11,27 @@ import sys
 
 import pytest
 
+from harness.gateway import HI
 from harness.processes import ROOT, run_to_end
-from worker.testing.scripted import call, run_reply
+from harness.waiting import soon
+from worker.plugins.loading import open_toolbox
+from worker.plugins.sources import Source
+from worker.testing.scripted import ScriptedBackend, answer, approve, call, run_reply
 
 TUTORIAL = (ROOT / "docs" / "tutorial-tools.md").read_text()
+REFERENCE = (ROOT / "docs" / "plugins.md").read_text()
+THEIR_SERVICES = """
+class bank:
+    async def refund(order, cents, token):
+        return {"order": order}
+
+class airline:
+    def free_seats(flight):
+        return ["2B", "14"]
+
+    def book(flight, seat):
+        return f"Seat {seat} on {flight}."
+"""
 THEIR_OWN_CODE = '''
 from worker import tool
 
@@ -39,12 +56,14 @@ async def test_the_tutorial_works_as_it_is_written(tmp_path):
     for name, code in files.items():
         (tmp_path / name).write_text(code)
     assert len(files["dates.py"].splitlines()) <= 10
-    steps = re.findall(r"^\$ chat-worker (tools .*dates\.py.*)\n((?:[^$`].*\n)*)", TUTORIAL, re.MULTILINE)
-    assert len(steps) == 3
+    steps = re.findall(r"^\$ chat-worker (tools .*)\n((?:[^$`].*\n)*)", TUTORIAL, re.MULTILINE)
+    assert len(steps) == 5
     for command, shown in steps:
         outcome = await run_to_end(*shlex.split(command), cwd=tmp_path)
-        assert (outcome.stdout, outcome.returncode) == (shown, shown.startswith("Error"))
-    assert "1 passed" in python("-m", "pytest", "-q", "test_dates.py", cwd=tmp_path)
+        has_failed = shown.startswith("Error") or "Add --approve" in shown
+        assert (outcome.stderr + outcome.stdout, outcome.returncode) == (shown, has_failed)
+    assert (tmp_path / "outbox.txt").read_text() == "bo@example.com Hi\n"
+    assert "3 passed" in python("-m", "pytest", "-q", "test_dates.py", "test_mail.py", cwd=tmp_path)
     notes = re.search(r"```python\n([^`]*class Notes.*?)```", TUTORIAL, re.DOTALL)[1]
     (tmp_path / "notes.py").write_text(notes)
     reply = await run_reply(
@@ -53,8 +72,48 @@ async def test_the_tutorial_works_as_it_is_written(tmp_path):
     assert reply.results == ["Saved."]
 
 
+@pytest.mark.parametrize(("agrees", "outbox"), [(True, "bo Hi\n"), (False, "")])
+async def test_the_tutorials_application_decides_a_call_in_a_fleet(
+    here, tmp_path, monkeypatch, agrees, outbox
+):
+    *_, plugin, _, application = re.findall(r"```python\n(.*?)```", TUTORIAL, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mail.py").write_text(plugin)
+    (tmp_path / "outbox.txt").touch()
+
+    async def user_agrees(call):
+        return agrees
+
+    here.model = "chat"
+    async with open_toolbox([Source.parse("mail.py")]) as toolbox:
+        model = ScriptedBackend(call("send_mail", to="bo", text="Hi"), "Done.")
+        await here.runner(model, concurrency=1, tools=["mail"], toolbox=toolbox)
+        names = {"client": here.client, "chat": HI, "token": "t0ken", "user_agrees": user_agrees}
+        await soon(eval(compile(application, "tutorial", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))
+    assert (names["event"].text, (tmp_path / "outbox.txt").read_text()) == ("Done.", outbox)
+
+
+async def test_the_reference_pages_tools_work_as_they_are_written(tmp_path):
+    refund, book, *_ = re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)
+    plugin = tmp_path / "shop.py"
+    plugin.write_text(refund + book + THEIR_SERVICES)
+    turns = [call("refund", order=1, cents=cents) for cents in (5, 5000)] + [call("book", flight="F1")]
+    reply = await run_reply(
+        plugin, *turns, ".", decisions=[approve(), answer("2B")], secrets={"bank": "t0ken"}
+    )
+    assert reply.results == ["Refunded.", "Refunded.", "Seat 2B on F1."]
+
+    listed = await run_to_end("tools", "list", tools=plugin)
+    assert "refund(order: integer, cents: integer)  approval: sometimes\n" in listed.stdout
+    unanswered = await run_to_end("tools", "call", "book", '{"flight": "F1"}', tools=plugin)
+    assert (unanswered.returncode, unanswered.stdout) == (1, "")
+    assert 'Which seat?\nAdd --answer JSON, to fit the schema {"enum": ["2B", "14"]}' in unanswered.stderr
+    answered = await run_to_end("tools", "call", "book", '{"flight": "F1"}', "--answer=14", tools=plugin)
+    assert answered.stdout == "Seat 14 on F1.\n"
+
+
 async def test_the_reference_pages_hook_and_test_work_as_they_are_written(tmp_path):
-    hook, test = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
+    *_, hook, test = re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)
     plugin = tmp_path / "my_module.py"
     plugin.write_text(hook + THEIR_OWN_CODE)
     names = {"run_reply": run_reply, "call": call, "my_module": plugin}

@@ -244,8 +244,8 @@ async def test_only_open_assistant_reaches_the_operators_plugins_by_an_entry(coo
 
 
 def test_the_package_exports_few_names_and_imports_them_lazily():
-    names = "CallContext Client ImagePart Message Refusal Reply SyncClient SyncReply ToolCall ToolError"
-    names += " ToolResult WorkRequest hook tool"
+    names = "CallContext Client ImagePart Message Question Refusal Reply ReplyContext SyncClient SyncReply"
+    names += " ToolCall ToolError ToolResult WorkRequest hook tool"
     assert [getattr(worker, name).__name__ for name in worker.__all__] == names.split()
     check = "from worker import hook, tool; import sys; assert not {'pydantic', 'redis'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,7 +1,9 @@
 """`chat-worker tools`: lists and calls tools, without a model or a queue."""
 
 import json
+import sys
 import uuid
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -13,13 +15,24 @@ from worker.coordinators.memory import MemoryJob
 from worker.errors import ConfigError, InvalidRequest
 from worker.launch.plugins import open_plugins
 from worker.launch.process import run_async
+from worker.plugins.base import ToolSpec
 from worker.plugins.python.modules import installed_plugins
-from worker.protocol import UncheckedCall, WorkRequest, storable
+from worker.protocol import (
+    ApprovalRequest,
+    DataResponse,
+    Event,
+    ProgressResponse,
+    UncheckedCall,
+    UserRequest,
+    WorkRequest,
+    storable,
+)
 from worker.reply.journal import Journal
 from worker.reply.tools.round import ToolRound
 from worker.reply.tools.toolset import Toolset
 from worker.settings import Settings
 from worker.settings.plugins import PluginSettings
+from worker.telemetry.logs import masking
 
 tools = typer.Typer(no_args_is_help=True, help="Try tools, without a model or a queue.")
 
@@ -42,23 +55,72 @@ def call_tool(
     arguments: Annotated[str, typer.Argument(metavar="JSON", help="Its arguments, as an object.")] = "{}",
     tenant: Annotated[str, typer.Option(help="The tenant that the tool and hooks see.")] = "default",
     user: Annotated[str | None, typer.Option(help="The user that they see.")] = None,
+    secret: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="One of the user's secrets. Repeatable.")
+    ] = None,
+    approve: Annotated[bool, typer.Option("--approve", help="Approve the call, if it needs that.")] = False,
+    answer: Annotated[
+        list[str] | None, typer.Option(metavar="JSON", help="The answer to its next question. Repeatable.")
+    ] = None,
 ) -> None:
     """Call a tool as a reply would, and print what the model would read. Exits with 1 if the call fails."""
     # Whoever tries a tool wants its exception's message, and there is no chat here to keep out of the log.
     settings = settings.model_copy(update={"log_level": "trace"})
-    if not run_async(_call(settings, name, arguments, {"tenant": tenant, "user": user}), settings):
+    job = _ShownJob(_request_of(tenant, user, secret or []), approves=approve, answers=answer or [])
+    if not run_async(_call(settings, name, arguments, job), settings):
         raise typer.Exit(1)
+
+
+class _ShownJob(MemoryJob):
+    """A job that prints what is meant for the interface, and whose user decides by flags."""
+
+    def __init__(self, request: WorkRequest, *, approves: bool, answers: Sequence[str]) -> None:
+        super().__init__(request)
+        self._approves = approves
+        self._answers = list(answers)
+
+    async def send(self, event: Event) -> None:
+        await super().send(event)
+        if isinstance(event, ProgressResponse):
+            share = "" if event.fraction is None else f" ({event.fraction:.0%})"
+            print(f"[progress] {event.text}{share}", file=sys.stderr)
+        elif isinstance(event, DataResponse):
+            print(f"[data] {event.name} {json.dumps(event.value, ensure_ascii=False)}", file=sys.stderr)
+
+    commit = send
+
+    def decide(self, asked: UserRequest) -> bool:
+        """Settle a request, or say which flag would and return False. Raises `InvalidRequest`."""
+        if isinstance(asked, ApprovalRequest):
+            if self._approves:
+                self.approve(asked.call_id)
+            else:
+                print(f"{asked.call.name} needs approval. Add --approve to give it.", file=sys.stderr)
+            return self._approves
+        print(f"[question] {asked.question}", file=sys.stderr)
+        if not self._answers:
+            print(f"Add --answer JSON, to fit the schema {json.dumps(asked.schema)}.", file=sys.stderr)
+            return False
+        text = self._answers.pop(0)
+        try:
+            self.answer(asked.call_id, json.loads(text))
+        except (ValueError, InvalidRequest):
+            self.answer(asked.call_id, text)  # A shell takes the quotes off a JSON string.
+        return True
 
 
 async def _list(settings: Settings, as_json: bool) -> None:
     async with open_plugins(settings) as toolbox:
         if as_json:
-            print(json.dumps([tool.spec.model_dump() for tool in toolbox.tools.values()], indent=2))
+            specs = [tool.spec for tool in toolbox.tools.values()]
+            print(json.dumps([spec.model_dump() | {"approval": _approval(spec)} for spec in specs], indent=2))
             return
         if not toolbox.plugins:
             print(_nothing_loaded())
         for spec in (tool.spec for tool in toolbox.tools.values()):
-            print(f"{spec.name}({_signature(spec.parameters)}){'  idempotent' if spec.idempotent else ''}")
+            notes = ["idempotent"] if spec.idempotent else []
+            notes += [f"approval: {_approval(spec)}"] if spec.approval else []
+            print("  ".join([f"{spec.name}({_signature(spec.parameters)})", *notes]))
             for summary in spec.description.splitlines()[:1]:
                 print(f"    {summary}")
         for stage in fields(toolbox.hooks):
@@ -66,23 +128,39 @@ async def _list(settings: Settings, as_json: bool) -> None:
                 print(f"hook {stage.name}: {hook.name}")
 
 
-async def _call(settings: Settings, name: str, arguments: str, caller: dict[str, str | None]) -> bool:
-    """Run one call through a reply's own checks and hooks. Returns whether it succeeded."""
+def _request_of(tenant: str, user: str | None, secrets: Sequence[str]) -> WorkRequest:
+    if not all("=" in secret for secret in secrets):
+        raise ConfigError("--secret: write NAME=VALUE.")
+    caller = {"tenant": tenant, "user": user, "secrets": dict(secret.split("=", 1) for secret in secrets)}
     try:
         chat = [{"role": "user", "content": ""}]
-        request = WorkRequest.model_validate({"id": uuid.uuid4().hex, "input": chat, **caller})
+        return WorkRequest.model_validate({"id": uuid.uuid4().hex, "input": chat, **caller})
     except ValidationError as error:
         raise InvalidRequest.from_validation(error) from None
+
+
+async def _call(settings: Settings, name: str, arguments: str, job: _ShownJob) -> bool:
+    """Run one call through a reply's own checks and hooks. Returns whether it succeeded."""
     async with open_plugins(settings) as toolbox:
         if name not in toolbox.tools:
             choice = f"Choose from: {', '.join(toolbox.tools)}." if toolbox.tools else _nothing_loaded()
             raise ConfigError(f"There is no tool called {name}. {choice}")
-        journal = Journal(MemoryJob(request))
-        tool_round = ToolRound(journal, Toolset(request, {name: toolbox.tools[name]}), toolbox.hooks)
-        await tool_round.run([UncheckedCall(name=name, arguments=storable(arguments))], rounds=0)
+        journal, toolset = Journal(job), Toolset(job.request, {name: toolbox.tools[name]})
+        tool_round = ToolRound(journal, toolset, toolbox.hooks, max_result_chars=settings.max_result_chars)
+        with masking(journal.channel.mask.text):
+            while not journal.state.results:
+                if not all(map(job.decide, job.pending)):
+                    return False
+                await tool_round.run([UncheckedCall(name=name, arguments=storable(arguments))], rounds=0)
         [result] = journal.state.results.values()
         print(result.content)
         return not result.failed
+
+
+def _approval(spec: ToolSpec) -> str:
+    if callable(spec.approval):
+        return "sometimes"
+    return "always" if spec.approval else "never"
 
 
 def _nothing_loaded() -> str:

@@ -58,24 +58,26 @@ class LoadedToolbox:
         """What each name in a request's `plugins` stands for. A tool's own name comes before a plugin's."""
 
     def names_by_plugin(self) -> dict[str, list[str]]:
-        """The names of the tools, by the name of their plugin."""
+        """The names of the tools, by the name of their plugin, and of its `mcpServers` file."""
         names: dict[str, list[str]] = {}
-        for plugin in self.plugins:
-            names.setdefault(plugin.source.name, []).extend(tool.spec.name for tool in plugin.tools)
+        own = [(plugin.source.name, plugin) for plugin in self.plugins]
+        groups = [(plugin.source.group, plugin) for plugin in self.plugins]
+        taken = {name for name, _ in own}
+        for name, plugin in (*(group for group in groups if group[0] not in taken), *own):
+            if name is not None:
+                names.setdefault(name, []).extend(tool.spec.name for tool in plugin.tools)
         return names
 
     async def select(self, request: WorkRequest) -> SelectedTools:
-        chosen: dict[str, Tool] = {}
-        urls = []
-        for wanted in request.parameters.plugins:
-            if isinstance(wanted, str):
-                if not self._by_name.get(wanted):
-                    raise UnknownTool(f"this worker has no tool called {wanted[:64]}", field="plugins")
-                chosen |= {name: self.tools[name] for name in self._by_name[wanted]}
-            elif wanted.enabled and wanted.url in self._by_url:
-                chosen |= {tool.spec.name: tool for tool in self._by_url[wanted.url]}
-            elif wanted.enabled and wanted.url not in urls:
-                urls.append(wanted.url)
+        chosen, urls = self._named(request)
+        for plugin in self.plugins:
+            first = next((tool for tool in plugin.tools if tool.spec.name in chosen), None)
+            if plugin.instructions and first is not None:  # A prompt has no other place for them.
+                description = f"{first.spec.description}\n\n{plugin.instructions}".strip()
+                chosen[first.spec.name] = _changed(first, description=description)
+        for wanted in request.parameters.require_approval:
+            for name in chosen.keys() & self._by_name.get(wanted, ()):
+                chosen[name] = _changed(chosen[name], approval=True)
         if not urls:
             return SelectedTools(chosen)
         if self._discover is None:
@@ -93,9 +95,30 @@ class LoadedToolbox:
         for tool in (tool for tools in found for tool in tools or ()):
             name = unused_name(tool.spec.name, taken.__contains__)
             taken.add(name)
-            chosen[name] = copy(tool)  # Other replies share the cached one.
-            chosen[name].spec = tool.spec.model_copy(update={"name": name})
+            chosen[name] = _changed(tool, name=name)
         return SelectedTools(chosen, incomplete=len(urls) > MAX_URLS or None in found)
+
+    def _named(self, request: WorkRequest) -> tuple[dict[str, Tool], list[str]]:
+        """The operator's tools that a request names, and the URLs of the plugins that it brings."""
+        chosen: dict[str, Tool] = {}
+        urls = []
+        for wanted in request.parameters.plugins:
+            if isinstance(wanted, str):
+                if not self._by_name.get(wanted):
+                    raise UnknownTool(f"this worker has no tool called {wanted[:64]}", field="plugins")
+                chosen |= {name: self.tools[name] for name in self._by_name[wanted]}
+            elif wanted.enabled and wanted.url in self._by_url:
+                chosen |= {tool.spec.name: tool for tool in self._by_url[wanted.url]}
+            elif wanted.enabled and wanted.url not in urls:
+                urls.append(wanted.url)
+        return chosen, urls
+
+
+def _changed(tool: Tool, **changes: object) -> Tool:
+    """A copy with changes to its spec. Other replies share the tool itself."""
+    changed = copy(tool)
+    changed.spec = tool.spec.model_copy(update=changes)
+    return changed
 
 
 def _shown(url: str) -> str:

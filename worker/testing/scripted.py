@@ -8,28 +8,56 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import JsonValue
 from pydantic_core import to_json
 
 from worker.backends.base import Backend
 from worker.coordinators.memory import MemoryJob
-from worker.errors import BackendError, ReplyFailed
+from worker.errors import BackendError, ConfigError, ReplyFailed
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.plugins.loading import open_toolbox
 from worker.plugins.sources import Source
+from worker.plugins.toolbox import LoadedToolbox
 from worker.prompting.prompter import Prompter
 from worker.prompting.template import ChatTemplate
-from worker.protocol import ErrorResponse, Event, GeneratedTextResponse, Message, UncheckedCall, WorkRequest
+from worker.protocol import (
+    ErrorResponse,
+    Event,
+    GeneratedTextResponse,
+    JsonObject,
+    Message,
+    UncheckedCall,
+    WorkRequest,
+)
 from worker.reply.monitor import BackendMonitor
-from worker.reply.run import ReplyRun, ReplyServices
+from worker.reply.run import ReplyServices
+from worker.testing.scripted_job import Mishaps, ScriptedJob
 
 Output = str | UncheckedCall | Sequence[str | UncheckedCall]
 Turn = Output | Callable[[list[Message]], Output]
 """Text, a call, a list of those, or a function that makes one from the chat so far."""
+Decision = Callable[[MemoryJob, str], None]
+"""What the user does about one request: the result of `approve`, `deny` or `answer`."""
 
 
 def call(name: str, /, **arguments: object) -> UncheckedCall:
     """A turn in which the model calls a tool."""
     return UncheckedCall(name=name, arguments=json.dumps(arguments))
+
+
+def approve(arguments: JsonObject | None = None) -> Decision:
+    """The user approves a call, with other arguments if any are given."""
+    return lambda job, call_id: job.approve(call_id, arguments)
+
+
+def deny(reason: str = "") -> Decision:
+    """The user denies a call, or declines to answer its question."""
+    return lambda job, call_id: job.deny(call_id, reason)
+
+
+def answer(value: JsonValue) -> Decision:
+    """The user answers a tool's question."""
+    return lambda job, call_id: job.answer(call_id, value)
 
 
 class ScriptedBackend(Backend):
@@ -90,42 +118,88 @@ async def run_reply(
     *turns: Turn,
     ask: str | Sequence[Message | Mapping[str, Any]] = "Hello",
     options: Mapping[str, object] | None = None,
+    decisions: Sequence[Decision] = (),
+    cancel_after: str | None = None,
+    takeover_before: str | None = None,
     **request: Any,
 ) -> Transcript:
-    """Set a plugin up, answer `ask` with all of its tools and hooks as a worker would, and tear it down.
+    """Set plugins up, answer `ask` with all of their tools and hooks as a worker would, and tear them down.
 
     `plugin` is a module, a class, a function, or anything that `--tools` takes, and `options` are its
-    options. `request` holds other fields of the job, such as `tenant`, `user`, `metadata` and `parameters`.
-    Raises `ConfigError` if the plugin does not load, and `ReplyFailed` if the reply ends in an error.
+    options. For a list of plugins, each option is named `PLUGIN.OPTION`. `request` holds other fields of
+    the job, such as `user`, `metadata`, `secrets` and `parameters`.
+
+    `decisions` settle the reply's requests to the user, in order. `cancel_after` and `takeover_before` are
+    types of events. The user cancels after the first such event; or the worker dies just before it stores
+    that event, and another goes on with plugins that are set up anew.
+
+    Raises `ConfigError` if a plugin does not load, `ReplyFailed` if the reply ends in an error, and
+    `AssertionError` if a part of the script is missing or was never reached.
     """
-    backend = ScriptedBackend(*turns)
-    async with open_toolbox([_source_of(plugin, options or {})]) as toolbox:
-        chat = [{"role": "user", "content": ask}] if isinstance(ask, str) else ask
-        parameters = {"plugins": list(toolbox.tools), "do_sample": False, **request.pop("parameters", {})}
-        job = MemoryJob(
-            WorkRequest.model_validate({"id": "test", "input": chat, "parameters": parameters, **request})
-        )
-        monitor = BackendMonitor(backend, await backend.ready())
-        with closing(Prompter(ChatTemplate(None, "chatml"))) as prompter:
-            services = ReplyServices(monitor=monitor, prompter=prompter, toolbox=toolbox, hooks=toolbox.hooks)
-            await ReplyRun(services, job).run()
+    backend, sources = ScriptedBackend(*turns), _sources_of(plugin, options or {})
+    mishaps, undecided = Mishaps(cancel_after, takeover_before), list(decisions)
+    monitor = BackendMonitor(backend, await backend.ready())
+    job: ScriptedJob | None = None
+    with closing(Prompter(ChatTemplate(None, "chatml"))) as prompter:
+        while job is None or job.has_died:
+            async with open_toolbox(sources) as toolbox:
+                services = ReplyServices(
+                    monitor=monitor, prompter=prompter, toolbox=toolbox, hooks=toolbox.hooks
+                )
+                job = ScriptedJob(job or MemoryJob(_request_of(ask, request, toolbox)), mishaps)
+                await job.run(services)
+                while job.is_paused and not job.has_died:
+                    _decide(job, undecided)
+                    job = ScriptedJob(job, mishaps)
+                    await job.run(services)
 
     final = job.events[-1]
     if isinstance(final, ErrorResponse):
         raise ReplyFailed(final.error, code=final.code, retryable=final.retryable, field=final.field)
+    if undecided:
+        raise AssertionError(f"The reply did not ask for {len(undecided)} of the script's decisions.")
+    if unreached := mishaps.cancel_after or mishaps.takeover_before:
+        raise AssertionError(f"The reply had no {unreached} event at which to stop.")
     assert isinstance(final, GeneratedTextResponse)
     return Transcript(final, job.events, [_chat_of(request) for request in backend.requests])
 
 
-def _source_of(plugin: object, options: Mapping[str, object]) -> Source:
+def _request_of(ask: object, fields: Mapping[str, Any], toolbox: LoadedToolbox) -> WorkRequest:
+    chat = [{"role": "user", "content": ask}] if isinstance(ask, str) else ask
+    parameters = {"plugins": list(toolbox.tools), "do_sample": False, **fields.get("parameters", {})}
+    return WorkRequest.model_validate({"id": "test", "input": chat, **fields, "parameters": parameters})
+
+
+def _decide(job: MemoryJob, undecided: list[Decision]) -> None:
+    """Settle the first pending request. If there are more, the reply pauses again."""
+    asked = job.pending[0]
+    if not undecided:
+        raise AssertionError(f"The reply waits for the user, and `decisions` has none left for {asked}.")
+    undecided.pop(0)(job, asked.call_id)
+
+
+def _sources_of(plugin: object, options: Mapping[str, object]) -> list[Source]:
     written = {
         name: str(value) if isinstance(value, str | Path) else to_json(value).decode()
         for name, value in options.items()
     }
+    if not isinstance(plugin, list | tuple):
+        return [replace(_source_of(plugin), options=written)]
+    sources = [_source_of(each) for each in plugin]
+    own: dict[str, dict[str, str]] = {source.name: {} for source in sources}
+    for key, value in written.items():
+        name, _, option = key.partition(".")
+        if name not in own or not option:
+            raise ConfigError(f"The option {key}: write PLUGIN.OPTION. The plugins are {', '.join(own)}.")
+        own[name][option] = value
+    return [replace(source, options=own[source.name]) for source in sources]
+
+
+def _source_of(plugin: object) -> Source:
     if isinstance(plugin, str | Path):
-        return replace(Source.parse(str(plugin)), options=written)
+        return Source.parse(str(plugin))
     name = getattr(plugin, "__name__", "plugin").rpartition(".")[2]
-    return Source(name=name, kind="python", target=name, options=written, imported=plugin)
+    return Source(name=name, kind="python", target=name, imported=plugin)
 
 
 def _chat_of(request: GenerateStreamRequest) -> list[Message]:
