@@ -11,7 +11,6 @@ import pytest
 import yaml
 from prometheus_client.metrics import MetricWrapperBase
 
-from harness.processes import ROOT
 from tests.deploy.fleets import DEPLOY, MANUAL, pod_of
 from tests.deploy.programs import find, output_of
 from worker import errors
@@ -19,6 +18,7 @@ from worker.gateway import metrics as gateway_metrics
 from worker.gateway.server import ROUTES
 from worker.protocol import FinishReason
 from worker.queue import metrics as queue_metrics
+from worker.reply.tools.caller import CallOutcome
 from worker.telemetry import metrics as worker_metrics
 
 MONITORING = DEPLOY / "monitoring"
@@ -42,9 +42,7 @@ VALUES = {
     "code": {kind.code for kind in vars(errors).values() if hasattr(kind, "code")},
     "route": set(ROUTES),
     "finish_reason": set(get_args(FinishReason)),
-    "outcome": set(
-        re.findall(r'(?:return|content =) "(\w+)",', (ROOT / "worker/reply/tools/round.py").read_text())
-    ),
+    "outcome": set(get_args(CallOutcome)),
 }
 
 

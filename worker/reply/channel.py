@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 
 from worker.coordinators.base import Job
 from worker.plugins.base import CallContext, ReplyContext, RequestSecrets
-from worker.protocol import DataResponse, Event, JsonObject, ProgressResponse, storable
+from worker.protocol import DataResponse, JsonObject, ProgressResponse, storable
 from worker.protocol.secrets import Mask
 
 MAX_PROGRESS_CHARS = 500
@@ -31,12 +31,14 @@ _OBJECT = TypeAdapter[JsonObject](JsonObject)
 
 
 class Channel:
-    """Gives one reply's tools and hooks their contexts. `note` is told of each event that is sent."""
+    """Gives one reply's tools and hooks their contexts.
 
-    def __init__(self, job: Job, note: Callable[[Event], None]) -> None:
+    Their events go straight to the job, since they change nothing in the reply's state.
+    """
+
+    def __init__(self, job: Job) -> None:
         self.mask = Mask(job.request.secrets.values())
         self._job = job
-        self._note = note
         self._lock = threading.Lock()
         self._progress_events = sum(isinstance(event, ProgressResponse) for event in job.history)
         sizes = [len(to_json(event.value)) for event in job.history if isinstance(event, DataResponse)]
@@ -80,7 +82,6 @@ class Channel:
             self._progress_events += 1
             if self._progress_events > MAX_PROGRESS_EVENTS:
                 return
-        self._note(event)
         await self._job.send(event)
 
     def _common(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Journal:
         self.job = job
         self.state = ReplyState(job.request.id)
         self.open_pass = OpenPass()
-        self.channel = Channel(job, self.note)
+        self.channel = Channel(job)
         self.first_token_at: float | None = None
         """When this worker got its first token of the reply, by the monotonic clock."""
         self._last: Event | None = None

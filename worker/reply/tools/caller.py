@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
+from typing import Literal
 
 from loguru import logger
 from pydantic import JsonValue
@@ -23,6 +24,9 @@ from worker.telemetry.traces import span
 MAX_RESULT_CHARS = 8000
 """Unless the operator sets another limit."""
 MAX_ERROR_CHARS = 1000
+
+CallOutcome = Literal["ok", "error", "timeout", "refused", "denied", "unknown"]
+"""How a call ended, as the metrics label it."""
 
 
 class ToolCaller:
@@ -99,13 +103,13 @@ class ToolCaller:
             await self._log(call, outcome, ToolResult(text, result.images))
         return None
 
-    async def fail(self, call: ToolCall, outcome: str, content: str) -> None:
-        """Log why a call has no result. `outcome` is its label in the metrics."""
+    async def fail(self, call: ToolCall, outcome: CallOutcome, content: str) -> None:
+        """Log why a call has no result."""
         await self._log(call, outcome, ToolResult(storable(content)))
 
     async def _invoke(
         self, tool: Tool, call: ToolCall, answers: Sequence[JsonValue], state: str
-    ) -> tuple[str, ToolResult | Question]:
+    ) -> tuple[CallOutcome, ToolResult | Question]:
         """Returns the outcome (`ok`, `error` or `timeout`), and what the model reads or the user is asked."""
         deadline = asyncio.timeout(tool.spec.timeout)
         try:
@@ -131,7 +135,7 @@ class ToolCaller:
         text, images = (result.text, result.images) if isinstance(result, ToolResult) else (result, ())
         return ToolResult(storable(text), list(images))
 
-    async def _log(self, call: ToolCall, outcome: str, result: ToolResult) -> None:
+    async def _log(self, call: ToolCall, outcome: CallOutcome, result: ToolResult) -> None:
         metrics.TOOL_CALLS.labels(outcome).inc()
         limit = self._max_result_chars if outcome == "ok" else min(self._max_result_chars, MAX_ERROR_CHARS)
         text = self._mask.text(result.text)  # Before the cut, which could leave half of a secret.
