@@ -71,7 +71,7 @@ def create_coordinator(
             concurrency=settings.concurrency,
             lease=settings.lease,
             retention=settings.retention,
-            tools=[tool for tools in plugins.values() for tool in tools],
+            tools={tool for tools in plugins.values() for tool in tools},
             asking_tools=asking_tools,
             plugins=plugins,
             media=media,

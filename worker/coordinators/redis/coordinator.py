@@ -67,12 +67,7 @@ class RedisCoordinator(Coordinator):
         names = [*tools, *(name for name, own in (plugins or {}).items() if own)]  # A job may name either.
         offers = routing.encode({*requirements.met_by_worker(names, media), routing.COPIES, routing.MAX_WAIT})
         self._store = WorkerStore(self._servers, model, self.worker_id, offers, lease, retention)
-        self._about = {
-            "host": gethostname(),
-            "pid": getpid(),
-            "slots": concurrency,
-            "tools": sorted({*tools}),
-        }
+        self._about = {"host": gethostname(), "pid": getpid(), "slots": concurrency, "tools": sorted(tools)}
         self._about["plugins"] = plugins or {}
         self._asking_tools = asking_tools
         self._writer = LogWriter(self._store, on_end=self._close)
