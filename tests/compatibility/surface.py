@@ -27,7 +27,7 @@ _IMPORTED = {
     ],
     "worker.backends.base": ["Backend", "BackendOptions"],
     "worker.backends.registry": ["create_backend"],
-    "worker.testing.scripted": ["run_reply", "call", "ScriptedBackend"],
+    "worker.testing.scripted": ["run_reply", "call", "approve", "deny", "answer", "ScriptedBackend"],
     "worker.testing.backend_contract": ["BackendContract"],
 }
 # Users get these and never import them, so their fields are promised and their modules are not.
