@@ -8,6 +8,7 @@ for name, *arguments in (
     ("relay",),
     ("takeover",),
     ("gateway",),
+    ("router",),
     ("speculation",),
     ("engine", *sys.argv[1:]),
 ):
