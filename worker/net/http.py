@@ -17,6 +17,7 @@ from loguru import logger
 from pydantic_core import from_json
 
 from worker import errors
+from worker.net.batching import MIN_BATCHED_STREAMS, Batcher
 from worker.net.endpoint import Endpoint
 from worker.net.proxy import proxy_for
 from worker.telemetry.traces import trace_headers
@@ -54,8 +55,11 @@ class HttpClient:
         self._proxy = proxy_for(endpoint.url("/"))
         self._trace_headers: Callable[[], dict[str, str]] = trace_headers if traced else dict
         self._session: aiohttp.ClientSession | None = None
+        self._open_responses = 0
+        self._batcher = Batcher()
 
     async def close(self) -> None:
+        await self._batcher.close()
         if self._session is not None:
             session, self._session = self._session, None
             await session.close()
@@ -75,11 +79,19 @@ class HttpClient:
             response = await self._open().request(
                 method, self.endpoint.url(route), json=body, headers=headers, allow_redirects=False
             )
+        self._open_responses += 1
         try:
             with self._reading():
                 yield response
         finally:
+            self._open_responses -= 1
+            self._batcher.discard(response)
             response.release()
+
+    def allow_batching(self, response: Response) -> None:
+        """Let the rest of a stream wait a little, if many are open. Call it after each piece with a token."""
+        if self._open_responses >= MIN_BATCHED_STREAMS and response not in self._batcher:
+            self._batcher.add(response)
 
     @asynccontextmanager
     async def websocket(self, route: str, *, max_message_bytes: int) -> AsyncIterator[WebSocket]:

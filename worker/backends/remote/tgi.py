@@ -102,6 +102,8 @@ class TgiBackend(RemoteBackend):
                             yield item
                             if item.details is not None:
                                 return
+                        if has_begun:
+                            self._http.allow_batching(response)
                 raise StreamBroken(UNFINISHED)
             except (InvalidRequest, StreamBroken) as failure:
                 error = failure if has_begun else await self._explain(failure, request, budget)

@@ -117,6 +117,8 @@ class OpenAiBackend(RemoteBackend):
                                 yield GenerateStreamResponse(token=token)
                             if not tokens:
                                 yield GenerateStreamResponse()
+                        if reader.has_begun:
+                            self._http.allow_batching(response)
             except InvalidRequest as refusal:
                 if reader.has_begun:
                     raise

@@ -1,0 +1,126 @@
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import pytest
+import uvloop
+
+from harness.waiting import soon
+from worker.errors import StreamBroken
+from worker.net import batching
+from worker.net.batching import CAN_BATCH, MIN_BATCHED_STREAMS
+from worker.net.endpoint import Endpoint
+from worker.net.http import HttpClient
+
+pytestmark = pytest.mark.skipif(not CAN_BATCH, reason="streams are batched only on Linux")
+
+HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+def chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+class Streams:
+    """A client, and a server whose answers the test writes."""
+
+    def __init__(self, stack):
+        self.stack, self.writers, self.connections = stack, [], 0
+        self.hung_up = asyncio.Event()
+
+    async def answer(self, reader, writer):
+        self.connections += 1
+        self.stack.callback(writer.close)
+        while line := await reader.readline():
+            if line == b"\r\n":
+                self.writers.append(writer)
+                writer.write(HEAD)
+        self.hung_up.set()
+
+    async def open(self, count):
+        """The last of so many new responses, and the server's end of it."""
+        for _ in range(count):
+            response = await self.stack.enter_async_context(self.client.request("GET", "/"))
+            self.client.allow_batching(response)
+        return response, self.writers[-1]
+
+
+@asynccontextmanager
+async def open_streams():
+    async with AsyncExitStack() as stack:
+        streams = Streams(stack)
+        server = await stack.enter_async_context(await asyncio.start_server(streams.answer, "127.0.0.1", 0))
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        streams.client = HttpClient(Endpoint(url, name="server"))
+        stack.push_async_callback(streams.client.close)
+        yield streams
+
+
+@pytest.fixture
+async def streams():
+    async with open_streams() as streams:
+        yield streams
+
+
+@pytest.fixture
+def no_beats(monkeypatch):
+    monkeypatch.setattr(batching, "BATCH_INTERVAL", 10**6)
+
+
+@pytest.mark.usefixtures("no_beats")
+async def test_only_a_stream_among_many_waits_for_the_batch(streams):
+    early, early_writer = await streams.open(MIN_BATCHED_STREAMS - 1)
+    late, late_writer = await streams.open(1)
+    late_writer.write(chunk(b"late"))
+    early_writer.write(chunk(b"early"))
+    assert await soon(early.content.readany()) == b"early"
+    assert late.content.read_nowait() == b""
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_each_beat_delivers_what_has_arrived_on_either_event_loop(run):
+    async def read_one_by_one():
+        async with open_streams() as streams:
+            response, writer = await streams.open(MIN_BATCHED_STREAMS)
+            for token in (b"a", b"b", b"c"):
+                writer.write(chunk(token))
+                assert await soon(response.content.readany()) == token
+
+    run(read_one_by_one())
+
+
+async def test_a_batched_stream_arrives_whole_and_its_connection_serves_the_next_request(streams):
+    response, writer = await streams.open(MIN_BATCHED_STREAMS)
+    pieces = [b"%d," % number * (1 + number % 7 * 100) for number in range(3000)]
+    writer.write(b"".join(map(chunk, pieces)) + chunk(b""))
+    received = b""
+    while data := await soon(response.content.readany()):
+        received += data
+    assert received == b"".join(pieces)
+
+    await soon(streams.open(1))
+    assert streams.connections == MIN_BATCHED_STREAMS
+
+
+@pytest.mark.usefixtures("no_beats")
+async def test_a_connection_that_breaks_gives_what_was_held_and_then_fails(streams):
+    await streams.open(MIN_BATCHED_STREAMS - 1)
+    received = []
+
+    async def read():
+        async with streams.client.request("GET", "/") as response:
+            streams.client.allow_batching(response)
+            streams.writers[-1].write(chunk(b"last words"))
+            streams.writers[-1].close()
+            while True:
+                received.append(await response.content.readany())
+
+    with pytest.raises(StreamBroken):
+        await soon(read())
+    assert received == [b"last words"]
+
+
+async def test_leaving_a_batched_stream_closes_its_connection(streams):
+    await streams.open(MIN_BATCHED_STREAMS - 1)
+    async with streams.client.request("GET", "/") as response:
+        streams.client.allow_batching(response)
+    await soon(streams.hung_up.wait())
