@@ -93,3 +93,20 @@ async def test_a_request_that_shrinks_gives_back_its_overdraft_and_the_rest_of_i
     room.release(first, keep=BODY)
     await soon(asyncio.gather(*waiting[:2]))
     assert not waiting[2].done()
+
+
+async def test_uploads_that_outgrow_their_room_go_on_a_few_at_a_time_and_one_for_each_tenant():
+    room, arriving = BodyRoom(BODY), []
+    reservations = [(await ask(room, tenant))[0] for tenant in "aabcde"]
+
+    async def grow(reservation):
+        await room.reserve(reservation, 16 * BODY, is_arriving=True)
+        arriving.append(reservation.tenant)
+
+    growing = asyncio.gather(*map(grow, reservations))
+    await asyncio.sleep(0)
+    assert arriving == ["a", "b", "c"]
+    assert await soon(room.reserve(reservations[2], 16 * BODY)) is False  # That of b has arrived.
+    for reservation in reservations[2:4] + reservations[:1]:
+        room.release(reservation)
+    await soon(growing)

@@ -14,9 +14,10 @@ import aiohttp
 import pytest
 
 from harness.gateway import gateway_process
+from harness.pictures import data_url, picture
 from harness.waiting import soon, until
 from tests.gateway.rig import CHAT, MODEL, bearer, key
-from worker.gateway import bodies
+from worker.gateway import bodies, options
 from worker.gateway.body_room import MAX_BODIES_PER_TENANT
 
 CHATS, REPLIES = "/v1/chat/completions", "/v1/replies"
@@ -83,6 +84,25 @@ async def test_stalled_uploads_hold_up_only_their_own_tenants_large_requests(rig
         assert await status(FREE, in_chunks()) == 429
         assert (await status(FREE, json.dumps(CHAT)), await status(OTHER)) == (201, 201)
     await until(is_taken)
+
+
+async def test_a_stalled_upload_that_is_larger_than_a_share_holds_up_only_its_own_tenant(rig, monkeypatch):
+    monkeypatch.setattr(options, "DEFAULT_MAX_TEXT_BYTES", MIB // 4)
+    await rig.new_gateway(keys=[FREE, OTHER], room_timeout=0.05)
+    photo = {"type": "image_url", "image_url": {"url": data_url(picture() + bytes(MIB))}}
+    body = CHAT | {"model": "seeing", "messages": [{"role": "user", "content": [photo]}]}
+    await rig.new_worker("seeing", media=["image"])
+
+    async def status(api_key):
+        data = io.BytesIO(json.dumps(body).encode())
+        return (await rig.ask("POST", REPLIES, data=data, headers=bearer(api_key))).status
+
+    async def is_refused():
+        return await status(FREE) == 429
+
+    async with unsent_body(rig, FREE, 2 * MIB):
+        await until(is_refused)
+        assert await status(OTHER) == 201
 
 
 @pytest.mark.parametrize("route", [CHATS, "/v1/completions", "/"])

@@ -52,7 +52,7 @@ def max_items(option: str) -> int:
     return int(WorkParameters.model_fields[option].metadata[0].max_length)
 
 
-def count_values(data: bytes) -> int:
+def count_values(data: bytes | bytearray) -> int:
     """Count the values in a JSON document's arrays and objects, without the cost of building them."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     if (strings := unescaped.count(b'"') // 2) > 2 * MAX_JSON_VALUES:
@@ -61,13 +61,15 @@ def count_values(data: bytes) -> int:
     return sum(map(marks.count, (b",", b"[", b"{"))) - sum(map(marks.count, (b"[]", b"{}")))
 
 
-def parse_json(data: bytes) -> Json:
+def parse_json(data: bytes | bytearray) -> Json:
     """A JSON object within the limits. Raises `InvalidRequest`."""
     # The first count is quick and never too low, and is enough for a body that is mostly base64.
     if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES and count_values(data) > MAX_JSON_VALUES:
         raise InvalidRequest(f"The body has more than {MAX_JSON_VALUES} values.")
     try:
-        body = from_json(data.removeprefix(BOM_UTF8), allow_inf_nan=False)
+        body = from_json(
+            data.removeprefix(BOM_UTF8) if data.startswith(BOM_UTF8) else data, allow_inf_nan=False
+        )
     except ValueError as error:
         if "recursion" in str(error):
             raise _too_deep() from None

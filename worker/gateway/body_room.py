@@ -1,13 +1,14 @@
 """Bounds the bytes of requests that a gateway holds at once. No I/O."""
 
 import asyncio
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 SMALL_REQUEST_BYTES = 2**16
 """A request up to this size never waits. Its connection's buffers take as much anyway."""
 MAX_BODIES = 12
 MAX_BODIES_PER_TENANT = 4
+MAX_LARGE_UPLOADS = 3
 
 
 @dataclass(eq=False, slots=True)
@@ -17,7 +18,8 @@ class Reservation:
     tenant: str
     size: int = 0
     is_granted: bool = False
-    is_overdrawn: bool = False
+    locks: list[asyncio.Lock | asyncio.Semaphore] = field(default_factory=list)
+    """What it holds in order to be larger than `size`."""
 
 
 class BodyRoom:
@@ -28,6 +30,9 @@ class BodyRoom:
 
     One request at a time may overdraw the room: one that is larger than a share, or that grows when there
     is no room. It never waits again, so requests that all want to grow cannot block each other for ever.
+
+    A body that is still arriving gets no overdraft, since its sender decides how long that takes. Its raw
+    bytes take one of a few places for large uploads instead, of which a tenant may have one.
     """
 
     def __init__(self, max_body: int) -> None:
@@ -37,13 +42,16 @@ class BodyRoom:
         self._shares: Counter[str] = Counter()
         self._waiting: dict[Reservation, asyncio.Event] = {}  # in order of arrival
         self._overdraft = asyncio.Lock()
+        self._uploads = asyncio.Semaphore(MAX_LARGE_UPLOADS)
+        self._uploading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by tenant
 
-    async def reserve(self, reservation: Reservation, size: int) -> bool:
+    async def reserve(self, reservation: Reservation, size: int, *, is_arriving: bool = False) -> bool:
         """Make the reservation cover `size` bytes, and return whether that took a wait.
 
         Call `release` afterwards, even if this is cancelled.
         """
-        if size <= max(reservation.size, SMALL_REQUEST_BYTES) or reservation.is_overdrawn:
+        last_lock = self._uploads if is_arriving else self._overdraft
+        if size <= max(reservation.size, SMALL_REQUEST_BYTES) or last_lock in reservation.locks:
             return False
         has_waited = False
         if not reservation.is_granted:
@@ -57,8 +65,10 @@ class BodyRoom:
             self._count(reservation.tenant, growth)
             reservation.size = size
             return has_waited
-        has_waited |= self._overdraft.locked()
-        reservation.is_overdrawn = await self._overdraft.acquire()
+        for lock in [self._uploading[reservation.tenant], last_lock] if is_arriving else [last_lock]:
+            has_waited |= lock.locked()
+            await lock.acquire()
+            reservation.locks.append(lock)
         return has_waited
 
     def release(self, reservation: Reservation, *, keep: int = 0) -> None:
@@ -69,9 +79,9 @@ class BodyRoom:
         self._waiting.pop(reservation, None)
         if reservation.is_granted:
             self._count(reservation.tenant, size - reservation.size)
-        if reservation.is_overdrawn:
-            self._overdraft.release()
-        reservation.size, reservation.is_granted, reservation.is_overdrawn = size, size > 0, False
+        while reservation.locks:
+            reservation.locks.pop().release()
+        reservation.size, reservation.is_granted = size, size > 0
         self._grant()
 
     def _grant(self) -> None:

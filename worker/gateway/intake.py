@@ -56,6 +56,7 @@ class Intake:
         self._size = self._body_size = len(data)
         if self._size <= SMALL_REQUEST_BYTES:
             return parse(parse_json(data))
+        await self._reserve(self._size)
         async with self._gateway.parsing:
             return await asyncio.to_thread(lambda: parse(parse_json(data)))
 
@@ -89,7 +90,7 @@ class Intake:
         self._size += size
         await self._reserve(self._size)
 
-    async def _bytes(self) -> bytes:
+    async def _bytes(self) -> bytearray:
         """Not `request.read()`, which keeps the bytes for as long as a stream is open."""
         request, options = self._request, self._gateway.options
         declared = request.content_length or 0
@@ -107,7 +108,7 @@ class Intake:
             raise BodyTooSlow from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise InvalidRequest("The body does not match its Content-Encoding or its length.") from None
-        return bytes(data)
+        return data
 
     async def _make_room(self, size: int, expected: int) -> None:
         """Once a body is known to be large, refuse it if it has no chance, or else wait for its room."""
@@ -115,16 +116,16 @@ class Intake:
             raise BodyTooLarge(f"The body is larger than {self._gateway.options.max_body_bytes} bytes.")
         if size > SMALL_REQUEST_BYTES and not self._reservation.size:
             await self._refuse_at_cap()
-            if await self._reserve(expected):
+            if await self._reserve(expected, is_arriving=True):
                 await self._refuse_at_cap()
         if size > expected:
-            await self._reserve(size)
+            await self._reserve(size, is_arriving=True)
 
-    async def _reserve(self, size: int) -> bool:
+    async def _reserve(self, size: int, *, is_arriving: bool = False) -> bool:
         """Returns whether it had to wait."""
         try:
             async with asyncio.timeout(self._gateway.options.room_timeout):
-                return await self._gateway.body_room.reserve(self._reservation, size)
+                return await self._gateway.body_room.reserve(self._reservation, size, is_arriving=is_arriving)
         except TimeoutError:
             raise GatewayBusy from None
 
