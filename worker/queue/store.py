@@ -16,7 +16,7 @@ from pydantic_core import to_json
 
 from worker.protocol.requirements import APPROVALS
 from worker.queue import layout, routing
-from worker.queue.connection.node import COMMAND_TIMEOUT, Command
+from worker.queue.connection.node import COMMAND_TIMEOUT, Command, transfer_time
 from worker.queue.connection.servers import Servers
 from worker.queue.layout import DIRECTORY, MODELS_KEY, STEM_LENGTH, Queue, digest
 from worker.queue.log import Entry
@@ -50,10 +50,10 @@ class QueueStore:
         node = await self._servers.reach(self.queue)
         if place.before_queueing is not None:
             submission.payer = await place.before_queueing(submission)
+        payloads = (submission.payload, submission.owner, submission.shared_owner, place.attachment)
         # A Redis that stalls would otherwise run the script after its caller was told that it failed.
-        submission.not_after = node.clock_ms() + milliseconds(
-            min(self._servers.timeout or 0, _MAX_SUBMIT_SECONDS)
-        )
+        timeout = (self._servers.timeout or 0) + transfer_time(payloads)
+        submission.not_after = node.clock_ms() + milliseconds(min(timeout, _MAX_SUBMIT_SECONDS))
         memory, memory_used = node.memory()
         arguments = {
             "ids": submission.ids,
@@ -83,7 +83,6 @@ class QueueStore:
         }
         if conversation := submission.conversation:
             arguments |= {"conversation": conversation.key, "earlier_turns": conversation.earlier}
-        payloads = (submission.payload, submission.owner, submission.shared_owner, place.attachment)
         return list(await self._run("submit", arguments, submission.ids, payloads, durable=True))
 
     async def withdraw(self, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:

@@ -4,11 +4,10 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from hiredis import pack_command
 from redis import exceptions
 from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
@@ -16,12 +15,14 @@ from redis.asyncio.connection import AbstractConnection
 from worker.errors import ConfigError, QueueFull, QueueUnavailable
 from worker.queue.connection.address import HostPort
 from worker.queue.connection.forks import keep_from_forks
-
-Command = Sequence[bytes | str | int | float]
+from worker.queue.connection.wire import Command as Command
+from worker.queue.connection.wire import Wire, pack
 
 CONNECT_TIMEOUT = 2.0
 COMMAND_TIMEOUT = 5.0
 SUBSCRIPTION_PING_INTERVAL = 2.0
+MIN_BYTES_PER_SECOND = 4 * 2**20
+"""A request with images can take longer to send than any timeout, so timeouts grow at this rate."""
 MAX_CONNECTIONS = 6
 # A master that has just been replaced also sees its replica leave. Waiting for the replica a
 # little longer keeps writes unconfirmed until the new master is known.
@@ -51,19 +52,19 @@ class Node:
             **({"host": host, "port": port, "socket_keepalive": True} if port else {}),
             "protocol": 2,
             "decode_responses": False,
-            # `execute` times the whole exchange. redis-py would add a task for every write.
-            "socket_timeout": None,
+            "socket_timeout": None,  # `execute` times the whole exchange.
         }
         self.endpoint = endpoint
         self.info: dict[str, str] = {}
         self.takes_wait = False
         """Whether WAIT has been seen to work."""
         self._clock_offset = time.time() - time.monotonic()
-        # redis-py's pool only makes and checks connections. Handing one back to it safely takes three
+        self._knows_clock = False
+        # redis-py's pool only makes connections. Handing one back to it safely takes three
         # turns of the event loop, which on a busy worker is longer than the exchange.
         self._maker = ConnectionPool(**settings)
         self._connections: set[AbstractConnection] = set()
-        self._idle: list[AbstractConnection] = []
+        self._idle: list[Wire] = []
         self._exchanges = asyncio.Semaphore(MAX_CONNECTIONS)
         self._timeouts = 0
         self._replica_seen = -math.inf
@@ -74,7 +75,7 @@ class Node:
         return time.monotonic() - self._replica_seen < REPLICA_GRACE_SECONDS
 
     def clock_ms(self) -> int:
-        """The server's time. It errs on the late side, by the time that the last probe took to get there."""
+        """The server's time. It errs on the early side, by the time that the quickest probe's answer took."""
         return round((time.monotonic() + self._clock_offset) * 1000)
 
     def memory(self) -> tuple[int, int]:
@@ -98,7 +99,11 @@ class Node:
         commands, sent_at = [("PING",), ("TIME",), *(("INFO", name) for name in sections)], time.monotonic()
         _, clock, *infos = await self._exchange(commands, timeout, required=1)
         if isinstance(clock, list):
-            self._clock_offset = int(clock[0]) + int(clock[1]) / 1e6 - sent_at
+            # The server read its clock between the sending and now, which bounds the offset on both sides.
+            server_time = int(clock[0]) + int(clock[1]) / 1e6
+            known = self._clock_offset if self._knows_clock else -math.inf
+            self._clock_offset = min(max(known, server_time - time.monotonic()), server_time - sent_at)
+            self._knows_clock = True
         text = b"".join(info for info in infos if isinstance(info, bytes)).decode()
         self.info = dict(line.split(":", 1) for line in text.splitlines() if ":" in line)
         if any(int(lag) <= _MAX_HEALTHY_LAG_SECONDS for lag in _ONLINE_REPLICA_LAG.findall(text)):
@@ -108,80 +113,109 @@ class Node:
         self, subscribe: Command, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
     ) -> NoReturn:
         """Deliver messages until the connection fails, which raises `QueueUnavailable`."""
-        connection = self._new_connection()
+
+        def hear(message: Any) -> bool:
+            nonlocal heard_at
+            heard_at = time.monotonic()
+            if isinstance(message, Exception):
+                raise message
+            if message[0].endswith(b"message"):
+                on_message(message[2])
+            elif message[0].endswith(b"unsubscribe"):  # the slot moved to another server
+                return True
+            elif message[0].endswith(b"subscribe") and message[2] == len(subscribe) - 1:
+                on_subscribed()
+            return False
+
+        connection = self._maker.make_connection()
         keep_from_forks(connection)
-        try:
-            with self._translated():
-                async with asyncio.timeout(COMMAND_TIMEOUT):
-                    await connection.send_command(*subscribe)
-                pinged = False
-                while not self._closed:
-                    message = await connection.read_response(timeout=SUBSCRIPTION_PING_INTERVAL)
-                    if message is None and pinged:
-                        break
-                    pinged = message is None
-                    if pinged:
-                        await connection.send_command("PING")
-                    elif message[0].endswith(b"message"):
-                        on_message(message[2])
-                    elif message[0].endswith(b"unsubscribe"):  # the slot moved to another server
-                        break
-                    elif message[0].endswith(b"subscribe") and message[2] == len(subscribe) - 1:
-                        on_subscribed()
-                raise QueueUnavailable("The subscription to Redis ended.")
-        finally:
-            self._connections.discard(connection)
-            await connection.disconnect(nowait=True)
+        with self._translated():
+            async with asyncio.timeout(COMMAND_TIMEOUT):
+                wire = await self._connect(connection)
+            try:
+                heard_at, pinged_at = time.monotonic(), -math.inf
+                wire.send(pack([subscribe]))
+                ended = wire.receive(hear)
+                while heard_at > pinged_at and not (ended.done() or self._closed):
+                    quiet_left = heard_at + SUBSCRIPTION_PING_INTERVAL - time.monotonic()
+                    if quiet_left <= 0:
+                        pinged_at, quiet_left = time.monotonic(), SUBSCRIPTION_PING_INTERVAL
+                        wire.send(pack([("PING",)]))
+                    await asyncio.wait([ended], timeout=quiet_left)
+                if ended.done():
+                    ended.result()
+            finally:
+                await self._drop(wire)
+        raise QueueUnavailable("The subscription to Redis ended.")
 
     async def close(self) -> None:
         self._closed = True
+        idle = [wire.connection for wire in self._idle]
         for connection in list(self._connections):
             with suppress(exceptions.RedisError, OSError):  # it was broken already
-                await connection.disconnect(nowait=connection not in self._idle)
+                await connection.disconnect(nowait=connection not in idle)
 
-    def _new_connection(self) -> AbstractConnection:
-        connection: AbstractConnection = self._maker.make_connection()
+    async def _connect(self, connection: AbstractConnection) -> Wire:
         self._connections.add(connection)
-        return connection
+        try:
+            await connection.connect()
+            return Wire(connection)
+        except BaseException:
+            self._connections.discard(connection)
+            await connection.disconnect(nowait=True)
+            raise
+
+    async def _drop(self, wire: Wire) -> None:
+        wire.abort()
+        self._connections.discard(wire.connection)
+        await wire.connection.disconnect(nowait=True)
 
     async def _exchange(self, commands: Sequence[Command], timeout: float, *, required: int) -> list[Any]:
-        """The replies. An error is raised for one of the first `required` commands, and else returned."""
+        """The replies. An error is raised for one of the first `required` commands, and else returned.
+
+        The wait for a free connection has no timeout of its own, or a burst of calls would look like an
+        outage. Instead all the calls that wait fail when one that has a connection times out.
+        """
+        if not commands:
+            return []
+        timeouts_before = self._timeouts
         with self._translated():
-            async with self._turn(), asyncio.timeout(timeout):
-                connection = self._idle.pop() if self._idle else self._new_connection()
+            async with self._exchanges:
+                if self._timeouts != timeouts_before:
+                    raise TimeoutError
+                packed = pack(commands)
                 try:
-                    await self._maker.ensure_connection(connection)
-                    # redis-py would first convert each argument in Python, at a tenth of a relay's CPU time.
-                    packed = [pack_command(tuple(command)) for command in commands]  # type: ignore[arg-type]
-                    await connection.send_packed_command(packed)
-                    replies = [await _read_reply(connection) for _ in commands]
-                except BaseException:
-                    # An unread reply would be handed to the next caller.
-                    await connection.disconnect(nowait=True)
+                    async with asyncio.timeout(timeout + transfer_time(packed)):
+                        replies = await self._round_trip(packed)
+                except (TimeoutError, exceptions.TimeoutError):
+                    self._timeouts += 1
                     raise
-                finally:
-                    if self._closed:
-                        await connection.disconnect(nowait=True)
-                    else:
-                        self._idle.append(connection)
             for reply in replies[:required]:
                 if isinstance(reply, Exception):
                     raise reply
-            return replies
+        return replies
 
-    @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        """Wait for a free connection. That has no timeout of its own, or a burst of calls would look like
-        an outage. Instead all the calls that wait fail when one that has a connection times out."""
-        timeouts_before = self._timeouts
-        async with self._exchanges:
-            if self._timeouts != timeouts_before:
-                raise TimeoutError
-            try:
-                yield
-            except (TimeoutError, exceptions.TimeoutError):
-                self._timeouts += 1
-                raise
+    async def _round_trip(self, commands: list[bytes]) -> list[Any]:
+        replies: list[Any] = []
+
+        def take(reply: Any) -> bool:
+            replies.append(reply)
+            return len(replies) == len(commands)
+
+        while self._idle and not self._idle[-1].is_open:
+            await self._drop(self._idle.pop())
+        wire = self._idle.pop() if self._idle else await self._connect(self._maker.make_connection())
+        try:
+            wire.send(commands)
+            await wire.receive(take)
+        except BaseException:
+            await self._drop(wire)  # An unread reply would be handed to the next caller.
+            raise
+        if self._closed:
+            await self._drop(wire)
+        else:
+            self._idle.append(wire)
+        return replies
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -212,15 +246,13 @@ class Node:
             raise QueueUnavailable("The connection to Redis was closed.") from error
 
 
+def transfer_time(payloads: Command) -> float:
+    """How long sending these may take, in seconds."""
+    return sum(len(it) for it in payloads if type(it) is bytes) / MIN_BYTES_PER_SECOND
+
+
 def _refusal_in(reply: object) -> str | None:
     if not isinstance(reply, exceptions.ResponseError):
         return None
     words = str(reply).partition(", with args")[0]  # Those may quote a chat.
     return words if isinstance(reply, exceptions.NoPermissionError) or _REFUSAL.search(words) else None
-
-
-async def _read_reply(connection: AbstractConnection) -> Any:
-    try:
-        return await connection.read_response()
-    except exceptions.ResponseError as error:
-        return error
