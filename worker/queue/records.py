@@ -103,3 +103,5 @@ class Heartbeat(NamedTuple):
     """Only a paused or draining worker is told."""
     held: dict[str, str]
     """The reply of each attempt that Redis has this worker down for."""
+    expected: list[str]
+    """The replies that this worker is likely to get soon, since theirs seems gone."""

@@ -75,9 +75,10 @@ class WorkerStore(QueueStore):
             "false_deaths": false_deaths,
             "elsewhere": self.elsewhere,
         }
-        jobs_wait, handed_over, peer, held = await self._run("heartbeat", arguments, timeout=self.lease / 2)
+        answer = await self._run("heartbeat", arguments, timeout=self.lease / 2)
+        jobs_wait, handed_over, peer, held, expected = answer
         replies = {member[:ATTEMPT_ID_LENGTH]: member[ATTEMPT_ID_LENGTH:] for member in held}
-        return Heartbeat(bool(jobs_wait), handed_over, bool(peer), replies)
+        return Heartbeat(bool(jobs_wait), handed_over, bool(peer), replies, expected)
 
     async def list_model(self, lifetime: float) -> None:
         """Keep the model among those that are being served, for so many seconds."""

@@ -58,6 +58,59 @@ async def test_two_hundred_replies_are_taken_over_in_a_few_round_trips(here):
     assert len([trip for trip in trips if "false_deaths" not in str(trip[0])]) < 10
 
 
+async def seems_gone(site, *texts):
+    """A reply whose worker holds still, and an heir that has read its log on a false alarm."""
+    first, reply = await site.worker(lease=10 * DEADLINE), await site.submit()
+    job = await claim(first)
+    await say(job, *texts)
+    heir = await site.worker()
+    await first._lease_lock.acquire()
+    site.redis.call("HSET", site.queue.prefix + "state", "next_watch", 2**50)
+    site.redis.call("HSET", site.queue.prefix + "missing", first.worker_id, 0)
+    await until(lambda: reply.id in heir._preloader._logs)
+    return first, job, heir
+
+
+async def confirm_death(site, worker):
+    await site.kill(worker)
+    site.redis.call("ZADD", site.queue.prefix + "workers", 0, worker.worker_id)
+    site.redis.call("HDEL", site.queue.prefix + "state", "next_watch")
+
+
+def ranges_read(site):
+    return site.redis.info("commandstats")["cmdstat_xrange"]["calls"]
+
+
+async def test_log_is_read_while_a_death_is_confirmed_and_not_again(here):
+    first, _, heir = await seems_gone(here, *"x" * 300)
+    before = ranges_read(here)
+    await confirm_death(here, first)
+    job = await claim(heir)
+    assert (text_of(job.history), ranges_read(here)) == ("x" * 300, before)
+    await say(job, "y")
+    assert text_of(await here.client.follow(job.request.id).snapshot()) == "x" * 300 + "y"
+
+
+@pytest.mark.parametrize("change", ["grown", "rewritten"])
+async def test_log_that_has_changed_since_it_was_read_ahead_is_read_again(here, change):
+    first, job, heir = await seems_gone(here, "a")
+    if change == "grown":
+        await say(job, "b")
+    else:  # As after a failover, and another worker's attempt.
+        log = here.queue.log_key(job.request.id)
+        here.redis.call("DEL", log)
+        here.redis.call("XADD", log, "1-0", "by", "0" * 20 + "<", "token", '{"text": "ab"}')
+    await confirm_death(here, first)
+    assert text_of((await claim(heir)).history) == "ab"
+
+
+async def test_what_was_read_on_a_false_alarm_is_dropped(here):
+    first, job, heir = await seems_gone(here, "a")
+    first._lease_lock.release()
+    await until(lambda: not heir._preloader._logs)
+    await finish(job)
+
+
 async def test_short_logs_resume_together_and_do_not_wait_for_a_long_one(here, monkeypatch):
     monkeypatch.setattr("worker.queue.history.MAX_ENTRIES_PER_READ", 1)
     monkeypatch.setattr("worker.coordinators.redis.loader.MAX_HOLD_SECONDS", DEADLINE)

@@ -18,6 +18,7 @@ from worker.coordinators.redis import poison
 from worker.coordinators.redis.job import RedisJob
 from worker.coordinators.redis.lease import Lease
 from worker.coordinators.redis.loader import Loaded, Loader
+from worker.coordinators.redis.preloader import Preloader
 from worker.coordinators.redis.writer import LogWriter
 from worker.errors import ConfigError, InvalidRequest, QueueUnavailable, ReplyDamaged
 from worker.protocol import requirements
@@ -30,7 +31,8 @@ from worker.queue.records import Claim, Verdict
 from worker.queue.worker_store import WorkerStore
 
 DEFAULT_LEASE = 5.0
-HEARTBEAT_INTERVAL = 0.15
+HEARTBEAT_INTERVAL = 0.155
+"""From start to start. Two are just over the time for which heartbeat.lua has to miss a worker."""
 LISTING_INTERVAL = 1.0
 LISTING_LIFETIME = 5.0
 CONNECT_TIMEOUT = 5.0
@@ -81,6 +83,7 @@ class RedisCoordinator(Coordinator):
         self._lease_lock = asyncio.Lock()
         self._changed = asyncio.Event()
         self._background = Background(on_failure=self._give_up)
+        self._preloader = Preloader(self._store, self._background)
         self._draining = self._paused = self._connected = False
         self._retry_timeout = retry_timeout
         self._paused_at = math.inf
@@ -189,9 +192,10 @@ class RedisCoordinator(Coordinator):
     async def _open(self, leases: list[Lease]) -> None:
         """Make the leases' jobs ready to run, and let go of those that cannot be."""
         unopened, loader = set(leases), Loader(self._store)
+        preloaded = self._preloader.take() if any(lease.claim.deaths for lease in leases) else {}
         with suppress(QueueUnavailable):
             runnable = [lease for lease in leases if await self._can_run(lease)]
-            async with aclosing(loader.load(runnable)) as jobs:
+            async with aclosing(loader.load(runnable, preloaded)) as jobs:
                 async for loaded in jobs:
                     if job := await self._job_of(loaded, loader):
                         unopened.remove(loaded.lease)
@@ -275,9 +279,12 @@ class RedisCoordinator(Coordinator):
             self._close(lease, verdict)
 
     async def _keep_beating(self) -> NoReturn:
+        interval, took = min(HEARTBEAT_INTERVAL, self._store.lease / 4), 0.0
         while True:
-            await asyncio.sleep(min(HEARTBEAT_INTERVAL, self._store.lease / 4))
+            await asyncio.sleep(max(interval - took, interval / 2))  # Claims wait for the same lock.
+            started = time.monotonic()
             await self._renew()
+            took = time.monotonic() - started
 
     async def _renew(self) -> None:
         try:
@@ -310,7 +317,7 @@ class RedisCoordinator(Coordinator):
         about = self._about | {"tokens": self._writer.tokens, "takes_jobs": self._max_deaths() is not None}
         about["backend_is_gone"] = time.monotonic() - self._paused_at > self._retry_timeout
         false_deaths = dict(self._false_deaths)
-        jobs_wait, self._handed_over, self.peer_is_ready, held = await self._store.heartbeat(
+        jobs_wait, self._handed_over, self.peer_is_ready, held, expected = await self._store.heartbeat(
             activity, about, false_deaths
         )
         self._false_deaths = dict(self._false_deaths.items() - false_deaths.items())
@@ -319,6 +326,10 @@ class RedisCoordinator(Coordinator):
             self._writer.release(self._hold(Claim(held[attempt], attempt)))
         for attempt in self._leases.keys() - held.keys():
             self._writer.schedule(self._leases[attempt])  # The answer to that write closes the lease.
+        if expected:
+            self._preloader.start(expected)
+        elif not self._handed_over:
+            self._preloader.take()  # It was a false alarm, or other workers have the jobs.
         if jobs_wait:
             self._changed.set()
 

@@ -1,6 +1,7 @@
 """Fetches the requests and logs of claimed jobs, many in each round trip."""
 
-from collections.abc import AsyncGenerator, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from time import monotonic
@@ -8,6 +9,7 @@ from time import monotonic
 from pydantic import ValidationError
 
 from worker.coordinators.redis.lease import Lease
+from worker.coordinators.redis.preloader import PreloadedLog
 from worker.errors import InvalidRequest, ReplyDamaged
 from worker.protocol import Event, WorkRequest
 from worker.queue.history import read_pages
@@ -38,20 +40,31 @@ class Loader:
         self._shared: dict[bytes, WorkRequest] = {}
         """The requests that have copies, each parsed once."""
 
-    async def load(self, leases: Sequence[Lease]) -> AsyncGenerator[Loaded, None]:
+    async def load(
+        self, leases: Sequence[Lease], preloaded: Mapping[str, PreloadedLog]
+    ) -> AsyncGenerator[Loaded, None]:
         """The jobs, from the shortest log to the longest.
 
         Those with short logs come together. Otherwise the first replies would stream while the last are
         read, and take the time that those need. No job waits for a long log.
         """
         reply_ids = [lease.claim.reply_id for lease in leases]
-        requests = await self._store.read_requests(reply_ids)
+        if preloaded := {reply_id: preloaded[reply_id] for reply_id in reply_ids if reply_id in preloaded}:
+            requests, preloaded = await asyncio.gather(
+                self._store.read_requests(reply_ids), self._still_whole(preloaded)
+            )
+        else:
+            requests = await self._store.read_requests(reply_ids)
         jobs = dict(zip(reply_ids, map(Loaded, leases, requests), strict=True))
         for job in jobs.values():
             if not job.stored.length:
                 yield job
+        whole = [jobs.pop(reply_id) for reply_id in preloaded]
+        for job, log in zip(whole, preloaded.values(), strict=True):
+            job.history = log.events
+            if job.lease.state == "open":
+                job.lease.resume_after(log.entries)
         lengths = {reply_id: job.stored.length for reply_id, job in jobs.items()}
-        whole: list[Loaded] = []
         hold_until = monotonic() + MAX_HOLD_SECONDS
         async with aclosing(read_pages(self._store, lengths)) as pages:
             async for page in pages:
@@ -69,6 +82,15 @@ class Loader:
                         yield whole.pop(0)
         for job in whole:
             yield job
+
+    async def _still_whole(self, logs: Mapping[str, PreloadedLog]) -> dict[str, PreloadedLog]:
+        """Those of the logs that have neither grown nor been rewritten since they were read."""
+        statuses = await self._store.check(list(logs))
+        return {
+            reply_id: log
+            for (reply_id, log), status in zip(logs.items(), statuses, strict=True)
+            if status and log.entries[-1].cursor == (status.length, status.last_attempt)
+        }
 
     def request_of(self, job: Loaded) -> WorkRequest:
         """Raises `ReplyDamaged` if Redis has lost part of the job, and `InvalidRequest`."""

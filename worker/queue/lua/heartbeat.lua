@@ -36,14 +36,30 @@ local function peer_is_ready()
   return false
 end
 
+local function free_slots()
+  return string.match(args.about, '"slots": (%d+)') - count_held(worker)
+end
+
 -- A worker that serves several partitions gets busier, or less so, without a claim in this one.
 local function refresh_idle_score()
-  local score, load = redis.call('ZSCORE', idle, worker), count_held(worker)
-  if tonumber(string.match(args.about, '"slots": (%d+)')) <= load then
+  local score = redis.call('ZSCORE', idle, worker)
+  if free_slots() <= 0 then
     redis.call('ZREM', idle, worker)
   elseif score then
-    redis.call('ZADD', idle, load + args.elsewhere + score % 1, worker)
+    redis.call('ZADD', idle, count_held(worker) + args.elsewhere + score % 1, worker)
   end
+end
+
+-- The replies of a worker that seems gone, if this is the only one with free slots. Where several have
+-- some, each gets only a share, and nobody can tell which.
+local function replies_to_expect()
+  local MAX_REPLIES, ids = 256, {}
+  local other = activity == 'ready' and redis.call('HKEYS', missing)[1]
+  if not other or free_slots() <= 0 or room_for('', worker) > 0 then return ids end
+  for index, member in ipairs(held_by(other)) do
+    if index <= MAX_REPLIES then ids[index] = string.sub(member, ATTEMPT_ID_LENGTH + 1) end
+  end
+  return ids
 end
 
 local presence = subscribed(worker) and 'subscribed' or 'unsubscribed'
@@ -69,4 +85,4 @@ end
 tidy()
 
 local peer = activity ~= 'ready' and peer_is_ready()
-return {redis.call('EXISTS', waiting, suspects), count_handed_over(), peer and 1 or 0, held_by(worker)}
+return {redis.call('EXISTS', waiting, suspects), count_handed_over(), peer and 1 or 0, held_by(worker), replies_to_expect()}
