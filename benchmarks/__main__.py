@@ -10,6 +10,7 @@ for name, *arguments in (
     ("gateway",),
     ("router",),
     ("speculation",),
+    ("affinity",),
     ("engine", *sys.argv[1:]),
 ):
     print(f"\n## {name}", flush=True)
