@@ -139,6 +139,12 @@ async def test_the_example_installs_and_works(tmp_path):
     assert await tools("call", "recall", "--tools=notes", "--user=ada") == '["Tea."]\n'
 
 
+async def test_a_result_is_cut_at_the_operators_limit(tmp_path):
+    (tmp_path / "rag.py").write_text("import worker\n@worker.tool\ndef find(): return {'text': 'x' * 30000}")
+    outcome = await run_to_end("tools", "call", "find", tools="rag.py", max_result_chars=20000, cwd=tmp_path)
+    assert 19900 < len(json.loads(outcome.stdout)["text"]) < 20000
+
+
 async def test_the_list_has_a_form_for_programs():
     [spec] = json.loads((await run_to_end("tools", "list", "--json", tools="calculator")).stdout)
     assert (spec["name"], spec["parameters"]["required"]) == ("calculator", ["expression"])

@@ -51,6 +51,11 @@ def test_nothing_is_left_of_a_secret_that_contains_another():
     assert Mask(["abcd", "abcd-efgh"]).text("abcd-efgh") == REDACTED
 
 
+def test_secrets_that_occur_in_the_mask_itself_do_not_make_the_text_grow():
+    pieces = [REDACTED[start:end] for start in range(7) for end in range(start + 4, 11)]
+    assert Mask(["a long password", *pieces]).text("a long password") == REDACTED
+
+
 def test_a_value_too_short_to_be_a_credential_garbles_nothing():
     assert Mask(["", "eu", " "]).text("a museum") == "a museum"
 

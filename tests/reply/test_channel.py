@@ -8,12 +8,15 @@ from datetime import date
 
 import pytest
 
+from harness.gateway import HI
 from harness.waiting import DEADLINE, until
 from tests.plugins.helpers import module_of
 from worker import CallContext, ReplyContext, hook, tool
 from worker.errors import ReplyFailed
+from worker.plugins import sources
+from worker.plugins.loading import open_toolbox
 from worker.reply import channel
-from worker.testing.scripted import call, run_reply
+from worker.testing.scripted import ScriptedBackend, call, run_reply
 
 
 @dataclass
@@ -144,6 +147,35 @@ async def test_a_sync_tool_sees_its_timeout():
     over.set()
     assert "no result within" in reply.results[0]
     assert contexts[0].cancelled
+
+
+async def test_a_clients_cancel_reaches_a_sync_tool_and_after_reply(here):
+    stopped, endings = threading.Event(), []
+
+    @tool(timeout=DEADLINE)
+    def crawl(context):
+        context.progress("Crawling")
+        while not (context.cancelled or stopped.wait(0.001)):
+            pass
+        endings.append("stopped")
+
+    @hook
+    def after_reply(final):
+        endings.append(final.finish_reason)
+
+    source = sources.Source(name="web", kind="python", target="web", imported=module_of(crawl, after_reply))
+    async with open_toolbox([source]) as toolbox:
+        parts = {"tools": ["crawl"], "toolbox": toolbox, "hooks": toolbox.hooks}
+        await here.runner(ScriptedBackend(call("crawl")), concurrency=1, **parts)
+        reply = await here.submit(HI, plugins=["crawl"])
+        watcher = here.watch(reply)
+        try:
+            await until(lambda: of("progress", watcher))
+            await here.client.cancel(reply.id)
+            await until(lambda: len(endings) == 2)
+        finally:
+            stopped.set()
+    assert sorted(endings) == ["cancelled", "stopped"]
 
 
 def test_a_context_that_a_test_makes_takes_events_and_is_not_cancelled():

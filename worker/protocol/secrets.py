@@ -14,6 +14,8 @@ MIN_MASKED_CHARS = 4
 """Masking a shorter value would garble most results, and the gaps would give it away."""
 REDACTED = "[redacted]"
 _MIN_BASE64_CHARS = 8
+_GAP = "\ud800"
+"""No secret has half a surrogate pair. `REDACTED` itself could match the next secret, and grow each time."""
 
 
 def _within_limit(secrets: dict[str, str]) -> dict[str, str]:
@@ -43,8 +45,8 @@ class Mask:
 
     def text(self, text: str) -> str:
         for spelling in self._spellings:
-            text = text.replace(spelling, REDACTED)
-        return text
+            text = text.replace(spelling, _GAP)
+        return text.replace(_GAP, REDACTED) if self else text
 
     def json(self, value: JsonValue) -> JsonValue:
         """A JSON value with its strings, keys and numbers masked."""

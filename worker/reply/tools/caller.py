@@ -96,7 +96,7 @@ class ToolCaller:
         if isinstance(result, Question):
             return result
         try:
-            text = await hooks.after_call(self._hooks, call, self._mask.text(result.text), self._channel)
+            text = await hooks.after_call(self._hooks, call, await self._masked(result.text), self._channel)
         except Refusal as refusal:
             await self.fail(call, "refused", f"Error: {refusal}")
         else:
@@ -138,7 +138,7 @@ class ToolCaller:
     async def _log(self, call: ToolCall, outcome: CallOutcome, result: ToolResult) -> None:
         metrics.TOOL_CALLS.labels(outcome).inc()
         limit = self._max_result_chars if outcome == "ok" else min(self._max_result_chars, MAX_ERROR_CHARS)
-        text = self._mask.text(result.text)  # Before the cut, which could leave half of a secret.
+        text = await self._masked(result.text)  # Before the cut, which could leave half of a secret.
         if len(text) > limit:
             text = await asyncio.to_thread(cut, text, limit)
         result, state = ToolResult(text, result.images), self._journal.state
@@ -151,6 +151,11 @@ class ToolCaller:
             given = media_of(self._journal.job.request.input)
             content, images = await asyncio.to_thread(results.checked, result, [*given, *earlier])
             await self._journal.commit(event(content=self._mask.text(content), images=images))
+
+    async def _masked(self, text: str) -> str:
+        if self._mask and len(text) > MAX_RESULT_CHARS:
+            return await asyncio.to_thread(self._mask.text, text)
+        return self._mask.text(text)
 
     def _has_secret(self, call: ToolCall) -> bool:
         return self._mask.object(call.arguments) != call.arguments
