@@ -11,7 +11,7 @@ from harness.waiting import DEADLINE, soon, until
 from tests.gateway.peers import openai_client, text_generation
 from tests.gateway.rig import CHAT, MODEL, bearer, key
 from worker.errors import BackendError
-from worker.gateway import accounts
+from worker.gateway import accounts, meter
 from worker.queue.ledger import Ledger
 
 REPLIES, COMPLETIONS = "/v1/replies", "/v1/chat/completions"
@@ -128,6 +128,14 @@ async def test_every_api_and_model_draws_on_one_budget(rig):
     assert await acme.use() == (6, 5 * 3, 4 * 2, 0)
 
 
+async def test_the_next_request_is_told_exactly_what_is_left(rig, no_sweeps, monkeypatch):
+    monkeypatch.setattr(meter, "_SETTLE_TIMEOUT", DEADLINE)
+    acme = await holder(rig, tokens_per_minute=1000)
+    answers = [(await rig.answered(COMPLETIONS, TEN, "a", headers=acme.headers))[0] for _ in range(3)]
+    left = [int(it.headers["X-RateLimit-Remaining-Tokens"]) + RESERVED for it in answers]
+    assert left == [1000, 996, 992]
+
+
 async def test_a_request_that_can_never_fit_is_not_to_be_retried(rig):
     acme = await holder(rig, tokens_per_minute=100)
     prompts = {"model": MODEL, "prompt": ["a", "b", "c"], "max_tokens": 40}
@@ -183,7 +191,7 @@ async def test_each_user_has_limits_of_its_own_within_the_keys(rig, no_sweeps):
 
     assert await acme.use(user="ann") == (2, 6, 5, 0)
     assert await acme.use(user="nobody") == (0, 0, 0, 0)
-    assert await acme.use() == (5, 9, 9, 2 * RESERVED)
+    assert await acme.use() == (5, 9, 9, 0)
     assert (await acme.report(user="ann")).json["limits"]["max_open"] == 1
 
 

@@ -17,8 +17,9 @@ from worker.queue.settlement import settle_ended
 from worker.telemetry.logs import log_exception
 
 SWEEP_INTERVAL = 1.0
-MAX_CALLS_AT_ONCE = 2
-"""For each queue and each part of the ledger, besides the calls that requests wait for."""
+MAX_CALLS_AT_ONCE = 12
+"""The reservations that nobody waits for, in each part of the ledger. So many keep up with the submits."""
+_RETRY_DELAY = 0.1
 _REST_PER_HUNDRED_OPEN = 0.1
 
 
@@ -30,6 +31,14 @@ class _CatchUp:
     began_at: float = 0.0
     rest: float = 0.0
     """For how long after that refusals start no other. It bounds what a flood of them costs."""
+
+
+@dataclass
+class _Batch:
+    """The reservations that gather while others of the same queue are being settled."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    waiting: list[Reservation] = field(default_factory=list)
 
 
 class Accounts:
@@ -44,6 +53,7 @@ class Accounts:
             partial(asyncio.Semaphore, MAX_CALLS_AT_ONCE)
         )
         self._last_reserving: dict[str, asyncio.Task[None]] = {}
+        self._batches: dict[tuple[Queue, Queue], _Batch] = defaultdict(_Batch)
         self._catch_ups: dict[str, _CatchUp] = defaultdict(_CatchUp)
 
     def ledger(self, account: str) -> Ledger:
@@ -57,15 +67,16 @@ class Accounts:
                 self._sweeps.start(self._keep_sweeping(ledger))
 
     def reserve_later(self, account: str, reserve: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
-        """Make a reservation that nobody waits for."""
-        task = self._writes.start(self._write(self.ledger(account).part, reserve))
+        """Make a reservation that nobody waits for. It is tried again while Redis is away."""
+        task = self._writes.start(self._keep_reserving(self.ledger(account).part, reserve))
         self._last_reserving[account] = task
         return task
 
-    def settle_later(self, reservations: Sequence[Reservation], after: asyncio.Task[None] | None) -> None:
-        """As `settle`, once the task that makes these reservations is done."""
-        queue = Queue.of_reply(reservations[0].reply_id)
-        self._writes.start(self._write(queue, partial(self.settle, reservations), after))
+    def settle_later(
+        self, reservations: Sequence[Reservation], after: asyncio.Task[None] | None
+    ) -> asyncio.Task[None]:
+        """As `settle`, once the task that makes these reservations is done. If it fails, a sweep does it."""
+        return self._writes.start(self._settle_with_others(reservations, after))
 
     async def settle(self, reservations: Sequence[Reservation]) -> None:
         """Settle those of these that no longer pay for an open reply. Their submits are over."""
@@ -95,23 +106,31 @@ class Accounts:
         await self._writes.wait(timeout)
         await self._writes.stop()
 
-    async def _write(
-        self, line: Queue, write: Callable[[], Awaitable[object]], after: asyncio.Task[None] | None = None
-    ) -> None:
-        """Repeat a call while Redis is away. Only the calls in the same `line` wait for it."""
+    async def _keep_reserving(self, part: Queue, reserve: Callable[[], Awaitable[object]]) -> None:
         give_up_at = monotonic() + self._outage_timeout
-        if after is not None:
-            await asyncio.wait([after])
-        async with self._places[line]:
+        async with self._places[part]:
             while monotonic() < give_up_at:
                 try:
-                    await write()
+                    await reserve()
                     return
                 except QueueUnavailable:
-                    await asyncio.sleep(SWEEP_INTERVAL / 10)
+                    await asyncio.sleep(_RETRY_DELAY)
                 except Exception as error:
                     log_exception("Recording a key's use failed", error)
                     return
+
+    async def _settle_with_others(
+        self, reservations: Sequence[Reservation], after: asyncio.Task[None] | None
+    ) -> None:
+        if after is not None:
+            await asyncio.wait([after])
+        first = reservations[0]
+        batch = self._batches[self.ledger(first.account).part, Queue.of_reply(first.reply_id)]
+        batch.waiting += reservations
+        async with batch.lock:
+            taken, batch.waiting = batch.waiting, []
+            with suppress(ChatWorkerError):
+                await self.settle(taken)
 
     async def _keep_sweeping(self, ledger: Ledger) -> None:
         while True:

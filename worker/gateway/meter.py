@@ -11,6 +11,8 @@ from worker.gateway.limits import Demand, Limit, Refusal, Standing, rate_limit_h
 from worker.queue.ledger import Reservation
 from worker.queue.submission import Submission
 
+_SETTLE_TIMEOUT = 1.0
+
 Send = Callable[..., Awaitable[list[str]]]
 """Queues the replies to one input, with more arguments for `Client.submit`, and returns their ids."""
 
@@ -28,6 +30,7 @@ class Meter:
         self.headers: dict[str, str] = {}
         """What the response says about the limits."""
         self._accounts, self._account, self._user, self._limits = accounts, account, user, limits
+        self._counts_tokens = any(limit.counts_tokens for limit in limits)
         self._replies_to_come = replies
         self._requests = 1
         """How many requests the next reservation counts. Only the first of several inputs counts one."""
@@ -63,10 +66,16 @@ class Meter:
         self._replaced = [each for each in self._reservations if each.reply_id in reply_ids]
         self._reservations = [each for each in self._reservations if each not in self._replaced]
 
-    def settle_soon(self) -> None:
-        """Settle the replies that have ended. A sweep finds the others later."""
-        if self._reservations:
-            self._accounts.settle_later(self._reservations, after=self._reserving)
+    def settle_soon(self) -> asyncio.Task[None] | None:
+        """Begin to settle the replies that have ended. A sweep finds the others. Safe to repeat."""
+        reservations, self._reservations = self._reservations, []
+        return self._accounts.settle_later(reservations, after=self._reserving) if reservations else None
+
+    async def settle(self) -> None:
+        """As `settle_soon`. Under a budget of tokens it waits, so that the next request sees what is left."""
+        settling = self.settle_soon()
+        if settling is not None and self._counts_tokens:
+            await asyncio.wait([settling], timeout=_SETTLE_TIMEOUT)
 
     async def _submit(self, send: Send, may_repeat: bool) -> list[str]:
         made: list[Reservation] = []
@@ -77,7 +86,7 @@ class Meter:
         except ChatWorkerError:
             await self._release_unused(made)
             raise
-        self._reservations = [*self._reservations, *made]
+        self._reservations += made
         self._requests, self._replaced = 0, []
         self._replies_to_come = max(self._replies_to_come - len(reply_ids), 0)
         if may_repeat:
@@ -102,7 +111,7 @@ class Meter:
             self._accounts.ledger(self._account).reserve,
             reservations,
             user=self._user,
-            tokens=most if self._limits else 0,
+            tokens=most if self._counts_tokens else 0,
             requests=0 if made else self._requests,
             ceilings=[limit.ceiling(demand) for limit in self._limits if limit.need(demand)],
             replaces=[*self._replaced, *made],

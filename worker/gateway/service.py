@@ -157,6 +157,8 @@ class ReplyService:
             del submission
             yield list(ids)
             may_cancel = False
+            if meter is not None and bound:
+                await meter.settle()
         finally:
             self._watch.discard(ids)
             if ids and may_cancel:

@@ -80,9 +80,9 @@ async def _outcomes(
     payers = await store.read_payers(reply_ids)
     used, absent, ended = {}, [], {}
     for reservation, status, (payer, is_free) in zip(reservations, statuses, payers, strict=True):
-        if payer != reservation.payer:
+        if status is None or payer != reservation.payer:
             absent.append(reservation)
-        elif status is not None and status.state == "ended":
+        elif status.state == "ended":
             if is_free:
                 used[reservation] = Usage()
             else:
