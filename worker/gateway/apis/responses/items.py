@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
+from pydantic import Discriminator, Field, StrictBool, Tag, TypeAdapter, model_validator
 
 from worker.errors import InvalidRequest
 from worker.gateway import images
@@ -65,6 +65,12 @@ class _Item(RequestModel):
 
     id: str = ""
 
+    @property
+    def is_from_model(self) -> bool:
+        """Whether it is output of the model's, other than a request for approval."""
+        is_answer = isinstance(self, _Message) and self.role == "assistant"
+        return is_answer or isinstance(self, _Reasoning | _FunctionCall | _McpCall)
+
 
 class _Message(_Item):
     """A message of any role."""
@@ -119,6 +125,20 @@ class _McpCall(_Item, CalledFunction):
         return UNKNOWN_OUTCOME if self.output is None else self.output
 
 
+class ApprovalRequestItem(_Item):
+    """A call that waited for approval, as the client has it. What runs is the call in the reply's log."""
+
+    without_effect: ClassVar[Collection[str]] = (*_Item.without_effect, "name", "arguments")
+
+
+class ApprovalResponseItem(_Item):
+    """The user's decision about such a call."""
+
+    approval_request_id: str
+    approve: StrictBool
+    reason: str | None = None
+
+
 class _ToolList(_Item):
     """Another server's list of tools. The model is told of tools in its prompt, so this adds nothing."""
 
@@ -129,7 +149,7 @@ class Reference(_Item):
     id: str
 
 
-class _Unsupported(RequestModel):
+class _Unsupported(_Item):
     """An item of any other type."""
 
     @model_validator(mode="before")
@@ -142,7 +162,7 @@ class _Unsupported(RequestModel):
 
 _TYPES = (
     *("message", "reasoning", "function_call", "function_call_output"),
-    *("mcp_call", "mcp_list_tools", "item_reference"),
+    *("mcp_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "item_reference"),
 )
 
 
@@ -161,6 +181,8 @@ InputItem = Annotated[
     | Annotated[_FunctionOutput, Tag("<function_call_output>")]
     | Annotated[_McpCall, Tag("<mcp_call>")]
     | Annotated[_ToolList, Tag("<mcp_list_tools>")]
+    | Annotated[ApprovalRequestItem, Tag("<mcp_approval_request>")]
+    | Annotated[ApprovalResponseItem, Tag("<mcp_approval_response>")]
     | Annotated[Reference, Tag("<item_reference>")]
     | Annotated[_Unsupported, Tag("<other>")],
     Discriminator(_tag),

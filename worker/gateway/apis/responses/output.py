@@ -144,15 +144,35 @@ class FunctionCallOutput(_CallOutput):
 
 
 @dataclass(kw_only=True, slots=True)
+class ApprovalRequestOutput(_CallOutput):
+    """A call to one of the workers' tools that waits for approval. It comes whole, with no inner events."""
+
+    label: str
+
+    def json(self) -> Json:
+        about = {"id": self.id, "type": "mcp_approval_request", "server_label": self.label}
+        return about | {"name": self.call.name, "arguments": self.arguments}
+
+    def _empty(self) -> Json:
+        return {}
+
+    def _opening(self) -> Iterator[Json]:
+        yield from ()
+
+    _closing = _opening
+
+
+@dataclass(kw_only=True, slots=True)
 class McpCallOutput(_CallOutput):
     """A call to one of the workers' tools. It stays open until its result comes."""
 
     label: str
+    approval_request_id: str | None = None
     result: ResultItem | None = None
 
     def json(self) -> Json:
         about = {"id": self.id, "type": "mcp_call", "status": self.status, "server_label": self.label}
-        outcome: Json = {"output": None, "error": None, "approval_request_id": None}
+        outcome: Json = {"output": None, "error": None, "approval_request_id": self.approval_request_id}
         if self.result and self.result.failed:
             outcome["error"] = {"type": "mcp_tool_execution_error", "content": self.result.content}
         elif self.result:

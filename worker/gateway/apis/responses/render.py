@@ -1,12 +1,15 @@
 """A reply as a response object, and as the events that build it. No I/O.
 
 The events are a pure function of a response's `Head` and its log, so every gateway numbers them alike.
+
+A response cannot wait, so a reply that pauses for approvals is several: one for each *segment* between its
+pauses. Each but the last is completed with the requests that were pending.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import assert_never
+from typing import Self, assert_never
 
 from pydantic_core import to_json
 
@@ -15,6 +18,7 @@ from worker.gateway import errors
 from worker.gateway.apis.openai.render import scored_token
 from worker.gateway.apis.responses import ids
 from worker.gateway.apis.responses.output import (
+    ApprovalRequestOutput,
     FunctionCallOutput,
     McpCallOutput,
     MessageOutput,
@@ -24,7 +28,7 @@ from worker.gateway.apis.responses.output import (
 from worker.gateway.bodies import Json
 from worker.gateway.history import public_id
 from worker.gateway.view import Update, notices
-from worker.protocol import ErrorResponse, Final, GeneratedTextResponse, TokenResponse, Usage
+from worker.protocol import ApprovalRequest, PausedResponse, ErrorResponse, Final, GeneratedTextResponse, TokenResponse, Usage
 from worker.protocol.items import (
     CallItem,
     Delta,
@@ -61,6 +65,15 @@ class Head:
     """The id of the turn that has its input, if it is stored."""
     thread_bytes: int = 0
     """The size of that turn and of all before it."""
+    segment: int = 0
+    """How many of its reply's pauses come before it."""
+
+    def of_segment(self, reply_id: str, segment: int) -> Self:
+        """The head of a later response of the same reply, which runs on with the first request's options."""
+        if not segment:
+            return self
+        previous = {"previous_response_id": ids.response_id(reply_id, segment - 1)}
+        return replace(self, fields=self.fields | previous, segment=segment)
 
     @property
     def is_background(self) -> bool:
@@ -77,7 +90,8 @@ def response_object(head: Head, reply_id: str, outcome: Json, ended_at: float | 
     blank = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
     if ended_at is not None and outcome["status"] == "completed":
         blank["completed_at"] = max(int(ended_at), head.fields["created_at"])
-    return {"id": ids.response_id(reply_id), "object": "response", **head.fields, **blank, **outcome}
+    about = {"id": ids.response_id(reply_id, head.segment), "object": "response"}
+    return {**about, **head.fields, **blank, **outcome}
 
 
 def render_error(failure: errors.Failure) -> tuple[int, Json]:
@@ -92,14 +106,32 @@ class ResponseRenderer:
     passed over for as long as it says the same. Where it differs, the old item is withdrawn: it ends as
     incomplete, and the response is sent again without it. With `append_only`, which is for a client that
     just joins the deltas, `ReplyDiverged` is raised instead.
+
+    All segments are folded, and only the head's has events.
     """
 
     def __init__(self, head: Head, reply_id: str, *, append_only: bool = False) -> None:
-        self.head, self.reply_id, self._append_only = head, reply_id, append_only
+        self.head, self.reply_id, self._wants_append_only = head, reply_id, append_only
         self.state = ReplyState(reply_id)
         self.has_begun = False
         self.final: Final | None = None
         self.failure: ChatWorkerError | None = None
+        self.paused: list[Json] = []
+        """The outcome of each segment that has ended in a pause."""
+        self.timeout = 0.0
+        """How long the latest pause can last."""
+        self._names = count()
+        self._begin_segment(Usage())
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the head's response has ended."""
+        return self.final is not None or len(self.paused) > self.head.segment
+
+    def _begin_segment(self, earlier: Usage) -> None:
+        self._is_own = len(self.paused) == self.head.segment
+        self._append_only = self._wants_append_only and self._is_own
+        self._earlier_usage = earlier
         self._indexes = count()
         self._shown: dict[int, OutputItem] = {}
         """By the index of the reply's item."""
@@ -119,11 +151,18 @@ class ResponseRenderer:
             yield self._snapshot("response.created", "in_progress")
 
     def events(self, update: Update) -> Iterator[Json]:
-        """The events for an update. After the final one, `closing` gives the last."""
-        self.state = update.state
-        if not self.has_begun:
+        """The events for an update. Once the response is over, `closing` gives the last."""
+        self.state, is_own = update.state, self._is_own
+        if is_own and not self.has_begun:
             self.has_begun = True
             yield self._snapshot("response.in_progress", "in_progress")
+        for event in self._fold(update):
+            if is_own:
+                yield event
+
+    def _fold(self, update: Update) -> Iterator[Json]:
+        if isinstance(update.event, PausedResponse):
+            yield from self._pause(update.event)
         if self.head.with_logprobs:
             self._note_logprobs(update)
         for change in update.changes:
@@ -148,9 +187,9 @@ class ResponseRenderer:
             self._logprobs = []  # Those that are left spell a call or a stop sequence.
 
     def closing(self, ended_at: float | None) -> Iterator[Json]:
-        """The events that end the stream of a reply that has ended, or has been given a `failure`."""
+        """The events that end the stream of a response that is over, or has been given a `failure`."""
         response = response_object(self.head, self.reply_id, self.outcome(), ended_at)
-        if self.failure is not None:
+        if self.failure is not None and response["status"] == "failed":
             error = self._error(self.failure)
             # The specification nests these fields, and OpenAI has them at the top.
             yield {**error, "type": "error", "error": error}
@@ -160,10 +199,16 @@ class ResponseRenderer:
 
     def outcome(self) -> Json:
         """The fields of the response object that change as it runs."""
+        if self.head.segment < len(self.paused):
+            return self.paused[self.head.segment]
+        return self.latest_outcome()
+
+    def latest_outcome(self) -> Json:
+        """The outcome of the reply's latest segment."""
         final = self.final
         fields: Json = {"output": [item.json() for item in self._shown.values()]}
         if final is not None:
-            fields["usage"] = _usage(final.usage)
+            fields["usage"] = _usage(final.usage, self._earlier_usage)
         if self.failure is not None:
             error = self._error(self.failure)
             return fields | {"status": "failed", "error": {name: error[name] for name in ("code", "message")}}
@@ -175,7 +220,8 @@ class ResponseRenderer:
         return fields | {"status": "cancelled" if final.finish_reason == "cancelled" else "completed"}
 
     def _snapshot(self, kind: str, status: str) -> Json:
-        outcome = {"status": status, "output": [item.json() for item in self._shown.values()]}
+        shown = self._shown.values() if self._is_own else ()
+        outcome = {"status": status, "output": [item.json() for item in shown]}
         return {"type": kind, "response": response_object(self.head, self.reply_id, outcome)}
 
     def _error(self, error: ChatWorkerError) -> Json:
@@ -210,9 +256,8 @@ class ResponseRenderer:
                 assert_never(item)
 
     def _show(self, item: Item, kind: type[OutputItem], prefix: str, **fields: object) -> Iterator[Json]:
-        index = next(self._indexes)
-        fields.setdefault("id", ids.item_id(prefix, self.reply_id, index))
-        self._shown[item.index] = shown = kind(index=index, **fields)  # type: ignore[arg-type]
+        fields.setdefault("id", ids.item_id(prefix, self.reply_id, next(self._names)))
+        self._shown[item.index] = shown = kind(index=next(self._indexes), **fields)  # type: ignore[arg-type]
         yield from shown.open()
 
     def _call(self, item: CallItem, update: Update) -> Iterator[Json]:
@@ -224,9 +269,35 @@ class ResponseRenderer:
                 item, FunctionCallOutput, "fc", call=call, call_id=public_id(update.event, call)
             )
             yield from self._shown[item.index].close("completed")
-        elif item.refusal is None or call.name in labels:
+        elif item.refusal is None or call.name in labels or call.id in self.state.asked:
             own_id, label = ids.item_id("mcp", self.reply_id, call.id), labels.get(call.name, UNKNOWN_PLUGIN)
-            yield from self._show(item, McpCallOutput, "mcp", id=own_id, call=call, label=label)
+            request_id = ids.item_id("mcpr", self.reply_id, call.id) if call.id in self.state.asked else None
+            yield from self._show(
+                item, McpCallOutput, "mcp", id=own_id, call=call, label=label, approval_request_id=request_id
+            )
+
+    def _pause(self, event: PausedResponse) -> Iterator[Json]:
+        """End the segment with all the approvals that are pending, and begin the next."""
+        yield from self._withdraw()
+        output = list(self._shown.values())
+        for asked in self.state.pending:
+            if isinstance(asked.request, ApprovalRequest):
+                call = asked.request.call
+                request = ApprovalRequestOutput(
+                    id=ids.item_id("mcpr", self.reply_id, call.id),
+                    index=next(self._indexes),
+                    call=call,
+                    label=self.head.labels.get(call.name, UNKNOWN_PLUGIN),
+                )
+                output.append(request)
+                yield from request.open()
+                yield from request.close("completed")
+        outcome: Json = {"status": "completed", "output": [item.json() for item in output]}
+        if dropped := self.head.dropped_options:
+            outcome["dropped_options"] = sorted(dropped)
+        self.paused.append(outcome | {"usage": _usage(event.usage, self._earlier_usage)})
+        self.timeout = event.timeout
+        self._begin_segment(event.usage)
 
     def _say(self, item: TextItem, text: str) -> Iterator[Json]:
         message = self._shown[item.index]
@@ -296,13 +367,16 @@ def failure_of(event: ErrorResponse) -> ReplyFailed:
     return ReplyFailed(event.error, code=event.code, retryable=event.retryable, field=event.field)
 
 
-def _usage(usage: Usage) -> Json:
-    prompt = usage.prompt_tokens or 0
+def _usage(usage: Usage, earlier: Usage) -> Json:
+    """What a reply has used beyond its `earlier` segments."""
+    prompt = (usage.prompt_tokens or 0) - (earlier.prompt_tokens or 0)
+    completion = usage.completion_tokens - earlier.completion_tokens
+    cached = (usage.cached_tokens or 0) - (earlier.cached_tokens or 0)
     fields = {
         "input_tokens": prompt,
-        "output_tokens": usage.completion_tokens,
-        "total_tokens": prompt + usage.completion_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens or 0, "cache_write_tokens": 0},
-        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "output_tokens": completion,
+        "total_tokens": prompt + completion,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens - earlier.reasoning_tokens},
     }
     return fields | {"estimated": True} if usage.estimated else fields

@@ -42,6 +42,8 @@ class Summary:
     """What it adds to the chat, with the things that its items leave out."""
     open_calls: dict[str, str]
     """Our id for each call to the caller's functions, by the id that the caller got."""
+    paused: Sequence[Json] = ()
+    """The outcomes of its reply's earlier segments. All else is about the last."""
 
     @classmethod
     def of(cls, renderer: ResponseRenderer) -> "Summary":
@@ -50,7 +52,7 @@ class Summary:
             final = renderer.state.success("cancelled")
         messages = [turn for turn in final.messages if turn["content"] or turn.keys() != {"role", "content"}]
         calls = {public_id(final, call): call.id for call in final.tool_calls}
-        return cls(renderer.outcome(), messages, calls)
+        return cls(renderer.latest_outcome(), messages, calls, renderer.paused)
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,10 @@ class StoredResponse:
     head: Head
     outcome: Json
     summary: Summary | None = None
-    """`None` while it is open."""
+    """`None` while it is open, and for one that ended in a pause."""
     ended_at: float | None = None
+    segments: Sequence[Json] = ()
+    """The outcomes of all of its reply's responses that are over."""
 
     def json(self) -> Json:
         return response_object(self.head, self.reply_id, self.outcome, self.ended_at)
@@ -73,16 +77,17 @@ class StoredResponses:
 
     def __init__(self, gateway: Gateway, caller: Caller) -> None:
         self._service, self._max_bytes = gateway.service, gateway.options.max_text_bytes
+        self._keep_for = gateway.options.response_retention
         self._tenant = None if caller is ANYONE else caller.tenant
 
     async def head(self, response_id: str) -> tuple[str, Head]:
         """The id of a response's reply, and its head. Raises `ReplyNotFound`."""
         reply_id, kept = await self._find(response_id)
-        return reply_id, Head(**from_json(kept.attachment))
+        return reply_id, _head(reply_id, kept, ids.segment_of_response(response_id))
 
     async def get(self, response_id: str) -> StoredResponse:
         """Raises `ReplyNotFound`."""
-        return await self._load(*await self._find(response_id))
+        return await self._load(*await self._find(response_id), ids.segment_of_response(response_id))
 
     async def input_of(self, head: Head, intake: Intake) -> list[Json]:
         """The chat that a response answers, without its instructions. Raises `ReplyNotFound`."""
@@ -104,7 +109,8 @@ class StoredResponses:
             room_before = room
             for reply_id, kept in (await self._read(batch, renew=True)).items():
                 response = await self._load(reply_id, kept)
-                output = {item["id"]: item for item in response.outcome["output"] if response.head.turn}
+                outcomes = [response.outcome, *response.segments] if response.head.turn else []
+                output = {item["id"]: item for outcome in outcomes for item in outcome["output"]}
                 for place in places[reply_id]:
                     if references[place] in output:
                         found[place] = output[references[place]]
@@ -136,6 +142,11 @@ class StoredResponses:
         if (turn := head.turn) is not None:
             await self._service.on_kept(turn, lambda store: store.release_turn(turn))
 
+    async def keep_input(self, head: Head, seconds: float) -> None:
+        """Keep a response's input for so much longer, as its reply has paused."""
+        if (turn := head.turn) is not None:
+            await self._service.on_kept(turn, lambda store: store.keep_turn(turn, self._keep_for, seconds))
+
     async def _find(self, response_id: str) -> tuple[str, KeptReply]:
         reply_id = ids.reply_of_response(response_id)
         if reply_id is None or not (found := await self._read([reply_id])):
@@ -147,20 +158,36 @@ class StoredResponses:
             reply_ids[0], lambda store: store.read_kept(reply_ids, self._tenant, renew=renew)
         )
 
-    async def _load(self, reply_id: str, kept: KeptReply) -> StoredResponse:
-        head = Head(**from_json(kept.attachment))
+    async def _load(self, reply_id: str, kept: KeptReply, segment: int = 0) -> StoredResponse:
+        head = _head(reply_id, kept, segment)
         if kept.summary is not None:
-            summary = Summary(**from_json(kept.summary))
-            return StoredResponse(reply_id, head, summary.outcome, summary, kept.ended_at)
+            return _ended(reply_id, head, Summary(**from_json(kept.summary)), kept.ended_at)
         stream = ResponseStream(head, reply_id, after=sys.maxsize)
         await self._service.replay(reply_id, stream.frames, has_ended=kept.ended_at is not None)
         renderer = stream.renderer
         if renderer.final is not None:
-            summary, ended_at = await self.summarize(renderer)
-            return StoredResponse(reply_id, head, summary.outcome, summary, ended_at)
-        if not renderer.has_begun and (await self._service.info(reply_id)).state == "waiting":
+            return _ended(reply_id, head, *await self.summarize(renderer))
+        if segment > len(renderer.paused):
+            raise ReplyNotFound(_NOT_FOUND)
+        if renderer.is_over:
+            await self.keep_input(head, renderer.timeout)
+        if not renderer.has_begun and (await self._service.info(reply_id)).state in ("waiting", "paused"):
             return StoredResponse(reply_id, head, {"status": "queued", "output": []})
-        return StoredResponse(reply_id, head, renderer.outcome())
+        return StoredResponse(reply_id, head, renderer.outcome(), segments=renderer.paused)
+
+
+def _head(reply_id: str, kept: KeptReply, segment: int) -> Head:
+    return Head(**from_json(kept.attachment)).of_segment(reply_id, segment)
+
+
+def _ended(reply_id: str, head: Head, summary: Summary, ended_at: float | None) -> StoredResponse:
+    """One of the responses of a reply that has ended. Raises `ReplyNotFound` past the last."""
+    segments = [*summary.paused, summary.outcome]
+    if head.segment >= len(segments):
+        raise ReplyNotFound(_NOT_FOUND)
+    if head.segment < len(summary.paused):
+        return StoredResponse(reply_id, head, segments[head.segment], segments=segments)
+    return StoredResponse(reply_id, head, summary.outcome, summary, ended_at, segments)
 
 
 def _with_checked_parts(message: Json) -> Json:

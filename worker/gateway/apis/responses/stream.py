@@ -42,12 +42,12 @@ class ResponseStream:
             raise failure_of(event)
         opening = self.renderer.opening() if self._next == 0 else ()
         frames = self._frames([*opening, *self.renderer.events(update)])
-        if self.renderer.final is not None and self._next <= self._last_sent != self._after:
+        if self.renderer.is_over and self._next <= self._last_sent != self._after:
             raise ReplyDiverged
         return frames
 
     def closing(self, ended_at: float | None) -> bytes:
-        """The last frames, once the reply has ended."""
+        """The last frames, once the response is over."""
         return b"".join(self._frames(self.renderer.closing(ended_at)))
 
     def failure(self, error: ChatWorkerError, *, is_final: bool) -> bytes:

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
 from worker.errors import InvalidRequest, UnknownTool
 from worker.gateway.bodies import Json, RequestModel
 from worker.protocol import Name
+
+_NO_READ_ONLY = "it is not known which tools only read: list their names"
 
 
 class FunctionTool(RequestModel):
@@ -26,6 +28,35 @@ class FunctionTool(RequestModel):
         return self.model_dump(include={"name", "description", "parameters", "strict"}, exclude_none=True)
 
 
+class _ToolFilter(RequestModel):
+    """Some of a plugin's tools."""
+
+    model_config = ConfigDict(extra="forbid")  # A misspelling must not let a call run unasked.
+
+    tool_names: list[Name] = Field([], fail_fast=True)
+    read_only: Any = None
+
+    @field_validator("read_only")
+    @classmethod
+    def _is_unknown(cls, read_only: Any) -> Any:
+        raise ValueError(_NO_READ_ONLY)
+
+
+class _ApprovalFilter(RequestModel):
+    """Which of a plugin's tools wait for approval. With `never`, all do that it does not list."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    always: _ToolFilter | None = None
+    never: _ToolFilter | None = None
+
+
+_Approval = Annotated[
+    Annotated[Literal["always", "never"], Tag("<all>")] | Annotated[_ApprovalFilter, Tag("<some>")],
+    Discriminator(lambda given: "<all>" if isinstance(given, str) else "<some>"),
+]
+
+
 class McpTool(RequestModel):
     """A plugin that the workers have loaded. Its URL and credentials, if given, are dropped unread."""
 
@@ -35,24 +66,32 @@ class McpTool(RequestModel):
     type: Literal["mcp"]
     server_label: Name
     allowed_tools: list[Name] | None = Field(None, fail_fast=True)
-    require_approval: Any = "never"
+    require_approval: _Approval = "never"
 
     @field_validator("allowed_tools", mode="before")
     @classmethod
     def _names(cls, allowed: Any) -> Any:
         if isinstance(allowed, dict) and allowed.get("read_only") is not None:
-            raise ValueError("it is not known which tools only read: list their names")
+            raise ValueError(_NO_READ_ONLY)
         return allowed.get("tool_names") if isinstance(allowed, dict) else allowed
 
-    @field_validator("require_approval")
-    @classmethod
-    def _is_never(cls, approval: Any) -> Any:
-        if approval != "never":
-            raise ValueError("calls cannot wait for approval: use never")
-        return approval
+    def asking(self, tools: Sequence[str], field: str) -> list[str]:
+        """Those of the plugin's tools that the request wants to be asked about. Raises `UnknownTool`."""
+        rule = self.require_approval
+        if isinstance(rule, str):
+            return list(tools) if rule == "always" else []
+        always = rule.always.tool_names if rule.always else []
+        if unknown := set(always) - set(tools):
+            problem = f"{self.server_label} has no tool named {min(unknown)} that this key may use"
+            raise UnknownTool(problem, field=f"{field}.require_approval")
+        if rule.always and not rule.never:
+            return always
+        exempt = set(rule.never.tool_names if rule.never else ()) - set(always)
+        return [name for name in tools if name not in exempt]
 
     def echo(self) -> Json:
-        return self.model_dump(include={"type", "server_label", "allowed_tools", "require_approval"})
+        rule = self.model_dump(include={"require_approval"}, exclude_none=True)
+        return self.model_dump(include={"type", "server_label", "allowed_tools"}) | rule
 
 
 class _HostedTool(RequestModel):
@@ -119,6 +158,16 @@ def offered(tools: Sequence[Tool], choice: Any, plugins: Mapping[str, Sequence[s
     names = _allowed_names(allowed, {function["name"] for function in functions}, labels)
     functions = [function for function in functions if function["name"] in names]
     return OfferedTools(functions, {name: labels[name] for name in labels if name in names}, mode)
+
+
+def needing_approval(tools: Sequence[Tool], plugins: Mapping[str, Sequence[str]]) -> set[str]:
+    """The workers' tools that `require_approval` selects. Raises `UnknownTool`."""
+    return {
+        name
+        for index, tool in enumerate(tools)
+        if isinstance(tool, McpTool)
+        for name in tool.asking(plugins.get(tool.server_label) or tool.allowed_tools or (), f"tools.{index}")
+    }
 
 
 def _tools_of(tool: McpTool, plugins: Mapping[str, Sequence[str]], field: str) -> Sequence[str]:
