@@ -84,6 +84,11 @@ class KeptStore(QueueStore):
             case ["memory", limit]:
                 raise share_exceeded(limit, "this model")
 
+    async def keep_turn(self, turn_id: str, keep_for: float | None, deadline: float) -> None:
+        """Keep a turn that exists as if it had just been added, with these fields of `Turn`."""
+        lifetime = {"keep_for": keep_for and milliseconds(keep_for), "deadline": milliseconds(deadline)}
+        await self._run("add_turn", {"id": turn_id, **lifetime})
+
     async def read_turns(self, last: str) -> list[str]:
         """The thread that ends in this turn, from its start. Empty if it has expired."""
         turns: list[str] = await self._run("read_turns", {"id": last})

@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from worker.errors import ContextOverflow, InvalidRequest, ReplyNotFound
+from worker.errors import CallNotFound, ContextOverflow, InvalidRequest, ReplyNotFound
 from worker.gateway.apis.openai.request import MAX_MESSAGES
+from worker.gateway.apis.responses import ids
+from worker.gateway.apis.responses.approvals import Approvals, approvals_in
+from worker.gateway.auth import ANYONE
+from worker.protocol import ApprovalRequest
+from dataclasses import replace
 from worker.gateway.apis.responses.items import InputItem, Reference, our_chat, read_item
 from worker.gateway.apis.responses.render import Head
 from worker.gateway.apis.responses.request import ResponseBody
 from worker.gateway.apis.responses.stored import StoredResponses, Summary
-from worker.gateway.apis.responses.tools import offered
+from worker.gateway.apis.responses.tools import needing_approval, offered
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import PreviousResponseNotFound
@@ -31,15 +36,34 @@ class _Thread(NamedTuple):
     """Of the previous response, whose output is in no turn yet."""
 
 
-async def admit(context: RequestContext, intake: Intake, stored: StoredResponses) -> tuple[Submission, Head]:
-    """Read the request, and store its turn. If it is not queued after all, call `stored.release`."""
+class Resumed(NamedTuple):
+    """A request whose decisions have been stored, and the response that acts on them."""
+
+    reply_id: str
+    head: Head
+    wants_stream: bool
+
+
+async def admit(
+    context: RequestContext, intake: Intake, stored: StoredResponses
+) -> tuple[Submission, Head] | Resumed:
+    """Read the request, and store its turn. If it is not queued after all, call `stored.release`.
+
+    A request with decisions has no turn, and nothing to queue: it resumes a paused reply.
+    """
     body = await intake.read(ResponseBody.read)
-    model = await context.gateway.catalog.resolve(body.model)
+    items = await _resolved(body.input, stored, intake)
+    if approvals := approvals_in(items, body.previous_response_id):
+        return await _resume(context, body, approvals, stored)
+    model = await context.gateway.catalog.resolve(body.model, context.caller())
     plugins = await _plugins(context, model) if body.wants_plugins else {}
     tools = offered(body.tools, body.tool_choice, plugins)
     thread = await _thread(body.previous_response_id, stored, intake)
-    items = await _resolved(body.input, stored, intake)
     submission = body.submission(our_chat(items, thread.summary.open_calls), tools)
+    submission.options["pause_for"] = [ApprovalRequest.type]  # The API has no item for a tool's question.
+    if asking := sorted(needing_approval(body.tools, plugins) & tools.labels.keys()):
+        own = submission.options.get("require_approval", [])
+        submission.options["require_approval"] = [*own, *asking] if isinstance(own, list) else own
     context.spellings = submission.spellings
     submission = await intake.admit(submission._replace(model=model))
 
@@ -54,7 +78,7 @@ async def admit(context: RequestContext, intake: Intake, stored: StoredResponses
     _check_length(chat, thread.size + len(content), context.gateway.options)
 
     named = [name for name in submission.options.get("plugins", ()) if isinstance(name, str)]
-    labels = {name: label for label, names in plugins.items() for name in names if name in named}
+    labels = {name: label for label, names in plugins.items() for name in names if name in named or label in named}
     head = Head(
         fields=body.echo() | {"model": model, "created_at": int(time.time())},
         labels=labels | tools.labels,
@@ -77,6 +101,35 @@ async def admit(context: RequestContext, intake: Intake, stored: StoredResponses
     return submission._replace(inputs=[chat]), head
 
 
+async def _resume(
+    context: RequestContext, body: ResponseBody, approvals: Approvals, stored: StoredResponses
+) -> Resumed:
+    """Store the decisions. This needs no worker, as a fleet whose replies are all paused may have none."""
+    caller, service, reply_id = context.caller(), context.gateway.service, approvals.reply_id
+    try:
+        info = await service.info(reply_id)
+        if caller is not ANYONE and info.tenant != caller.tenant:
+            raise ReplyNotFound
+    except ReplyNotFound:
+        raise CallNotFound("that request for approval is unknown, or has expired", field="input") from None
+    try:
+        _, head = await stored.head(ids.response_id(reply_id))
+    except ReplyNotFound:
+        if body.background:
+            raise InvalidRequest("the paused response was not stored", field="background") from None
+        plugins = await _plugins(context, info.model)
+        head = Head(
+            fields=body.echo() | {"model": info.model, "created_at": int(time.time()), "store": False},
+            labels={name: label for label, names in plugins.items() for name in names} | approvals.labels,
+            spellings={},
+            dropped_options=body.dropped_options,
+            with_logprobs=body.wants_logprobs,
+        )
+    state = await service.decide(reply_id, approvals.choices, caller)
+    head = head.of_segment(reply_id, approvals.segment(state))
+    return Resumed(reply_id, replace(head, fields=head.fields | {"background": body.background}), body.stream)
+
+
 async def _thread(previous_id: str | None, stored: StoredResponses, intake: Intake) -> _Thread:
     if previous_id is None:
         return _Thread(None, 0, [], Summary({}, [], {}))
@@ -85,6 +138,9 @@ async def _thread(previous_id: str | None, stored: StoredResponses, intake: Inta
         chat = await stored.input_of(previous.head, intake)
     except ReplyNotFound:
         raise PreviousResponseNotFound(previous_id) from None
+    if previous.summary is None and previous.outcome["status"] == "completed":
+        problem = "that response asks for approval: answer it with mcp_approval_response items"
+        raise InvalidRequest(problem, field="previous_response_id")
     if previous.summary is None:
         raise InvalidRequest("that response has not ended yet", field="previous_response_id")
     return _Thread(previous.head.turn, previous.head.thread_bytes, chat, previous.summary)

@@ -17,6 +17,8 @@ class Approvals(NamedTuple):
 
     reply_id: str
     choices: list[Choice]
+    labels: dict[str, str]
+    """The plugin of each tool, as far as the input says."""
 
     def segment(self, state: ReplyState) -> int:
         """The number of the reply's segment that acts on the last of them. A repeat finds the same one."""
@@ -53,4 +55,5 @@ def approvals_in(items: Sequence[InputItem], previous_id: str | None) -> Approva
         decision = Decision.read("approved") if item.approve else Decision.read("denied", reason=item.reason)
         choices.append(Choice(ids.name_of_item(item.approval_request_id), decision))
     assert reply_id is not None
-    return Approvals(reply_id, choices)
+    labels = {it.name: it.server_label for it in latest.values() if isinstance(it, ApprovalRequestItem)}
+    return Approvals(reply_id, choices, labels)

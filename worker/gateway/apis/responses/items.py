@@ -128,7 +128,10 @@ class _McpCall(_Item, CalledFunction):
 class ApprovalRequestItem(_Item):
     """A call that waited for approval, as the client has it. What runs is the call in the reply's log."""
 
-    without_effect: ClassVar[Collection[str]] = (*_Item.without_effect, "name", "arguments")
+    without_effect: ClassVar[Collection[str]] = (*_Item.without_effect, "arguments")
+
+    name: str = ""
+    server_label: str = ""
 
 
 class ApprovalResponseItem(_Item):
