@@ -107,8 +107,9 @@ class ToolRound:
                 [asked] = self._state.asked[call.id]
                 assert isinstance(asked.request, ApprovalRequest)
                 assert asked.decision is not None
-                call = asked.request.call
-                call = await self._as_approved(call, asked.decision)
+                shown, arguments = asked.request.call, asked.decision.arguments
+                call = shown if arguments is None else shown.model_copy(update={"arguments": arguments})
+                call = await self._as_decided(call, asked.decision, is_changed=call != shown)
             elif problem is None:
                 call = await self._caller.hooked(call)
                 if await self._needs_approval(call):
@@ -126,16 +127,15 @@ class ToolRound:
             raise Refusal(_CANNOT_APPROVE)
         return is_needed
 
-    async def _as_approved(self, call: ToolCall, decision: DecisionResponse) -> ToolCall:
-        """The call that the user agreed to. Raises `Refusal`."""
+    async def _as_decided(self, call: ToolCall, decision: DecisionResponse, *, is_changed: bool) -> ToolCall:
+        """The call to make after the user's decision. Raises `Refusal`."""
         if decision.outcome != "approved":
             raise Refusal(_denial(decision, "The user denied this call, so it was not made."))
         if call.name not in self._toolset.ours:
             raise Refusal("The tool is no longer available, so the call was not made.")
-        if decision.arguments is None or decision.arguments == call.arguments:
+        if not is_changed:
             return call
         # The hooks have seen only the model's arguments, and the schema may have changed meanwhile.
-        call = call.model_copy(update={"arguments": decision.arguments})
         if problem := self._toolset.problem(call):
             raise Refusal(f"The user changed the arguments, and the call was not made. {problem}")
         return await self._caller.hooked(call)
