@@ -125,7 +125,9 @@ async def test_of_decisions_that_come_at_once_the_first_wins(site, bank):
     outcomes = await asyncio.gather(*approvals, return_exceptions=True)
     await soon(reply.result())
     [(_, winner)] = bank.runs
-    assert [type(it) for it in outcomes] == [type(None) if it == winner else DecisionConflict for it in amounts]
+    assert [type(it) for it in outcomes] == [
+        type(None) if it == winner else DecisionConflict for it in amounts
+    ]
     await site.client.approve(reply.id, call_id, {"amount": winner})
 
 

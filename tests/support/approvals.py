@@ -2,11 +2,15 @@
 
 import asyncio
 import json
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 
 from harness.waiting import DEADLINE, until
+from tests.gateway.rig import MODEL
+from tests.support.replies import services
 from worker import Question
+from worker.coordinators.redis.coordinator import RedisCoordinator
 from worker.plugins.base import SelectedTools, ToolSpec
+from worker.reply.runner import Runner
 from worker.testing.scripted import ScriptedBackend, call
 
 AMOUNT = {
@@ -65,6 +69,26 @@ def model():
         return " | ".join(message.content for message in messages[asked:] if message.role == "tool")
 
     return ScriptedBackend(calls, results)
+
+
+@asynccontextmanager
+async def serving(redis, bank):
+    """A whole worker in this process, for a gateway's `Rig`. Its plugin is called `bank`."""
+    options = {
+        "model": MODEL,
+        "concurrency": 2,
+        "lease": DEADLINE,
+        "tools": TOOLS,
+        "plugins": {"bank": TOOLS},
+    }
+    async with RedisCoordinator(redis.url, **options) as coordinator:
+        parts = await services(model(), toolbox=bank)
+        task = asyncio.create_task(Runner(coordinator, parts, concurrency=2, drain_timeout=0).run())
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
 
 
 async def pause_of(reply, number=1):

@@ -55,7 +55,7 @@ def check_order(events):
     assert not open_items
     for item in response["output"]:
         assert item == closed[item["id"]]
-        assert deltas[item["id"]] == text_of(item)
+        assert deltas[item["id"]] == ("" if item["type"] == "mcp_approval_request" else text_of(item))
     return response
 
 

@@ -51,7 +51,9 @@ async def test_the_model_reads_why_a_call_was_denied(bank):
     job = await run(new_job("refund 5"), bank)
     job.deny(job.pending[0].call_id, "Too much")
     job = await run(job, bank)
-    assert job.events[-1].text == "Error: The user denied this call, so it was not made. Their reason: Too much"
+    assert (
+        job.events[-1].text == "Error: The user denied this call, so it was not made. Their reason: Too much"
+    )
     assert bank.runs == []
 
 

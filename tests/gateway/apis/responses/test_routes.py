@@ -447,7 +447,7 @@ REFUSED = [
     ({"tools": [{"type": "function"}]}, "tools.0.name"),
     ({"tools": [{"type": "mcp", "server_label": "x"}]}, "tools.0.server_label"),
     (
-        {"tools": [{"type": "mcp", "server_label": "x", "require_approval": "always"}]},
+        {"tools": [{"type": "mcp", "server_label": "x", "require_approval": "often"}]},
         "tools.0.require_approval",
     ),
     ({"tool_choice": {"type": "web_search"}}, "tool_choice"),

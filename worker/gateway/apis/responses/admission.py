@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pydantic_core import to_json
@@ -10,19 +11,18 @@ from worker.errors import CallNotFound, ContextOverflow, InvalidRequest, ReplyNo
 from worker.gateway.apis.openai.request import MAX_MESSAGES
 from worker.gateway.apis.responses import ids
 from worker.gateway.apis.responses.approvals import Approvals, approvals_in
-from worker.gateway.auth import ANYONE
-from worker.protocol import ApprovalRequest
-from dataclasses import replace
 from worker.gateway.apis.responses.items import InputItem, Reference, our_chat, read_item
 from worker.gateway.apis.responses.render import Head
 from worker.gateway.apis.responses.request import ResponseBody
 from worker.gateway.apis.responses.stored import StoredResponses, Summary
 from worker.gateway.apis.responses.tools import needing_approval, offered
+from worker.gateway.auth import ANYONE
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import PreviousResponseNotFound
 from worker.gateway.intake import Intake
 from worker.gateway.options import GatewayOptions
+from worker.protocol import ApprovalRequest
 from worker.queue.kept import Turn, new_turn_id
 
 
@@ -78,7 +78,9 @@ async def admit(
     _check_length(chat, thread.size + len(content), context.gateway.options)
 
     named = [name for name in submission.options.get("plugins", ()) if isinstance(name, str)]
-    labels = {name: label for label, names in plugins.items() for name in names if name in named or label in named}
+    labels = {
+        name: label for label, names in plugins.items() for name in names if name in named or label in named
+    }
     head = Head(
         fields=body.echo() | {"model": model, "created_at": int(time.time())},
         labels=labels | tools.labels,

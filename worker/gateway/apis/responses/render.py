@@ -28,7 +28,15 @@ from worker.gateway.apis.responses.output import (
 from worker.gateway.bodies import Json
 from worker.gateway.history import public_id
 from worker.gateway.view import Update, notices
-from worker.protocol import ApprovalRequest, PausedResponse, ErrorResponse, Final, GeneratedTextResponse, TokenResponse, Usage
+from worker.protocol import (
+    ApprovalRequest,
+    ErrorResponse,
+    Final,
+    GeneratedTextResponse,
+    PausedResponse,
+    TokenResponse,
+    Usage,
+)
 from worker.protocol.items import (
     CallItem,
     Delta,

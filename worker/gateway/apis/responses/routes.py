@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from worker.errors import ChatWorkerError, InvalidRequest, QueueUnavailable, ReplyFailed, ReplyNotFound
 from worker.gateway.api import Api, Route
 from worker.gateway.apis.responses import ids, listing
-from worker.gateway.apis.responses.admission import admit
+from worker.gateway.apis.responses.admission import Resumed, admit
 from worker.gateway.apis.responses.render import Head, ResponseRenderer, render_error, response_object
 from worker.gateway.apis.responses.request import NO_COMPACTION, NO_CONVERSATIONS, ResponseBody
 from worker.gateway.apis.responses.stored import StoredResponse, StoredResponses
@@ -25,6 +25,7 @@ from worker.gateway.context import RequestContext
 from worker.gateway.errors import ErrorBody
 from worker.gateway.fallback import Dispatch
 from worker.gateway.intake import Intake
+from worker.gateway.view import Update
 from worker.queue.layout import digest
 
 
@@ -54,6 +55,13 @@ class _FetchQuery(RequestModel):
     starting_after: int = Field(-1, ge=-1)
 
 
+class _Paused(Exception):
+    """Stops a stream from following its reply, which goes on in a later response."""
+
+    def __init__(self, frames: list[bytes]) -> None:
+        self.frames = frames
+
+
 async def create(context: RequestContext) -> web.StreamResponse:
     key = context.request.headers.get("Idempotency-Key")
     with Intake(context.gateway, context.request, context.caller(), may_repeat=key is not None) as intake:
@@ -62,7 +70,12 @@ async def create(context: RequestContext) -> web.StreamResponse:
 
 async def _create(context: RequestContext, intake: Intake, key: str | None) -> web.StreamResponse:
     stored = _stored(context)
-    submission, head = await admit(context, intake, stored)
+    admitted = await admit(context, intake, stored)
+    if isinstance(admitted, Resumed):
+        intake.release(keep=admitted.head.counted_bytes())
+        return await _resumed(context, *admitted)
+    submission, head = admitted
+    del admitted
     for_model = partial(_for_model, head)
     if key is not None and head.is_background:
         # The same key on /v1/replies must not find a reply that is no response.
@@ -96,6 +109,20 @@ async def _create(context: RequestContext, intake: Intake, key: str | None) -> w
     if wants_stream:
         return await _stream(context, ResponseStream(response.head, reply_id), is_resumable=True)
     return context.respond(response.json())
+
+
+async def _resumed(
+    context: RequestContext, reply_id: str, head: Head, wants_stream: bool
+) -> web.StreamResponse:
+    """The response that acts on a request's decisions. It outlives the request, so that a repeat finds it."""
+    context.headers["X-Reply-Id"], context.spellings = reply_id, head.spellings
+    if wants_stream:
+        stream = ResponseStream(head, reply_id, append_only=not head.is_background)
+        return await _stream(context, stream, is_resumable=head.is_background)
+    if head.is_background:
+        response = await _stored(context).get(ids.response_id(reply_id, head.segment))
+        return context.respond(replace(response, head=head).json())
+    return context.respond(await _whole(context, head, reply_id))
 
 
 def _of_model(head: Head, model: str) -> Head:
@@ -135,6 +162,8 @@ async def fetch(context: RequestContext) -> web.StreamResponse:
             del head  # Readers that wait for room must not each hold it.
             await intake.hold(size)
             _, head = await stored.head(response_id)
+        if head.segment:
+            await stored.get(response_id)  # Only its log says whether the reply has paused so often.
         try:
             await context.gateway.service.info(reply_id)
         except ReplyNotFound:
@@ -148,7 +177,7 @@ async def fetch(context: RequestContext) -> web.StreamResponse:
 async def cancel(context: RequestContext) -> web.Response:
     stored, response_id = _stored(context), context.request.match_info["id"]
     reply_id, head = await stored.head(response_id)
-    if not head.is_background:
+    if not (head.is_background or head.segment):
         raise InvalidRequest(
             "Only a background response can be cancelled. Any other ends with its connection."
         )
@@ -184,6 +213,8 @@ async def _whole(context: RequestContext, head: Head, reply_id: str) -> Json:
     async with aclosing(context.gateway.service.updates(reply_id)) as updates:
         async for update in updates:
             stream.frames(update)
+            if stream.renderer.is_over:
+                break
     renderer = stream.renderer
     if renderer.failure is not None:
         raise renderer.failure
@@ -196,19 +227,30 @@ async def _stream(
     # A reader that may come back is told the response's id at once, and gets a status even if it has it all.
     opening = (stream.opening() or b":\n\n") if is_resumable else b""
     context.error_frames = partial(stream.failure, is_final=not is_resumable)
-    response = await context.stream(
-        [stream.renderer.reply_id],
-        lambda _, update: stream.frames(update),
-        is_resumable=is_resumable,
-        opening=opening,
-    )
-    if stream.renderer.final is None:
-        return response
-    return await context.end_stream(stream.closing(await _ended_at(context, stream.renderer)))
+
+    def frames(_: int, update: Update) -> list[bytes]:
+        made = stream.frames(update)
+        if stream.renderer.is_over and stream.renderer.final is None:
+            raise _Paused(made)
+        return made
+
+    unsent = b""
+    try:
+        reply_ids = [stream.renderer.reply_id]
+        response = await context.stream(reply_ids, frames, is_resumable=is_resumable, opening=opening)
+        if stream.renderer.final is None:
+            return response
+    except _Paused as pause:
+        unsent = b"".join(pause.frames)
+    return await context.end_stream(unsent + stream.closing(await _ended_at(context, stream.renderer)))
 
 
 async def _ended_at(context: RequestContext, renderer: ResponseRenderer) -> float | None:
     """When a response ended. A stored one gets its summary on the way, and has Redis's time for it."""
+    if renderer.final is None:  # It ended in a pause, for which the log has no time.
+        with suppress(QueueUnavailable):
+            await _stored(context).keep_input(renderer.head, renderer.timeout)
+        return None
     if renderer.head.turn is None and not renderer.head.is_background:
         return time.time()
     with suppress(QueueUnavailable):  # Its next reader does it.
