@@ -25,6 +25,7 @@ from tests.support.peers import PEERS
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 PROGRAMS = Path(__file__).with_name("programs")
+PLUGIN = Path(__file__).with_name("town_plugin.py")
 INSTALLED = PEERS / "clients"
 MODEL = "acme/helper"
 KEY = "secret-key-of-acme-0123456789"
@@ -91,7 +92,7 @@ async def site(tmp_path_factory):
             gateway_process(redis, keys_file=home / "keys.toml") as gateway,
             Fleet(redis.url, served_name=MODEL, backend="openai", tokenizer="none") as fleet,
         ):
-            await fleet.start(backend_url=server.url)
+            await fleet.start(backend_url=server.url, tools=f"town={PLUGIN}")
             environment = {
                 "PATH": os.environ["PATH"],
                 "HOME": str(home),
@@ -155,3 +156,13 @@ async def test_a_client_works_with_its_defaults(site, program):
         system = {"role": "system", "content": f"You talk to {api}."}
         bodies = [it.parameters for it in site.server.requests if it.parameters["messages"][0] == system]
         assert [(chat_in(body), schemas_in(body)) for body in bodies] == REQUESTS, api
+
+
+async def test_the_agents_sdk_approves_and_denies_calls_to_the_workers_tools(site):
+    report = await asyncio.to_thread(run, PROGRAMS / "openai_agents_approvals.py", site.environment)
+
+    asked, answer = report.pop("denied")
+    assert (asked, "The user denied this call" in answer) == (["weather"], True)
+    assert report.pop("the tool's own wish") == [["weather"], RESULTS["tools"]]
+    ways = ["callback", "interruptions", "streamed", "previous_response_id"]
+    assert report == {way: [["locate", "weather"], RESULTS["tools"]] for way in ways}

@@ -431,7 +431,7 @@ REFUSED = [
     ({"input": [{"type": [], "role": "robot", "content": "Hi"}]}, "input.0.role"),
     ({"input": [{"role": "user"}]}, "input.0.content"),
     ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input.0"),
-    ({"input": [{"type": "mcp_approval_response", "approve": True}]}, "input.0"),
+    ({"input": [{"type": "mcp_approval_response", "approve": True}]}, "input.0.approval_request_id"),
     ({"input": [{"type": "function_call_output", "call_id": "c", "output": "x"}]}, "input.0.call_id"),
     (said({"type": "input_text"}), "input.0.content.0.text"),
     (said({"type": "input_audio"}), "input.0.content.0.type"),
