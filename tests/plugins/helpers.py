@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from types import ModuleType
 
 import uvicorn
@@ -31,6 +32,11 @@ def loaded(target, options=None, policy=None, **extras):
 
 async def use(toolbox, tool, /, **arguments):
     return await soon(toolbox.tools[tool](arguments, CONTEXT))
+
+
+async def use_with(toolbox, tool, secrets):
+    """Call a tool that has no arguments, for a request with these secrets."""
+    return await soon(toolbox.tools[tool]({}, replace(CONTEXT, secrets=secrets)))
 
 
 def request_for(*plugins, **parameters):

@@ -1,4 +1,4 @@
-"""A real MCP server. With a port as its argument it serves HTTP, and otherwise stdio."""
+"""A real MCP server. With a port as its argument it serves HTTP, by SSE if "sse" follows, and otherwise stdio."""
 
 import asyncio
 import os
@@ -8,13 +8,15 @@ import time
 import uuid
 from io import BytesIO
 from pathlib import Path
+from typing import Annotated
 
 import PIL.Image
 import uvicorn
 from mcp import types
-from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.streamable_http import EventStore
+from pydantic import BaseModel
 
 server = MCPServer("test", log_level="CRITICAL")
 
@@ -53,6 +55,37 @@ def crash(path: str) -> None:
         file.write("effect\n")
     time.sleep(0.02)  # Lets the answer's stream begin.
     os._exit(1)
+
+
+class Seat(BaseModel):
+    row: int
+
+
+class Meal(BaseModel):
+    dish: str
+
+
+def ask_seat(flight: str) -> Elicit[Seat]:
+    return Elicit(f"Which row on {flight}?", Seat)
+
+
+def ask_meal() -> Elicit[Meal]:
+    return Elicit("Which meal?", Meal)
+
+
+@server.tool()
+async def book(
+    flight: str,
+    path: str,
+    seat: Annotated[Seat, Resolve(ask_seat)],
+    meal: Annotated[Meal, Resolve(ask_meal)],
+    context: Context,
+) -> str:
+    """Asks two things at once, reports progress, and has one effect."""
+    await context.report_progress(1, 4, "Holding the seat")
+    with Path(path).open("a") as file:
+        file.write("booked\n")
+    return f"{flight}, row {seat.row}, {meal.dish}"
 
 
 @server.tool()
@@ -94,4 +127,5 @@ if __name__ == "__main__":
         listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
         print(listener.getsockname()[1], flush=True)
         app = server.streamable_http_app(event_store=NumberedEvents(), retry_interval=10)
+        app = server.sse_app() if "sse" in sys.argv else app
         uvicorn.Server(uvicorn.Config(guarded(app), log_level="critical")).run([listener])

@@ -24,11 +24,11 @@ KEY = {"key": "mcp-key"}
 
 
 @asynccontextmanager
-async def http_server(port=0):
-    process = await asyncio.create_subprocess_exec(*COMMAND, str(port), stdout=asyncio.subprocess.PIPE)
+async def http_server(port=0, path="mcp"):
+    process = await asyncio.create_subprocess_exec(*COMMAND, str(port), path, stdout=asyncio.subprocess.PIPE)
     try:
         process.port = int(await soon(process.stdout.readline()))
-        process.url = f"http://127.0.0.1:{process.port}/mcp"
+        process.url = f"http://127.0.0.1:{process.port}/{path}"
         yield process
     finally:
         with suppress(ProcessLookupError):
@@ -46,13 +46,13 @@ async def about(toolbox):
     return json.loads(await use(toolbox, "about_me"))
 
 
-@pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.parametrize("transport", ["stdio", "mcp", "sse"])
 async def test_a_model_uses_a_real_server(transport):
     async with AsyncExitStack() as stack:
         target, options = STDIO, {}
-        if transport == "http":
-            target, options = (await stack.enter_async_context(http_server())).url, KEY
-            with pytest.raises(ConfigError, match="MCP server cannot be used"):
+        if transport != "stdio":
+            target, options = (await stack.enter_async_context(http_server(path=transport))).url, KEY
+            with pytest.raises(ConfigError, match=r"credentials \(HTTP 401\).*--tool-option \S+\.key=TOKEN"):
                 await run_reply(target, ".")
         calls = [call("add", a=2, b=3), call("add", a="two"), call("refuse"), call("picture")]
         reply = await run_reply(target, calls, "5.", options=options)
@@ -108,6 +108,19 @@ async def test_an_http_server_is_found_again_and_no_call_is_sent_twice(tmp_path,
                 await about(toolbox)
         async with http_server(first.port) as third:
             assert (await about(toolbox))["pid"] == third.pid
+    assert (tmp_path / "effects").read_text() == "effect\n"
+
+
+async def test_an_sse_server_is_recognised_by_its_answer_and_found_again(tmp_path, logs):
+    async with http_server(path="sse") as first:
+        entry = {"type": "http", "url": first.url, "headers": {"Authorization": "Bearer mcp-key"}}
+        (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"old": entry}}))
+        async with loaded(tmp_path / "mcp.json") as toolbox:
+            with pytest.raises(ToolError, match="may have taken effect"):
+                await use(toolbox, "crash", path=str(tmp_path / "effects"))
+            await first.wait()
+            async with http_server(first.port, "sse") as second:
+                assert (await about(toolbox))["pid"] == second.pid
     assert (tmp_path / "effects").read_text() == "effect\n"
 
 

@@ -18,12 +18,12 @@ def entries_in(document: dict[str, Any]) -> dict[str, Any]:
     levels = [level for level in (document, document.get("mcp")) if isinstance(level, dict)]
     sections = [level.get(name) for level in levels for name in _SECTIONS]
     # An entry that is null was left by a client that removed a server.
-    found = [section for section in sections if isinstance(section, dict)] or [_bare_entries(document)]
+    found = [section for section in sections if isinstance(section, dict)] or map(_bare_entries, levels)
     return {name: entry for section in found for name, entry in section.items() if entry is not None}
 
 
 def _bare_entries(document: dict[str, Any]) -> dict[str, Any]:
-    """The entries of a file that has no section around them."""
+    """The entries that have no section around them."""
     return {
         name: entry
         for name, entry in document.items()
