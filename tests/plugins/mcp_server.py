@@ -1,4 +1,4 @@
-"""A real MCP server. With a port as its argument it serves HTTP, by SSE if "sse" follows, and otherwise stdio."""
+"""A real MCP server. It serves stdio, or HTTP if given a port, by SSE if "sse" follows that."""
 
 import asyncio
 import os
@@ -49,10 +49,14 @@ async def hang() -> None:
     await asyncio.Event().wait()
 
 
-@server.tool()
-def crash(path: str) -> None:
+def have_effect(path):
     with Path(path).open("a") as file:
         file.write("effect\n")
+
+
+@server.tool()
+def crash(path: str) -> None:
+    have_effect(path)
     time.sleep(0.02)  # Lets the answer's stream begin.
     os._exit(1)
 
@@ -83,8 +87,7 @@ async def book(
 ) -> str:
     """Asks two things at once, reports progress, and has one effect."""
     await context.report_progress(1, 4, "Holding the seat")
-    with Path(path).open("a") as file:
-        file.write("booked\n")
+    have_effect(path)
     return f"{flight}, row {seat.row}, {meal.dish}"
 
 

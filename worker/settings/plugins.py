@@ -25,10 +25,12 @@ class PluginSettings(Group, title="Tools"):
     """Which plugins load, their options, and what they may reach."""
 
     tools: Items = Field([], repr=False)
-    """A plugin to load: an installed one such as calculator or clock, a module, a Python file, the URL of
-    an OpenAPI document or ai-plugin.json, mcp:URL or mcp:COMMAND. NAME= in front names it. Repeatable."""
+    """A plugin to load: an installed one such as calculator or clock, a module, a Python file, an OpenAPI
+    document's file or URL, an mcpServers file, mcp:URL or mcp:COMMAND. NAME= in front names it.
+    Repeatable."""
     tool_option: Annotated[Pairs, BeforeValidator(_flattened)] = Field({}, repr=False)
-    """PLUGIN.OPTION=VALUE, where ${NAME} stands for an environment variable. Repeatable."""
+    """PLUGIN.OPTION=VALUE, where ${NAME} stands for an environment variable, and
+    ${secrets.NAME} in an HTTP credential for one of the request's secrets. Repeatable."""
     max_result_chars: int = Field(8000, ge=100, le=2**22)
     """How much of a tool's result the model reads. A longer one is cut, and JSON stays valid."""
     allow_plugin_url: Items = Field([])

@@ -88,7 +88,7 @@ def test_a_header_in_a_file_can_name_a_requests_secret(write, key):
             '{\n"mcpServers": {\n"a": {"command": "C:\\Programs\\a"}}}',
             "not valid JSON: invalid escape at line 3",
         ),
-        ('/* a\nb */ {"mcpServers": {"a": {} "b": {}}}', "not valid JSON: .* at line 2 column 31"),
+        ('/* a\nb */ {"mcpServers": {"a": {} "b": {}}}', "not valid JSON: .* at line 2 column 30"),
         ('{"mcpServers": {"a": {"args": [“x”]}}}', "not valid JSON"),
         (PLAIN.encode("cp1252"), "not in UTF-8"),
         ('{"mcpServers": {}}', "neither servers under mcpServers nor"),

@@ -64,15 +64,15 @@ async def test_a_real_server_asks_and_reports_progress_across_the_death_of_its_w
 
             async def next_request():
                 async def is_paused():
-                    return (await reply.snapshot())[-1].response_type == "paused" and await reply.pending()
+                    last = [event.type for event in await reply.snapshot()][-1:]
+                    return last == ["paused"] and await reply.pending()
 
-                await until(reply.pending)
                 [request] = await until(is_paused)
                 return request
 
             await fleet.client.approve(reply.id, (await next_request()).call.id)
             seat = await next_request()
-            assert (seat.question, seat.schema_["required"]) == ("Which row on LH1?", ["row"])
+            assert (seat.question, seat.schema["required"]) == ("Which row on LH1?", ["row"])
             await fleet.client.answer(reply.id, seat.call_id, {"row": 7})
             assert (await next_request()).question == "Which meal?"
 
@@ -84,7 +84,7 @@ async def test_a_real_server_asks_and_reports_progress_across_the_death_of_its_w
             assert (await soon(reply.result())).text == "Result: LH1, row 7, pasta"
             events = await reply.snapshot()
 
-    progress = [(it.call_id, it.text, it.fraction) for it in events if it.response_type == "progress"]
+    progress = [(it.call_id, it.text, it.fraction) for it in events if it.type == "progress"]
     assert progress == [(seat.call_id, "Holding the seat", 0.25)]
-    assert (tmp_path / "effects").read_text() == "booked\n"
+    assert (tmp_path / "effects").read_text() == "effect\n"
     assert not any("Holding the seat" in request.inputs for request in tgi.requests)

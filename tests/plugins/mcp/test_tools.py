@@ -96,7 +96,7 @@ async def test_what_is_only_for_the_user_goes_to_the_interface(host):
     server = ScriptedServer(tool("a"), result={"content": [private, both]})
     reply = await run_reply(server.on(host), call("a"), "Done.")
     assert reply.results == ["For all."]
-    assert [(event.name, event.value) for event in reply.events if event.response_type == "data"] == [
+    assert [(event.name, event.value) for event in reply.events if event.type == "data"] == [
         ("content", private)
     ]
 

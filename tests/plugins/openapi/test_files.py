@@ -145,7 +145,12 @@ async def test_what_is_dropped_is_warned_of(tmp_path, host, logs):
     warnings = "\n".join(logs)
     assert "leaves out post_photo: its body is neither JSON nor a form without files. Write a" in warnings
     assert "leaves out tides: its path does not start with a slash" in warnings
-    assert "ignores a maximum of get_days. Write a number" in warnings
+    assert "ignores a maximum of get_days that JSON Schema does not allow" in warnings
+
+
+def test_capitals_in_a_keyword_change_nothing():
+    parameter = {"in": "Query", "name": "q", "schema": {"type": "String"}}
+    assert properties(api("GET", parameters=[parameter])) == {"q": {"type": "string"}}
 
 
 def test_operations_without_a_usable_id_get_names_of_their_own():

@@ -70,7 +70,9 @@ async def _load(source: Source, web: Web) -> Plugin:
     operations = _reachable(source, options, operations, credentials)
     for operation in (operation for operation in operations if operation.dropped):
         keywords = " and ".join(sorted(operation.dropped))
-        source.warn(f"ignores a {keywords} of {operation.definition.name}. Write a number there")
+        source.warn(
+            f"ignores a {keywords} of {operation.definition.name} that JSON Schema does not allow. Correct it"
+        )
     return Plugin(source, options.apply(description.tools(operations, credentials)))
 
 

@@ -163,9 +163,9 @@ class OperationReader:
                     item = self._references.follow(paths[path])
                 elif not path.startswith("x-"):
                     raise Unusable("its path does not start with a slash. Add one")
-            for method in (method for method in METHODS if isinstance(item[method].value, dict)):
+            for method, written in methods_of(item):
                 with self._attempt(as_tool_name(f"{method}{path}"), missing):
-                    given = self._references.follow(item[method])
+                    given = self._references.follow(written)
                     entries.append(_Entry(method=method, path=path, item=item, given=given))
         if missing:
             raise MissingDocument(*missing)
@@ -247,7 +247,7 @@ class OperationReader:
         in_path = PLACEHOLDER.findall(path)
         declared = {("path", name): SchemaNode({"schema": {"type": "string"}}, item.base) for name in in_path}
         for node in map(self._references.follow, chain(item["parameters"].items, given["parameters"].items)):
-            place, name = node["in"].text, node["name"].text
+            place, name = node["in"].text[:16].lower(), node["name"].text
             name = name or ("body" if place == "body" else "")
             if 0 < len(name) <= MAX_NOTE_CHARS and (place != "path" or name in in_path):
                 declared[place, name] = node
@@ -276,6 +276,14 @@ class OperationReader:
         explode = style == "form" if node["explode"].value is None else node["explode"].is_true
         parameter = Parameter(name=name, place=place, style=style, explode=explode, as_json=bool(content))
         arguments.add(parameter, schema, required)
+
+
+def methods_of(item: SchemaNode) -> Iterator[tuple[str, SchemaNode]]:
+    """The operations of one path, each after its method. Documents written by hand have capitals too."""
+    for method in METHODS:
+        for key in (method, method.upper(), method.title()):
+            if isinstance(item[key].value, dict):
+                yield method, item[key]
 
 
 def server_of(document: SchemaNode, *inner: SchemaNode) -> URL:

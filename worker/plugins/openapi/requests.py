@@ -10,7 +10,7 @@ from yarl import URL
 from worker.errors import ToolError
 from worker.net.policy import leaves_its_place
 from worker.net.web import WebRequest
-from worker.plugins.openapi.operations import METHODS, PLACEHOLDER, Operation, Parameter
+from worker.plugins.openapi.operations import METHODS, PLACEHOLDER, Operation, Parameter, methods_of
 from worker.plugins.openapi.schemas import SchemaNode
 from worker.plugins.openapi.swagger import FORM
 
@@ -73,11 +73,12 @@ def build_request(
 
 def methods_by_path(document: SchemaNode) -> dict[str, list[str]]:
     """The methods of each path, whether or not they are tools. A path that is a `$ref` may have any."""
-    return {
-        path: [method.upper() for method in METHODS if method in item or "$ref" in item]
-        for path, item in document["paths"].value.items()
-        if isinstance(item, dict) and item.keys() & {*METHODS, "$ref"}
-    }
+    paths, methods_at = document["paths"], {}
+    for path in paths.keys:
+        methods = METHODS if "$ref" in paths[path].keys else [method for method, _ in methods_of(paths[path])]
+        if methods:
+            methods_at[path] = [method.upper() for method in methods]
+    return methods_at
 
 
 def _filled(

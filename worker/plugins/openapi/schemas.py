@@ -171,7 +171,10 @@ class SchemaWriter:
         given = target.value if isinstance(target.value, dict) else {}
         schema: dict[str, Any] = {}
         kinds = given["type"][:8] if isinstance(given.get("type"), list) else [given.get("type")]
-        if kinds := [kind for kind in _TYPES if kind in kinds]:
+        written = [kind.lower() for kind in kinds if isinstance(kind, str) and len(kind) <= MAX_NOTE_CHARS]
+        if any(kind not in _TYPES for kind in written):
+            self.dropped.add("type")
+        if kinds := [kind for kind in _TYPES if kind in written]:
             schema["type"] = kinds[0] if len(kinds) == 1 else kinds
         schema |= self._limits(given)
         for bound in ("minimum", "maximum"):  # OpenAPI 3.0 has a flag where JSON Schema has a number.

@@ -9,7 +9,7 @@ from typing import Any
 
 from worker.plugins.openapi.schemas import SchemaNode
 
-BODY_PLACES = ("body", "formData")
+BODY_PLACES = ("body", "formdata")
 FORM = "application/x-www-form-urlencoded"
 
 _STYLES = {"ssv": "spaceDelimited", "pipes": "pipeDelimited", "tsv": "tabDelimited"}
@@ -40,7 +40,7 @@ def request_body(
     media_types = [kind.text for kind in islice(consumes.items, 32)]
     required = any(node["required"].is_true for node in parameters)
     joined_fields = {}
-    if whole := next((node for node in parameters if node["in"].text == "body"), None):
+    if whole := next((node for node in parameters if node["in"].text.lower() == "body"), None):
         schema, media_types = whole["schema"], media_types or ["application/json"]
     else:
         fields = {node["name"].text: node for node in parameters}
