@@ -164,16 +164,19 @@ async def test_released_worker_never_claims_a_job_that_needs_something_new(upgra
         await upgrade.submit("refused", [Message(role="user", parts=[image_part(picture())])])
     with pytest.raises(UnsupportedOption, match=r"need upgrading .* count_only"):
         await upgrade.submit("refused", ask(), count_only=True)
+    with pytest.raises(UnsupportedOption, match=r"^secrets: .* need upgrading"):
+        await upgrade.submit("refused", ask(), secrets={"bank": "t0ken"})
 
     async with RedisCoordinator(redis.url, model=MODEL, tools=["pay"]):
         from_the_start = await upgrade.submit("from-the-start", THOUGHTFUL, priority=100)
         copies = await upgrade.fleet.client.submit_copies(ask(), model=MODEL, copies=2, plugins=["pay"])
         count = await upgrade.submit("count", ask(), count_only=True, priority=100)
+        secret = await upgrade.submit("secret", ask(), secrets={"bank": "t0ken"}, priority=100)
     plain = await upgrade.submit("plain", ask(), priority=-100)
     assert_is_whole(await soon(plain.result()))
     assert {event.worker for event in await plain.snapshot()} == {old.id}
     assert await waits(widened)
-    assert [await waits(reply) for reply in (from_the_start, count, *copies)] == [True] * 4
+    assert [await waits(reply) for reply in (from_the_start, count, secret, *copies)] == [True] * 5
 
     await upgrade.start("new")
     for name, reply in (("widened", widened), ("from-the-start", from_the_start)):

@@ -4,14 +4,17 @@ import asyncio
 
 import pytest
 
+from harness.gateway import HI
 from harness.redis_servers import RedisServer
 from harness.waiting import DEADLINE, soon, until
 from tests.compatibility import release
 from tests.support.queues import QueueRig, claim, events_of, finish, say
+from tests.support.replies import Weather
 from tests.support.stored import keys_with
 from worker.errors import BackendError, InvalidRequest
 from worker.protocol.state import ReplyState
 from worker.queue.store import QueueStore
+from worker.testing.scripted import ScriptedBackend, call
 
 TOKEN = "tok-4f9a1c77"
 SECRETS = {"bank": TOKEN, "odd": 'é\x00"\\🙂'}
@@ -56,6 +59,24 @@ async def test_they_leave_redis_when_a_running_reply_ends(site, how):
 @pytest.mark.parametrize("verdict", ["cancelled", "expired", "poison", "lost", "unavailable"])
 async def test_they_leave_redis_when_the_queue_ends_a_waiting_reply(site, verdict):
     reply = await site.submit(secrets=SECRETS, deadline=DEADLINE)
+    await QueueStore(site.client._servers, site.queue).end(reply.id, verdict)
+    assert keys_with(TOKEN, site.redis) == []
+
+
+@pytest.mark.parametrize("verdict", ["cancelled", "expired", "delete"])
+async def test_they_stay_through_a_pause_and_leave_if_the_reply_ends_in_it(site, verdict):
+    tool = Weather()
+    tool.configure(approval=True)
+    await site.runner(
+        ScriptedBackend(call("weather", city="Oslo")), concurrency=1, tools=["weather"], toolbox=tool
+    )
+    reply = await site.submit(HI, plugins=["weather"], secrets=SECRETS)
+
+    async def is_paused():
+        return (await reply.info()).state == "paused"
+
+    await until(is_paused)
+    assert keys_with(TOKEN, site.redis) == [site.queue.reply_keys(reply.id)[0]]
     await QueueStore(site.client._servers, site.queue).end(reply.id, verdict)
     assert keys_with(TOKEN, site.redis) == []
 
