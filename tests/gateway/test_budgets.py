@@ -10,8 +10,9 @@ from harness.gateway import HI
 from harness.waiting import DEADLINE, soon, until
 from tests.gateway.peers import openai_client, text_generation
 from tests.gateway.rig import CHAT, MODEL, bearer, key
-from worker.errors import BackendError
+from worker.errors import BackendError, QueueUnavailable
 from worker.gateway import accounts, meter
+from worker.protocol import ApprovalRequest, PausedResponse, ToolCall
 from worker.queue.ledger import Ledger
 
 REPLIES, COMPLETIONS = "/v1/replies", "/v1/chat/completions"
@@ -235,6 +236,23 @@ async def test_a_reply_pays_for_what_it_generated_however_it_ends(rig, no_sweeps
     assert await acme.use() == (1, 3, 2, 0)
 
 
+async def test_a_paused_reply_keeps_its_reservation_until_it_ends(rig):
+    acme = await holder(rig, tokens_per_day=100_000)
+    _, job = await rig.begin(REPLIES, TEN | {"plugins": ["clock"]}, headers=acme.headers)
+    await job.say("a")
+    running = await acme.use()
+    await job.send(ApprovalRequest, call=ToolCall(id="call", name="clock"))
+    await job.job.send(PausedResponse(request_id=job.id, timeout=86400, waits_for=(1,)))
+
+    async def is_paused():
+        return (await rig.client.follow(job.id).info()).state == "paused"
+
+    await until(is_paused)
+    assert await acme.use() == running == (1, 0, 0, 5 * (RESERVED - 10 + 1024) + 10)
+    await rig.client.cancel(job.id)
+    assert await acme.use() == (1, 3, 1, 0)
+
+
 async def test_a_request_that_falls_back_is_charged_once(rig, no_sweeps):
     spare = await rig.new_worker("spare")
     acme = Holder(rig, key("acme", requests_per_minute=1, tokens_per_minute=RESERVED))
@@ -270,6 +288,25 @@ async def test_a_key_without_limits_does_not_wait_for_the_ledger(rig, monkeypatc
 
     async def is_recorded():
         return await acme.use() == (1, 3, 1, 0)
+
+    await until(is_recorded)
+
+
+async def test_a_ledger_that_is_away_stops_only_the_keys_with_limits(rig, monkeypatch):
+    async def away(*arguments, **options):
+        raise QueueUnavailable
+
+    acme, rival = Holder(rig, key("acme", tokens_per_day=1000)), Holder(rig, key("rival"))
+    await rig.new_gateway(keys=[acme.key, rival.key])
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "_run", away)
+        answers = await asyncio.gather(*(who.post() for who in [acme, rival] * 20))
+        assert [answer.status for answer in answers] == [503, 201] * 20
+    assert await acme.statuses(TEN) == [201]
+    assert await acme.use() == (1, 0, 0, RESERVED)
+
+    async def is_recorded():
+        return await rival.use() == (20, 0, 0, 0)
 
     await until(is_recorded)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
+from typing import TypeVar
 
 from worker._util.background import Background
 from worker.client import Client, servers_of
@@ -15,6 +16,8 @@ from worker.queue.layout import Queue
 from worker.queue.ledger import MAX_RESERVATIONS_PER_CALL, Balance, Ledger, Reservation
 from worker.queue.settlement import settle_ended
 from worker.telemetry.logs import log_exception
+
+T = TypeVar("T")
 
 SWEEP_INTERVAL = 1.0
 MAX_CALLS_AT_ONCE = 12
@@ -41,6 +44,10 @@ class _Batch:
     waiting: list[Reservation] = field(default_factory=list)
 
 
+class LedgerAway(Exception):
+    """The ledger failed within a submit. A `QueueUnavailable` there would be blamed on the queue."""
+
+
 class Accounts:
     """A gateway's way to the ledger. Call `close`."""
 
@@ -48,6 +55,8 @@ class Accounts:
         self._client = client
         self._outage_timeout = outage_timeout
         self._watched: set[Queue] = set()
+        self._away: set[Queue] = set()
+        """The parts of the ledger that failed the last reservation, and have not answered since."""
         self._sweeps, self._writes = Background(), Background()
         self._places: dict[Queue, asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, MAX_CALLS_AT_ONCE)
@@ -65,6 +74,25 @@ class Accounts:
             if ledger.part not in self._watched:
                 self._watched.add(ledger.part)
                 self._sweeps.start(self._keep_sweeping(ledger))
+
+    async def wait_for_ledger(self, account: str) -> None:
+        """If an account's part of the ledger was away, wait until it answers. Raises `QueueUnavailable`.
+
+        Call this before a submit, so that the wait takes no place from other keys' submits.
+        """
+        ledger = self.ledger(account)
+        if ledger.part in self._away:
+            await ledger.balance()
+            self._away.discard(ledger.part)
+
+    async def reserve_now(self, account: str, reserve: Callable[[], Awaitable[T]]) -> T:
+        """Make a reservation that a submit waits for. Raises `LedgerAway`."""
+        part = self.ledger(account).part
+        if part not in self._away:
+            with suppress(QueueUnavailable):
+                return await reserve()
+            self._away.add(part)
+        raise LedgerAway
 
     def reserve_later(self, account: str, reserve: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
         """Make a reservation that nobody waits for. It is tried again while Redis is away."""

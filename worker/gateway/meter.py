@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from worker.errors import ChatWorkerError, QueueUnavailable, TooManyOpenReplies
-from worker.gateway.accounts import Accounts
+from worker.gateway.accounts import Accounts, LedgerAway
 from worker.gateway.limits import Demand, Limit, Refusal, Standing, rate_limit_headers, tokens_of
 from worker.queue.ledger import Reservation
 from worker.queue.submission import Submission
@@ -79,8 +79,12 @@ class Meter:
 
     async def _submit(self, send: Send, may_repeat: bool) -> list[str]:
         made: list[Reservation] = []
+        if self._limits:
+            await self._accounts.wait_for_ledger(self._account)
         try:
             reply_ids = await send(before_queueing=partial(self._reserve, made))
+        except LedgerAway:
+            raise QueueUnavailable("The shard with this key's budget did not answer in time.") from None
         except QueueUnavailable:
             raise  # The submit may still arrive, so only a sweep can tell.
         except ChatWorkerError:
@@ -117,7 +121,7 @@ class Meter:
             replaces=[*self._replaced, *made],
         )
         if self._limits:
-            is_done, balances = await reserve()
+            is_done, balances = await self._accounts.reserve_now(self._account, reserve)
             standings = [Standing(limit, balances[limit.of_user]) for limit in self._limits if balances]
             self.headers |= rate_limit_headers(standings)
             if not is_done:
