@@ -243,6 +243,7 @@ async def test_a_paused_reply_keeps_its_reservation_until_it_ends(rig):
     running = await acme.use()
     await job.send(ApprovalRequest, call=ToolCall(id="call", name="clock"))
     await job.job.send(PausedResponse(request_id=job.id, timeout=86400, waits_for=(1,)))
+    await job.job.release(force=True)
 
     async def is_paused():
         return (await rig.client.follow(job.id).info()).state == "paused"
