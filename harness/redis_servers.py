@@ -5,6 +5,7 @@ with RedisServer() as server:
     server.call("SCRIPT", "FLUSH")
 """
 
+import itertools
 import shutil
 import signal
 import socket
@@ -25,6 +26,7 @@ from harness.waiting import DEADLINE
 from worker.launch import embedded_redis_main
 
 HOST = "127.0.0.1"
+_SLOT_RANGES = ((0, 5460), (5461, 10922), (10923, 16383))
 
 
 def free_port():
@@ -179,6 +181,13 @@ class RedisSentinel(_Deployment):
         master = self.master
         return next(server for server in self.servers if server is not master)
 
+    @property
+    def masters(self):
+        return [self.master]
+
+    def choose_master(self, dice):
+        return self.master
+
     def call(self, *command):
         return self.master.call(*command)
 
@@ -219,9 +228,11 @@ class RedisSentinel(_Deployment):
 
 
 class RedisCluster(_Deployment):
-    """Three masters."""
+    """Three masters. `settings` are more lines of redis.conf."""
 
-    _SETTINGS = ("cluster-enabled yes", "cluster-port {spare_port}")
+    def __init__(self, *settings, aof=False):
+        self._settings = ("cluster-enabled yes", "cluster-port {spare_port}", *settings)
+        self._aof = aof
 
     @property
     def url(self):
@@ -237,8 +248,12 @@ class RedisCluster(_Deployment):
     def master_of(self, key):
         return next(server for server in self.servers if server.keys(key))
 
+    def holder_of(self, slot):
+        """The master that was given this slot at the start."""
+        return self.servers[next(index for index, (_, last) in enumerate(_SLOT_RANGES) if slot <= last)]
+
     def add_replica(self, master):
-        replica = self._stack.enter_context(RedisServer(*self._SETTINGS))
+        replica = self._stack.enter_context(RedisServer(*self._settings, aof=self._aof))
         # Gossip is not enough: a replica that knows only its master when that dies keeps the cluster down.
         for server in self.servers:
             _meet(replica, server)
@@ -251,14 +266,72 @@ class RedisCluster(_Deployment):
         return replica
 
     def _start(self, enter):
-        self.servers = [enter(RedisServer(*self._SETTINGS)) for _ in range(3)]
-        for server, slots in zip(self.servers, ((0, 5460), (5461, 10922), (10923, 16383)), strict=True):
+        self.servers = [enter(RedisServer(*self._settings, aof=self._aof)) for _ in range(3)]
+        for server, slots in zip(self.servers, _SLOT_RANGES, strict=True):
             # While equal epochs are being sorted out, a slot that moves can end up with no owner.
             server.call("CLUSTER", "SET-CONFIG-EPOCH", slots[1])
             server.call("CLUSTER", "ADDSLOTSRANGE", *slots)
         for server in self.servers[1:]:
             _meet(server, self.servers[0])
         wait_for(lambda: all("cluster_state:ok" in server.call("CLUSTER", "INFO") for server in self.servers))
+
+
+class ReplicatedCluster(RedisCluster):
+    """Three masters with a replica each, which fail over only when told to.
+
+    It has the faults of `RedisSentinel`. They hit the shard of the master that was chosen last.
+    """
+
+    def __init__(self, *, aof=False):
+        super().__init__("cluster-node-timeout 60000", "cluster-allow-replica-migration no", aof=aof)
+        self._shard = 0
+
+    @property
+    def master(self):
+        return self.servers[self._shard]
+
+    @property
+    def replica(self):
+        return self._replicas[self._shard]
+
+    @property
+    def masters(self):
+        return self.servers
+
+    def choose_master(self, dice):
+        self._shard = dice.randrange(len(self.servers))
+        return self.master
+
+    def call(self, *command):
+        """The answers of all masters."""
+        return [server.call(*command) for server in self.servers]
+
+    def fail_over(self, *, kill=False):
+        """Promote the replica. Unless it is killed, the old master accepts writes until it hears of that."""
+        old, new = self.master, self.replica
+        if kill:
+            old.kill()
+        new.call("CLUSTER", "FAILOVER", "TAKEOVER")
+        wait_for(lambda: new.info("replication")["role"] == "master")
+        self.servers[self._shard], self._replicas[self._shard] = new, old
+
+    def rejoin(self):
+        self.wait_for_replica()
+
+    def wait_for_replica(self):
+        _wait_for_sync(self.master, self.replica)
+
+    def __enter__(self):
+        super().__enter__()
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            self._replicas = [self.add_replica(master) for master in self.servers]
+            everyone = [*self.servers, *self._replicas]
+            for replica, other in itertools.combinations(self._replicas, 2):
+                _meet(replica, other)
+            wait_for(lambda: all(len(it.call("CLUSTER NODES")) == len(everyone) for it in everyone))
+            on_failure.pop_all()
+        return self
 
 
 def _wait_for_sync(master, replica):

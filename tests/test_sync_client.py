@@ -81,7 +81,7 @@ def test_an_interrupt_cancels_the_call_that_it_stops(redis, monkeypatch):
         if frame.f_code.co_name == "wait" and frame.f_back.f_code.co_name == "result":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("worker.client.served_models", interrupt_and_wait)
+    monkeypatch.setattr("worker.queue.directory.Directory.models", interrupt_and_wait)
     before = signal.signal(signal.SIGUSR1, interrupt)
     try:
         with SyncClient(redis.url) as client:

@@ -37,9 +37,10 @@ from worker.queue.pauses import PauseStore
 from worker.queue.reader import LogReader
 from worker.queue.records import ReplyStatus, Verdict
 from worker.queue.resources import LoopResources
+from worker.queue.router import Router
 from worker.queue.settlement import settle_before_deleting
 from worker.queue.status import QueueStatus
-from worker.queue.store import QueueStore, find_queues, served_models
+from worker.queue.store import QueueStore
 from worker.queue.submission import MAX_PRIORITY as MAX_PRIORITY
 from worker.queue.submission import Submission
 from worker.telemetry.traces import trace_headers
@@ -155,13 +156,13 @@ class Client:
         if arguments.get("trace") is None:
             arguments["trace"] = trace_headers()
         submission = await Submission.prepare(input, arguments | {"model": model, "copies": copies})
-        store = QueueStore(self._servers, submission.queue)
+        router = self._resources.router
+        await router.place(submission)
         try:
-            outcome = await store.submit(submission, self._max_waiting)
-            if outcome in (["full"], ["tenant full"]) and await store.end_overdue():
-                outcome = await store.submit(submission, self._max_waiting)
+            outcome = await router.submit(submission, self._max_waiting)
         except (QueueUnavailable, ConfigError, asyncio.CancelledError):
             if submission.not_after is not None:
+                store = QueueStore(self._servers, submission.queue)
                 self._resources.withdrawals.start(
                     _withdraw(store, submission.ids, submission.nonce, submission.not_after)
                 )
@@ -237,22 +238,15 @@ class Client:
 
     async def open_replies(self, model: str, tenant: str) -> int:
         """How many of a tenant's replies are open for a model, as `max_open` counts them."""
-        store = QueueStore(self._servers, Queue.of_model(model))
-        await store.end_overdue()
-        return await store.count_open(tenant)
+        return await self._resources.router.open_replies(model, tenant)
 
     async def models(self) -> list[str]:
         """The models that have a live worker, in one round trip."""
-        return await served_models(self._servers)
+        return await self._resources.directory.models()
 
     async def status(self, models: Sequence[str] | None = None) -> list[QueueStatus]:
         """The queues of `models`. Without them it scans Redis's keys for all, so do that sparingly."""
-        names = [models] if isinstance(models, str) else models
-        queues: dict[Queue, str | None] = {Queue.of_model(name): name for name in names or ()}
-        if names is None:
-            queues = dict.fromkeys(await find_queues(self._servers, "state", "poisoned"))
-        statuses = [await QueueStore(self._servers, queue).status(name) for queue, name in queues.items()]
-        return sorted(statuses, key=lambda status: status.model)
+        return await self._resources.router.status([models] if isinstance(models, str) else models)
 
     @property
     def _resources(self) -> LoopResources:
@@ -301,6 +295,11 @@ class Client:
 def servers_of(client: Client) -> Servers:
     """For the gateway: the connections over which it reaches the ledger."""
     return client._servers
+
+
+def router_of(client: Client) -> Router:
+    """For the gateway: what knows the models' partitions."""
+    return client._resources.router
 
 
 def kept_store(client: Client, reply_or_turn: str) -> KeptStore:

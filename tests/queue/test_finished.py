@@ -22,6 +22,7 @@ async def read(feed, count):
 @pytest.fixture(autouse=True)
 def _no_consumer_is_slow(monkeypatch):
     monkeypatch.setattr(finished, "MAX_BATCH_SECONDS", 3600)
+    monkeypatch.setattr(finished, "MAX_DIRECTORY_AGE", 3600)
 
 
 def feed_of(site, client=None):

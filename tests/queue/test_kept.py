@@ -1,13 +1,16 @@
 """Attachments, summaries and turns, on every kind of Redis, with each call sent twice as after a timeout."""
 
 from tests.support.queues import claim, finish
-from worker.client import kept_store
-from worker.queue.kept import Turn, new_turn_id
+from worker.client import kept_store, router_of
+from worker.queue.kept import Turn
 
 
 async def test_turns_are_added_and_released_once(anywhere):
-    first = Turn(new_turn_id(anywhere.model, None), None, b"one", "acme", None, None)
-    second, third = (first._replace(id=new_turn_id("other", first.id), parent=first.id) for _ in range(2))
+    new_turn_id = router_of(anywhere.client).new_turn_id
+    first = Turn(await new_turn_id(anywhere.model, None), None, b"one", "acme", None, None)
+    second, third = [
+        first._replace(id=await new_turn_id("other", first.id), parent=first.id) for _ in range(2)
+    ]
     store = kept_store(anywhere.client, first.id)
     for turn in (first, first, second, second, third._replace(content=b"three")):
         await store.add_turn(turn)

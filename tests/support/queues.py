@@ -9,6 +9,7 @@ from tests.support.replies import services
 from worker import Client
 from worker.coordinators.base import Slots
 from worker.coordinators.redis.coordinator import RedisCoordinator
+from worker.coordinators.redis.partitioned import PartitionedCoordinator
 from worker.protocol import ResetResponse, TokenResponse
 from worker.protocol.state import ReplyState
 from worker.queue.layout import Queue
@@ -38,7 +39,8 @@ class QueueRig:
         )
 
     async def worker(self, **options):
-        worker = RedisCoordinator(self.redis.url, **{"model": self.model, "lease": DEADLINE} | options)
+        kind = PartitionedCoordinator if "partitions" in options else RedisCoordinator
+        worker = kind(self.redis.url, **{"model": self.model, "lease": DEADLINE} | options)
         self._workers.append(await worker.__aenter__())
         return worker
 

@@ -9,7 +9,7 @@ import typer
 from worker.cli.flags import with_settings
 from worker.client import Client
 from worker.launch.process import run_async
-from worker.queue.status import QueueStatus
+from worker.queue.status import PartitionStatus, QueueStatus
 from worker.settings import Settings, groups
 
 _TIMEOUT = 5.0
@@ -34,7 +34,11 @@ async def _read(settings: Settings) -> list[QueueStatus]:
 
 def _describe(queue: QueueStatus) -> str:
     lines = [f"{queue.model}: {queue.waiting} waiting, {queue.running} running"]
-    lines.append(f"  jobs key  {queue.jobs_key}")
+    if queue.paused:
+        lines[0] += f", {queue.paused} paused"
+    lines += map(_describe_partition, queue.partitions)
+    if not queue.partitions:
+        lines.append(f"  jobs key  {queue.jobs_key}")
     for worker in queue.workers:
         load = f"{worker.activity:8}  {worker.running}/{worker.slots} slots"
         tools = f"  tools: {', '.join(worker.tools)}" if worker.tools else ""
@@ -43,3 +47,9 @@ def _describe(queue: QueueStatus) -> str:
         lines.append("  no workers")
     lines += [f"  poisoned  {reply_id}" for reply_id in queue.poisoned]
     return "\n".join(lines)
+
+
+def _describe_partition(partition: PartitionStatus) -> str:
+    jobs = f"{partition.waiting} waiting, {partition.running} running"
+    state = "its shard is down" if partition.is_down else jobs
+    return f"  jobs key  {partition.jobs_key}  {state}{', retired' if partition.is_retired else ''}"

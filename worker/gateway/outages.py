@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from worker._util.background import Background
-from worker.client import Client, end_with_verdict
+from worker.client import Client, end_with_verdict, router_of
 from worker.errors import ChatWorkerError, ReplyNotFound
 from worker.protocol import events as ev
 
@@ -75,10 +75,9 @@ class OutageWatch:
                 watched.start_by = None
                 with suppress(ReplyNotFound):
                     await self._client.follow(reply_id).info()  # The queue ends a late job when it is asked.
-        for queue in await self._client.status(list({it.model for it in self._watched.values()})):
-            live = [worker for worker in queue.workers if worker.activity != "missing"]
-            if live and all(worker.activity == "paused" for worker in live):
-                is_gone = all(worker.backend_is_gone for worker in live)
+        for model in {watched.model for watched in self._watched.values()}:
+            if queue := await router_of(self._client).status_if_down(model):
+                is_gone = all(it.backend_is_gone for it in queue.workers if it.activity != "missing")
                 for reply_id, watched in list(self._watched.items()):
                     if watched.model == queue.model:
                         with suppress(ReplyNotFound):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 from loguru import logger
 
 from worker._util.background import Background
-from worker.client import Client, Reply, ReplyInfo, kept_store, pause_store
+from worker.client import Client, Reply, ReplyInfo, kept_store, pause_store, router_of
 from worker.errors import ChatWorkerError, QueueUnavailable, ReplyNotFound
 from worker.gateway.auth import Caller
 from worker.gateway.bodies import Json, Submission
+from worker.gateway.call_lines import CallLines
 from worker.gateway.errors import Forbidden
 from worker.gateway.outages import OutageWatch
 from worker.gateway.view import ReplyReader, Update
@@ -34,17 +35,13 @@ RECONNECT_DELAY = 0.1
 
 
 class ReplyService:
-    """A `Client` for many callers at once. Its calls to Redis go a few at a time, in order.
-
-    A call's timeout then measures Redis and not a burst of requests, and open streams still get their turn.
-    """
+    """A `Client` for many callers at once. Its calls to Redis go a few at a time, in order."""
 
     def __init__(self, client: Client, *, outage_timeout: float) -> None:
         self._client = client
-        self._places = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+        self._limited = CallLines(MAX_CALLS_AT_ONCE).run
         self._long_reads = asyncio.Semaphore(MAX_LONG_READS_AT_ONCE)
         self._feed_reads = asyncio.Semaphore(MAX_FEED_READS_AT_ONCE)
-        self._outages = 0
         self._outage_timeout = outage_timeout
         self._background = Background()
         self._watch = OutageWatch(client)
@@ -68,7 +65,7 @@ class ReplyService:
         return await self._limited(self._client.status(models))
 
     async def info(self, reply_id: str) -> ReplyInfo:
-        return await self._limited(self._client.follow(reply_id).info())
+        return await self._limited(self._client.follow(reply_id).info(), on=reply_id)
 
     async def finished_page(self, tenant: str, after: str, limit: int) -> FinishedPage:
         """Readers wait in a line of their own, since a page can take many round trips and long logs."""
@@ -84,9 +81,9 @@ class ReplyService:
             if (await self.info(reply_id)).tenant != tenant:
                 return None
             reply = self._client.follow(reply_id)
-            if await self._limited(reply.is_long_read()):  # A success takes one entry.
+            if await self._limited(reply.is_long_read(), on=reply_id):  # A success takes one entry.
                 return None
-            final = await self._limited(reply.final())
+            final = await self._limited(reply.final(), on=reply_id)
         except ReplyNotFound:
             return None
         return final if isinstance(final, GeneratedTextResponse) else None
@@ -97,24 +94,29 @@ class ReplyService:
         Long logs wait in a line of their own, which bounds their memory and lets other calls pass.
         """
         reply = self._client.follow(reply_id)
-        is_long = await self._limited(reply.is_long_read())
-        return await self._limited(_progress(reply), self._long_reads if is_long else None)
+        is_long = await self._limited(reply.is_long_read(), on=reply_id)
+        return await self._limited(_progress(reply), self._long_reads if is_long else None, on=reply_id)
 
     async def replay(self, reply_id: str, take: Callable[[Update], object], *, has_ended: bool) -> None:
         """Give `take` the updates of a reply so far, without waiting for more."""
         reply = self._client.follow(reply_id)
-        is_long = has_ended or await self._limited(reply.is_long_read())
-        await self._limited(_replay(reply, take), self._long_reads if is_long else None)
+        is_long = has_ended or await self._limited(reply.is_long_read(), on=reply_id)
+        await self._limited(_replay(reply, take), self._long_reads if is_long else None, on=reply_id)
+
+    async def new_turn_id(self, model: str, parent: str | None) -> str:
+        return await router_of(self._client).new_turn_id(model, parent)
 
     async def on_kept(self, reply_or_turn: str, call: Callable[[KeptStore], Coroutine[Any, Any, T]]) -> T:
         """Run a call on what is kept in the queue that an id names."""
-        return await self._limited(call(kept_store(self._client, reply_or_turn)))
+        return await self._limited(call(kept_store(self._client, reply_or_turn)), on=reply_or_turn)
 
     async def undecided(self, state: ReplyState) -> list[UserRequest]:
         """Those of an open reply's pending requests about which nobody has decided since it logged them."""
         if not state.pending:
             return []
-        decisions = await self._limited(pause_store(self._client, state.id).read_decisions(state.id))
+        decisions = await self._limited(
+            pause_store(self._client, state.id).read_decisions(state.id), on=state.id
+        )
         return Requests(state, decisions, has_ended=False).pending
 
     async def decide(self, reply_id: str, choices: Sequence[Choice], caller: Caller) -> ReplyState:
@@ -123,17 +125,21 @@ class ReplyService:
         Approving is as good as calling, so it raises `Forbidden` unless the key may use the reply's tools.
         """
         store = pause_store(self._client, reply_id)
-        plugins = [] if caller.tools is None else await self._limited(store.read_plugins(reply_id))
+        plugins = (
+            [] if caller.tools is None else await self._limited(store.read_plugins(reply_id), on=reply_id)
+        )
         if not all(map(caller.may_use, plugins)):
             raise Forbidden("This key may not use all of that reply's tools, so it cannot decide.")
-        is_long = await self._limited(self._client.follow(reply_id).is_long_read())
-        return await self._limited(store.decide(reply_id, choices), self._long_reads if is_long else None)
+        is_long = await self._limited(self._client.follow(reply_id).is_long_read(), on=reply_id)
+        return await self._limited(
+            store.decide(reply_id, choices), self._long_reads if is_long else None, on=reply_id
+        )
 
     async def cancel(self, reply_id: str) -> None:
-        await self._limited(self._client.cancel(reply_id))
+        await self._limited(self._client.cancel(reply_id), on=reply_id)
 
     async def delete(self, reply_id: str) -> None:
-        await self._limited(self._client.delete(reply_id))
+        await self._limited(self._client.delete(reply_id), on=reply_id)
 
     @asynccontextmanager
     async def submitted(self, submission: Submission, *, bound: bool) -> AsyncIterator[list[str]]:
@@ -213,20 +219,11 @@ class ReplyService:
             submitting = self._client.submit_copies(
                 submission.inputs[index], copies=submission.copies, **options
             )
-            return [reply.id for reply in await self._limited(submitting)]
+            return [reply.id for reply in await self._limited(submitting, on=self._tag_for(submission))]
 
-    async def _limited(self, call: Coroutine[Any, Any, T], places: asyncio.Semaphore | None = None) -> T:
-        """Run a call in its turn. If one finds Redis away, all that are waiting fail with it."""
-        outages_before = self._outages
-        with closing(call):
-            async with places or self._places:
-                if self._outages != outages_before:
-                    raise QueueUnavailable("Redis did not answer in time.")
-                try:
-                    return await call
-                except QueueUnavailable:
-                    self._outages += 1
-                    raise
+    def _tag_for(self, submission: Submission) -> str:
+        has_key = submission.options.get("idempotency_key") is not None
+        return router_of(self._client).only_tag(str(submission.model), has_key=has_key)
 
     async def _outlast_outage(self, call: Callable[[], Coroutine[Any, Any, object]]) -> object:
         """Repeat a call while Redis is away. Raises `QueueUnavailable` after the outage timeout."""

@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from worker.coordinators.base import Coordinator
-from worker.coordinators.redis.coordinator import RedisCoordinator
+from worker.coordinators.redis.partitioned import PartitionedCoordinator
 from worker.errors import ConfigError
 from worker.launch.model import runs_locally
 from worker.queue.checks import RedisReport, check_redis
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Servers
 from worker.queue.layout import Queue
+from worker.queue.partitions import spread
 from worker.settings import Settings
 
 if TYPE_CHECKING:
@@ -45,8 +46,15 @@ def with_model_config(settings: Settings) -> Settings:
 async def reach_redis(settings: Settings) -> RedisReport:
     """Check Redis before a model is loaded. Raises `ConfigError`."""
     servers = Servers(RedisAddress.parse(settings.redis_url(), settings.coordinator_key))
+    first = Queue.of_model(settings.served_name or settings.model or "")
     try:
-        return await check_redis(servers, Queue.of_model(settings.served_name or settings.model or ""))
+        try:
+            return await check_redis(servers, first)
+        except ConfigError:
+            others = [queue for queue in spread(first, settings.partitions) if not servers.is_down(queue)]
+            if not (servers.is_down(first) and others):
+                raise
+            return await check_redis(servers, others[0])
     finally:
         await servers.close()
 
@@ -64,9 +72,10 @@ def create_coordinator(
     `markers` are the turn markers of the chat format, and `asking_tools` the tools that ask for approval.
     """
     if (config := model_config_of(settings)) is None:
-        return RedisCoordinator(
+        return PartitionedCoordinator(
             settings.redis_url(),
             model=served_name,
+            partitions=settings.partitions,
             key=settings.coordinator_key,
             concurrency=settings.concurrency,
             lease=settings.lease,

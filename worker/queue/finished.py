@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -15,7 +15,8 @@ from pydantic_core import to_json
 from worker._util.background import Background
 from worker.errors import InvalidRequest, QueueUnavailable
 from worker.protocol import Final, JsonObject
-from worker.queue.connection.servers import Closed, Servers
+from worker.queue.connection.servers import Closed, Servers, ShardDown
+from worker.queue.directory import Directory
 from worker.queue.history import read_finals
 from worker.queue.layout import Queue
 from worker.queue.store import QueueStore, find_queues, listen_for_queues
@@ -24,6 +25,8 @@ POLL_INTERVAL = 0.2
 MAX_BATCH_REPLIES = 128
 MAX_BATCH_SECONDS = 1.0
 CLOSE_TIMEOUT = 1.0
+MAX_DIRECTORY_AGE = 5.0
+"""A feed for named models finds their new partitions within so many seconds."""
 MAX_SCANNED_REPLIES = 512
 """How many of a queue's finished replies, of all tenants, are looked at for one page."""
 MAX_PAGE_BYTES = 2**22
@@ -63,6 +66,7 @@ class KnownQueues:
         self._servers = servers
         self._queues: set[Queue] = set()
         self._may_miss_some = asyncio.Event()
+        self._lacks_a_shard = False
         self._scanning = asyncio.Lock()
         self._listener: asyncio.Task[NoReturn] | None = None
         self._background = Background()
@@ -80,10 +84,11 @@ class KnownQueues:
             listening = listen_for_queues(self._servers, self._may_miss_some.set, self._queues.add)
             self._listener = self._background.start(listening)
         async with self._scanning:
-            if self._may_miss_some.is_set():
+            if self._may_miss_some.is_set() or (self._lacks_a_shard and not self._servers.has_shard_down):
                 self._may_miss_some.clear()
                 try:
                     self._queues.update(await find_queues(self._servers, "finished"))
+                    self._lacks_a_shard = self._servers.has_shard_down
                 except BaseException:
                     self._may_miss_some.set()
                     raise
@@ -111,21 +116,28 @@ class FinishedFeed:
         self._unread: dict[Queue, list[str]] = {}
         self._any_read = asyncio.Event()
         self._all_queues = KnownQueues(servers)
+        self._directory = Directory(servers)
         self._background = Background()
 
     async def replies(self, models: Sequence[str] | None) -> AsyncGenerator[FinishedReply, None]:
         """The replies that end, for these models or for all. Call `close` afterwards."""
-        named = set(map(Queue.of_model, models or ()))
         self._background.start(self._keep_acknowledging())
+        idle, ask_from = False, monotonic() + MAX_DIRECTORY_AGE
         while True:
             self._background.raise_failure()
+            # A feed starts on each model's first partition, and asks for others once it has time to spare.
+            if models is not None and (idle or monotonic() > ask_from or self._servers.has_shard_down):
+                await self._directory.refresh(MAX_DIRECTORY_AGE)
             idle = True
-            for queue in await self._all_queues.get() if models is None else named:
-                async with aclosing(self._batch(QueueStore(self._servers, queue))) as batch:
-                    async for reply in batch:
-                        idle = False
-                        if reply is not None:
-                            yield reply
+            queues = await self._queues_of(models)
+            await _require_any(self._servers, queues)
+            for queue in queues:
+                with suppress(ShardDown):
+                    async with aclosing(self._batch(QueueStore(self._servers, queue))) as batch:
+                        async for reply in batch:
+                            idle = False
+                            if reply is not None:
+                                yield reply
             if idle:
                 await asyncio.sleep(POLL_INTERVAL)
 
@@ -138,14 +150,20 @@ class FinishedFeed:
                 await self._acknowledge()
                 await self._give_back()
 
+    async def _queues_of(self, models: Sequence[str] | None) -> list[Queue]:
+        if models is None:
+            return await self._all_queues.get()
+        return [queue for model in set(models) for queue in self._directory.last_read(model).known]
+
     async def _batch(self, store: QueueStore) -> AsyncGenerator[FinishedReply | None, None]:
         """The queue's next replies, with `None` for each that has expired or was deleted."""
         await self._acknowledge()  # or they might be due again
-        taken = await store.take_finished(self._group, self._batch_size, self._redeliver_after)
-        if not taken:
-            return
-        unread = self._unread[store.queue] = list(taken)
-        replies = await _load(store, list(taken.values()))
+        async with self._servers.while_up(store.queue):
+            taken = await store.take_finished(self._group, self._batch_size, self._redeliver_after)
+            if not taken:
+                return
+            unread = self._unread[store.queue] = list(taken)
+            replies = await _load(store, list(taken.values()))
         good_until = monotonic() + min(self._redeliver_after / 10, MAX_BATCH_SECONDS)
         for count, (receipt, reply_id) in enumerate(taken.items(), 1):
             unread.remove(receipt)
@@ -168,13 +186,17 @@ class FinishedFeed:
     async def _acknowledge(self) -> None:
         for queue, receipts in list(self._read.items()):
             if sent := set(receipts):
-                await QueueStore(self._servers, queue).acknowledge(self._group, list(sent))
-                receipts[:] = [receipt for receipt in receipts if receipt not in sent]
+                with suppress(ShardDown):
+                    async with self._servers.while_up(queue):
+                        await QueueStore(self._servers, queue).acknowledge(self._group, list(sent))
+                    receipts[:] = [receipt for receipt in receipts if receipt not in sent]
 
     async def _give_back(self) -> None:
         for queue, receipts in list(self._unread.items()):
             if receipts:
-                await QueueStore(self._servers, queue).give_back(self._group, receipts)
+                with suppress(ShardDown):  # They are due again after `redeliver_after`.
+                    async with self._servers.while_up(queue):
+                        await QueueStore(self._servers, queue).give_back(self._group, receipts)
             self._unread.pop(queue, None)
 
 
@@ -186,27 +208,38 @@ async def read_page(
         raise InvalidRequest("it must be at least 1", field="limit")
     given = _parse_cursor(after or "")
     positions = {queue: given.get(queue, "0-0") for queue in queues}
+    await _require_any(servers, positions)
+    if servers.has_shard_down:  # A scan may have missed its queues, and the cursor must not lose them.
+        positions |= given
     replies: list[FinishedReply] = []
     size, has_more = 0, False
     # The queue that was read longest ago goes first, so that a busy one starves no other.
     for queue in sorted(positions, key=lambda queue: int(positions[queue].partition("-")[0])):
-        store = QueueStore(servers, queue)
-        entries = await store.read_finished(positions[queue], MAX_SCANNED_REPLIES)
-        tenants = await store.read_tenants(list(entries.values()))
-        own = [entry for entry, owner in zip(entries, tenants, strict=True) if owner == tenant]
-        while own and len(replies) < limit and size < MAX_PAGE_BYTES:
-            # Loads start small and double, since a reply's size is known only once it has been read.
-            count = min(limit - len(replies), len(replies) or 1, _REPLIES_PER_LOAD)
-            batch, own = own[:count], own[count:]
-            for reply in (await _load(store, [entries[entry] for entry in batch])).values():
-                replies.append(reply)
-                size += len(to_json(reply.metadata)) + len(to_json(reply.final))
-            positions[queue] = batch[-1]
-        if entries and not own:
-            positions[queue] = next(reversed(entries))
-        has_more = has_more or bool(own) or len(entries) == MAX_SCANNED_REPLIES
+        with suppress(ShardDown):
+            async with servers.while_up(queue):
+                store = QueueStore(servers, queue)
+                entries = await store.read_finished(positions[queue], MAX_SCANNED_REPLIES)
+                tenants = await store.read_tenants(list(entries.values()))
+                own = [entry for entry, owner in zip(entries, tenants, strict=True) if owner == tenant]
+                while own and len(replies) < limit and size < MAX_PAGE_BYTES:
+                    # Loads start small and double, since a reply's size is known only once it has been read.
+                    count = min(limit - len(replies), len(replies) or 1, _REPLIES_PER_LOAD)
+                    batch, own = own[:count], own[count:]
+                    for reply in (await _load(store, [entries[entry] for entry in batch])).values():
+                        replies.append(reply)
+                        size += len(to_json(reply.metadata)) + len(to_json(reply.final))
+                    positions[queue] = batch[-1]
+                if entries and not own:
+                    positions[queue] = next(reversed(entries))
+                has_more = has_more or bool(own) or len(entries) == MAX_SCANNED_REPLIES
     cursor = ".".join(sorted(f"{queue.tag}-{entry}" for queue, entry in positions.items()))
     return FinishedPage(replies=replies, cursor=cursor, has_more=has_more)
+
+
+async def _require_any(servers: Servers, queues: Collection[Queue]) -> None:
+    """Queues whose shard is down are passed over. If that leaves none, this waits as for any outage."""
+    if queues and all(map(servers.is_down, queues)):
+        await servers.reach(next(iter(queues)))
 
 
 def _parse_cursor(cursor: str) -> dict[Queue, str]:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from worker.errors import ReplyNotFound
-from worker.queue.layout import Queue, digest
+from worker.queue.layout import digest
 from worker.queue.store import QueueStore, milliseconds
 from worker.queue.submission import share_exceeded
 
@@ -36,12 +36,6 @@ class Turn(NamedTuple):
     keep_for: float | None
     """As its reply is submitted with, like `deadline`."""
     deadline: float | None
-
-
-def new_turn_id(model: str, parent: str | None) -> str:
-    """An id that, like a reply's, names its queue."""
-    queue = Queue.of_reply(parent) if parent else Queue.of_model(model)
-    return queue.new_reply_id("", None)
 
 
 class KeptStore(QueueStore):

@@ -42,6 +42,7 @@ JOB_KEYS = (
 WORKER_KEYS = ("workers", "roster", "missing", "idle", "state", "homes", "home_ends")
 """These last while there are jobs, and otherwise until the last lease ends."""
 REPLY_KEY, LOG_KEY, OWNER_KEY, TURN_KEY = "reply:", "log:", "owner:", "turn:"
+ADMITTING_KEY = "admitting:"
 KEPT = "kept:"
 """Starts the name of the charge for a reply's attachment and summary, which can outlast its log."""
 QUEUE_KEYS = (*JOB_KEYS, *WORKER_KEYS, "finished", "poisoned", "charges", "reviews", "withdrawn", "guarded")
@@ -138,5 +139,5 @@ class Queue:
 
 
 DIRECTORY = Queue("directory")
-MODELS_KEY = DIRECTORY.prefix + "models"
-"""The one key that belongs to no model's queue. It lists the models that are being served."""
+MODELS_KEY, SIZES_KEY = "models", "partitions"
+"""The directory's keys. They list the models that are being served, and their numbers of partitions."""

@@ -9,7 +9,9 @@ WAITING = gauge("queue_waiting_jobs", "Jobs that wait for a worker.", "model")
 RUNNING = gauge("queue_running_jobs", "Jobs that a worker holds.", "model")
 WORKERS = gauge("queue_ready_workers", "Workers that take jobs.", "model")
 POISONED = gauge("queue_poisoned_jobs", "Jobs given up for killing workers, while they are kept.", "model")
-QUEUE_GAUGES = (WAITING, RUNNING, WORKERS, POISONED)
+PAUSED = gauge("queue_paused_jobs", "Replies that wait for their users.", "model")
+DOWN = gauge("queue_partitions_down", "Partitions whose shard does not answer.", "model")
+QUEUE_GAUGES = (WAITING, RUNNING, PAUSED, WORKERS, POISONED, DOWN)
 
 
 def show_queues(queues: Iterable[QueueStatus]) -> None:
@@ -21,3 +23,5 @@ def show_queues(queues: Iterable[QueueStatus]) -> None:
         RUNNING.labels(queue.model).set(queue.running)
         WORKERS.labels(queue.model).set(sum(worker.activity == "ready" for worker in queue.workers))
         POISONED.labels(queue.model).set(len(queue.poisoned))
+        PAUSED.labels(queue.model).set(queue.paused)
+        DOWN.labels(queue.model).set(sum(partition.is_down for partition in queue.partitions))

@@ -6,9 +6,11 @@ from contextlib import suppress
 
 from worker._util.background import Background
 from worker.queue.connection.servers import Servers
+from worker.queue.directory import Directory
 from worker.queue.finished import FinishedFeed, KnownQueues
 from worker.queue.layout import Queue
 from worker.queue.reader import LogReader
+from worker.queue.router import Router
 
 WITHDRAW_TIMEOUT = 1.0
 """How long a client that closes waits for Redis to take back the submits that failed."""
@@ -27,6 +29,8 @@ class LoopResources:
         self.feeds: set[FinishedFeed] = set()
         self.finished_queues = KnownQueues(servers)
         self.withdrawals = Background()
+        self.directory = Directory(servers)
+        self.router = Router(servers, self.directory, self.withdrawals)
         self._is_open = True
         # asyncio has no hook for a loop's end, but it closes the generators that have started. It does so
         # after the last task, whose cleanup may still need the client.

@@ -18,7 +18,7 @@ from worker.protocol.requirements import APPROVALS
 from worker.queue import layout, routing
 from worker.queue.connection.node import COMMAND_TIMEOUT, Command, transfer_time
 from worker.queue.connection.servers import Servers
-from worker.queue.layout import DIRECTORY, MODELS_KEY, STEM_LENGTH, Queue, digest
+from worker.queue.layout import STEM_LENGTH, Queue, digest
 from worker.queue.log import Entry
 from worker.queue.records import ReplyStatus, StoredEnding, StoredRequest, Verdict
 from worker.queue.status import QueueStatus, WorkerStatus
@@ -76,7 +76,8 @@ class QueueStore:
             "keep_for": place.keep_for and milliseconds(place.keep_for),
             "unlisted": submission.request.parameters.count_only,
             "max_waiting": max_waiting,
-            "max_open": place.max_open,
+            "max_open": submission.max_open,
+            "is_routed": submission.is_routed or None,
             "memory": memory or None,
             "memory_used": memory_used,
             "secrets": submission.secrets,  # Last, since Redis's slow log keeps the start of an argument.
@@ -222,7 +223,7 @@ class QueueStore:
         if not model and poisoned:
             model = next((ending.model for ending in (await self.read_endings(poisoned[-1:])).values()), None)
         workers = [
-            _WORKER_STATUS.validate_python(json.loads(about) | {"id": id, "activity": doing, "running": held})
+            _worker_status(json.loads(about) | {"id": id, "activity": doing, "running": held})
             for id, doing, held, about in sorted(roster)
         ]
         return QueueStatus(
@@ -269,10 +270,6 @@ class QueueStore:
         return _decoded(result)
 
 
-async def served_models(servers: Servers) -> list[str]:
-    return sorted(_decoded(await servers.run("directory", DIRECTORY, [MODELS_KEY], ["{}"])))
-
-
 async def find_queues(servers: Servers, *having: Literal["state", "poisoned", "finished"]) -> set[Queue]:
     """The queues that have any of these keys. Finding them walks the whole keyspace."""
     return {Queue.of_key(key) for name in having for key in await servers.scan(Queue("*").prefix + name)}
@@ -288,6 +285,11 @@ async def listen_for_queues(
             on_queue(Queue.of_key(key.decode()))
 
     await servers.listen(None, [layout.QUEUES_CHANNEL], on_subscribed, hear)
+
+
+def _worker_status(fields: dict[str, Any]) -> WorkerStatus:
+    """In one of several partitions, a worker's `slots` are only those that the others leave."""
+    return _WORKER_STATUS.validate_python(fields | {"slots": fields.get("concurrency", fields["slots"])})
 
 
 def milliseconds(seconds: float) -> int:

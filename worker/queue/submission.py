@@ -85,6 +85,10 @@ class Submission:
         self.payer: str | None = None
         self.not_after: int | None = None
         """Once it has been sent: when Redis stops accepting it, in milliseconds by Redis's clock."""
+        self.max_open = self.place.max_open
+        """The cap that its queue is to apply."""
+        self.is_routed = False
+        """Whether its client has allowed for the model's partitions."""
 
     @classmethod
     async def prepare(cls, input: object, arguments: Mapping[str, Any]) -> Self:
@@ -92,6 +96,14 @@ class Submission:
         return (
             await asyncio.to_thread(cls, input, arguments) if may_have_media(input) else cls(input, arguments)
         )
+
+    def move_to(self, queue: Queue) -> None:
+        """Give it ids in another of its model's partitions. It must not have been queued."""
+        old_id = self.request.id
+        new_id = queue.tag + old_id.removeprefix(self.queue.tag)
+        self.queue, self.ids = queue, queue.copy_ids(new_id, self.place.copies)
+        self.request = self.request.model_copy(update={"id": new_id})
+        self.payload = self.payload.replace(old_id.encode(), new_id.encode(), 1)
 
     def refusal(self, outcome: list[Any], max_waiting: int) -> errors.ChatWorkerError | None:
         """The error for what submit.lua answered, or `None` if the jobs are queued."""

@@ -4,11 +4,9 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from pydantic_core import to_json
-
 from worker.queue import layout
 from worker.queue.connection.servers import Servers
-from worker.queue.layout import ATTEMPT_ID_LENGTH, DIRECTORY, MODELS_KEY, Queue
+from worker.queue.layout import ATTEMPT_ID_LENGTH, Queue
 from worker.queue.records import Append, Claim, Heartbeat, Verdict
 from worker.queue.store import MAX_REPLIES_PER_CALL, Callback, QueueStore, milliseconds
 
@@ -21,11 +19,18 @@ class WorkerStore(QueueStore):
     """One model's queue, with the calls that only a worker makes. `offers` is what that worker meets."""
 
     def __init__(
-        self, servers: Servers, model: str, worker: str, offers: str, lease: float, retention: float
+        self,
+        servers: Servers,
+        model: str,
+        worker: str,
+        offers: str,
+        lease: float,
+        retention: float,
+        queue: Queue | None = None,
     ) -> None:
-        super().__init__(servers, Queue.of_model(model), retention)
+        super().__init__(servers, queue or Queue.of_model(model), retention)
         self.lease = lease
-        self._model, self._worker = model, worker
+        self._worker = worker
         self.elsewhere: int | None = None
         """How many jobs this worker holds in the model's other partitions, if there are any."""
         self._next_attempt = 0
@@ -80,15 +85,12 @@ class WorkerStore(QueueStore):
         replies = {member[:ATTEMPT_ID_LENGTH]: member[ATTEMPT_ID_LENGTH:] for member in held}
         return Heartbeat(bool(jobs_wait), handed_over, bool(peer), replies, expected)
 
-    async def list_model(self, lifetime: float) -> None:
-        """Keep the model among those that are being served, for so many seconds."""
-        arguments = to_json({"model": self._model, "lifetime": milliseconds(lifetime)})
-        await self._servers.run("directory", DIRECTORY, [MODELS_KEY], [arguments])
+    async def leave(self, *, failed: bool) -> int:
+        """Sign off, and hand over the jobs that are still held. Returns how many live workers remain.
 
-    async def leave(self, *, failed: bool) -> None:
-        """Sign off, and hand over the jobs that are still held. If `failed`, that counts against them."""
-        if not await self._run("leave", {"failed": failed}):
-            await self._servers.execute(DIRECTORY, ("ZREM", MODELS_KEY, self._model))
+        If `failed`, that counts against those jobs.
+        """
+        return int(await self._run("leave", {"failed": failed}))
 
     async def listen_for_work(
         self, on_subscribed: Callback, on_notice: Callable[[str, str], None]

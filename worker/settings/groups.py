@@ -9,6 +9,7 @@ from pydantic import Field
 
 from worker.interface import BackendOptions
 from worker.protocol import JsonObject
+from worker.queue.partitions import MAX_PARTITIONS
 from worker.reply.watchdog import Timeouts
 from worker.settings.base import AnyCase, Bytes, Count, FromJson, Group, Items, Pairs, Seconds
 
@@ -41,6 +42,8 @@ class WorkSettings(Group, title="Work"):
     """Seconds for which a paused reply waits for an approval or an answer. Silence is a denial."""
     retention: Seconds = 3600.0
     """Seconds for which Redis keeps a finished reply."""
+    partitions: Annotated[int, Field(ge=1, le=MAX_PARTITIONS)] = 1
+    """How many queues the model's jobs are spread over. Use a multiple of a Redis Cluster's shards."""
     startup_timeout: Seconds = 600.0
     """Seconds to wait at start for the backend, and for an Open-Assistant server."""
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import aclosing, suppress
 from os import getpid
 from socket import gethostname
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from loguru import logger
 
@@ -27,6 +27,7 @@ from worker.queue import layout, routing
 from worker.queue.checks import check_redis
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Servers, persistently
+from worker.queue.directory import Directory
 from worker.queue.records import Claim, Verdict
 from worker.queue.worker_store import WorkerStore
 
@@ -46,7 +47,8 @@ class RedisCoordinator(Coordinator):
 
     The worker is given only jobs whose requirements it meets with `tools`, and a backend that takes `media`.
     `asking_tools` are those of its tools that ask for approval.
-    After a pause of `retry_timeout` seconds it reports its backend as gone.
+    After a pause of `retry_timeout` seconds it reports its backend as gone. `queue`, `worker_id` and
+    `servers` are for one that serves a partition, and shares the last two with others.
     """
 
     def __init__(
@@ -63,13 +65,23 @@ class RedisCoordinator(Coordinator):
         media: Collection[str] = (),
         plugins: Mapping[str, Sequence[str]] | None = None,
         retry_timeout: float = math.inf,
+        queue: layout.Queue | None = None,
+        worker_id: str | None = None,
+        servers: Servers | None = None,
     ) -> None:
-        self.worker_id = layout.new_worker_id()
-        self._servers = Servers(RedisAddress.parse(url, key))
+        self.worker_id = worker_id or layout.new_worker_id()
+        self._servers = servers or Servers(RedisAddress.parse(url, key))
+        self._owns_servers = servers is None
+        self._model = model
         names = [*tools, *(name for name, own in (plugins or {}).items() if own)]  # A job may name either.
         offers = routing.encode({*requirements.met_by_worker(names, media), routing.COPIES, routing.MAX_WAIT})
-        self._store = WorkerStore(self._servers, model, self.worker_id, offers, lease, retention)
-        self._about = {"host": gethostname(), "pid": getpid(), "slots": concurrency, "tools": sorted(tools)}
+        self._store = WorkerStore(self._servers, model, self.worker_id, offers, lease, retention, queue)
+        self._about: dict[str, Any] = {
+            "host": gethostname(),
+            "pid": getpid(),
+            "slots": concurrency,
+            "tools": sorted(tools),
+        }
         self._about["plugins"] = plugins or {}
         self._asking_tools = asking_tools
         self._writer = LogWriter(self._store, on_end=self._close)
@@ -99,7 +111,7 @@ class RedisCoordinator(Coordinator):
     async def __aenter__(self) -> Self:
         try:
             for warning in (await check_redis(self._servers, self._store.queue)).warnings:
-                logger.warning(warning)
+                self._warn(warning)
             self._background.start(self._store.listen_for_work(self._note_subscription, self._hear))
             # With the subscription in place first, even a death during the first job is noticed at once.
             with suppress(TimeoutError):
@@ -108,10 +120,10 @@ class RedisCoordinator(Coordinator):
             await self._guard()
             await self._renew()
             with suppress(QueueUnavailable):
-                await self._store.list_model(LISTING_LIFETIME)
+                await self._list_model()
         except BaseException:
             await self._background.stop()
-            await self._servers.close()
+            await self._close_servers()
             raise
         self._background.start(self._writer.run())
         self._background.start(self._keep_beating())
@@ -129,8 +141,8 @@ class RedisCoordinator(Coordinator):
             await self._background.stop()
             self._give_up()
             with suppress(QueueUnavailable, ConfigError):
-                await persistently(lambda: self._store.leave(failed=failed), LEAVE_TIMEOUT)
-            await self._servers.close()
+                await persistently(lambda: self._leave(failed=failed), LEAVE_TIMEOUT)
+            await self._close_servers()
 
     async def claim(self) -> Job | None:
         return await self.claim_within(Slots(1))
@@ -138,20 +150,31 @@ class RedisCoordinator(Coordinator):
     async def claim_within(self, slots: Slots) -> Job | None:
         slots.on_release = self._changed.set
         while not self._draining:
-            self._background.raise_failure()
-            while self._ready:
-                lease, job = self._ready.popleft()
-                self._unstarted.discard(lease)
-                if lease.state == "open":
-                    return job
-            self._changed.clear()
-            # After a fault, the next renewal finds the waiting jobs and wakes us.
-            with suppress(QueueUnavailable):
-                if leases := await self._take(slots):
-                    self._background.start(self._open(leases))
-                    continue
-            await self._changed.wait()
+            if (job := self.next_job()) is not None:
+                return job
+            if not await self.fetch(slots):
+                await self._changed.wait()
         return None
+
+    def next_job(self) -> Job | None:
+        """A job that was claimed and has been loaded, if there is one."""
+        self._background.raise_failure()
+        while self._ready:
+            lease, job = self._ready.popleft()
+            self._unstarted.discard(lease)
+            if lease.state == "open":
+                return job
+        return None
+
+    async def fetch(self, slots: Slots) -> bool:
+        """Claim jobs for the free slots, and start loading them. False if there were none."""
+        self._changed.clear()
+        # After a fault, the next renewal finds the waiting jobs and wakes us.
+        with suppress(QueueUnavailable):
+            if leases := await self._take(slots):
+                self._background.start(self._open(leases))
+                return True
+        return False
 
     def drain(self) -> None:
         self._draining = True
@@ -183,7 +206,11 @@ class RedisCoordinator(Coordinator):
         return leases
 
     def _max_deaths(self) -> int | None:
-        return poison.max_deaths_to_claim([lease.claim.deaths for lease in self._leases.values()])
+        return poison.max_deaths_to_claim([lease.claim.deaths for lease in self._all_leases()])
+
+    def _all_leases(self) -> Collection[Lease]:
+        """Those of the whole worker."""
+        return self._leases.values()
 
     def _hold(self, claim: Claim) -> Lease:
         self._leases[claim.attempt] = Lease(claim)
@@ -220,7 +247,7 @@ class RedisCoordinator(Coordinator):
     async def _wait_until_it_may_start(self, lease: Lease) -> bool:
         """Let other jobs finish before one that has to run alone. False if it cannot start here."""
         while lease.state == "open" and not (self._draining or self._paused):
-            if len(self._leases) == 1 or not poison.must_run_alone(lease.claim.deaths):
+            if not poison.must_run_alone(lease.claim.deaths) or len(self._all_leases()) == 1:
                 return True
             await asyncio.sleep(HEARTBEAT_INTERVAL)
         return False
@@ -302,7 +329,7 @@ class RedisCoordinator(Coordinator):
         while True:
             await asyncio.sleep(LISTING_INTERVAL)
             with suppress(QueueUnavailable):
-                await self._store.list_model(LISTING_LIFETIME)
+                await self._list_model()
             with suppress(QueueUnavailable):
                 await self._store.end_overdue()
             await self._guard()
@@ -338,3 +365,20 @@ class RedisCoordinator(Coordinator):
             self._writer.release(lease)
         for lease in list(self._leases.values()):
             await lease.wait_until(lambda: lease.state == "open" and lease.stored == lease.length)  # noqa: B023
+
+    def _warn(self, warning: str) -> None:
+        logger.warning(warning)
+
+    async def _list_model(self) -> None:
+        await Directory(self._servers).list_model(self._model, 1, LISTING_LIFETIME)
+
+    async def _unlist_model(self) -> None:
+        await Directory(self._servers).unlist_model(self._model, 1)
+
+    async def _leave(self, *, failed: bool) -> None:
+        if not await self._store.leave(failed=failed):
+            await self._unlist_model()
+
+    async def _close_servers(self) -> None:
+        if self._owns_servers:
+            await self._servers.close()

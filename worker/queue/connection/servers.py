@@ -1,8 +1,8 @@
 """Finds the master that holds a queue, and keeps up with failovers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
@@ -30,6 +30,12 @@ class Closed(QueueUnavailable):
     """The connections were closed on purpose, so trying again cannot help."""
 
     default_message = "The client was closed."
+
+
+class ShardDown(QueueUnavailable):
+    """One master of a cluster does not answer. Queues on the others may still be served."""
+
+    default_message = "The shard of the Redis cluster that holds this queue does not answer."
 
 
 def retry_delays() -> Iterator[float]:
@@ -69,6 +75,9 @@ class Servers:
         self._sentinels: dict[HostPort, Node] = {}
         self._masters: list[tuple[range, Node]] = []
         self._used: set[Node] = set()
+        self._down: set[Node] = set()
+        """The masters of a cluster that failed their last probe."""
+        self._while_up: dict[asyncio.Timeout, Queue] = {}
         self._stale = True
         self._closed = False
         self._refreshing = asyncio.Lock()
@@ -84,14 +93,47 @@ class Servers:
             raise Closed
         if self._watcher is None:
             self._watcher = asyncio.create_task(self._watch())
-        for slots, node in self._masters:
-            if queue is None or queue.slot in slots:
-                if node not in self._used:
-                    await self._guarded(self._probe(node))
-                    self._used.add(node)
-                return node
-        self._stale = True
-        raise QueueUnavailable("No server of the Redis cluster holds this queue.")
+        node = self._holder_of(queue)
+        if node is None:
+            self._stale = True
+            self._end_hopeless_calls()
+            raise QueueUnavailable("No server of the Redis cluster holds this queue.")
+        if node not in self._used:
+            await self._begin_using(node)
+        return node
+
+    @property
+    def has_shard_down(self) -> bool:
+        return bool(self._down)
+
+    def is_up(self, queue: Queue) -> bool:
+        """Whether the queue's master has answered since the last fault."""
+        return not self._stale and self._holder_of(queue) in self._used
+
+    def is_down(self, queue: Queue) -> bool:
+        """Whether the queue is on a shard of a cluster that is known not to answer."""
+        if not (self._clustered and self._masters):
+            return False
+        node = self._holder_of(queue)
+        return node is None or node in self._down
+
+    @asynccontextmanager
+    async def while_up(self, queue: Queue) -> AsyncIterator[None]:
+        """End the block with `ShardDown` as soon as the queue's shard is found to be down.
+
+        It is for callers that have other shards to turn to, and so should not wait out the timeout.
+        """
+        if self.is_down(queue):
+            raise ShardDown
+        try:
+            async with asyncio.timeout(None) as guard:
+                self._while_up[guard] = queue
+                try:
+                    yield
+                finally:
+                    self._while_up.pop(guard, None)
+        except TimeoutError:
+            raise ShardDown from None
 
     async def reach(self, queue: Queue) -> Node:
         """As `master`, but keeps trying as other calls do."""
@@ -163,12 +205,14 @@ class Servers:
             await asyncio.sleep(next(delays))
 
     async def scan(self, pattern: str) -> set[str]:
-        """The matching keys on all masters. This walks the whole keyspace, so use it rarely."""
+        """The matching keys on the masters that are up. This walks the whole keyspace, so use it rarely."""
         return await self._call(None, lambda _: self._scan(pattern))
 
     async def _scan(self, pattern: str) -> set[str]:
         found: set[str] = set()
-        for node in {node for _, node in self._masters}:
+        for node in {node for _, node in self._masters} - self._down:
+            if node not in self._used:
+                await self._begin_using(node)
             cursor = None
             while cursor != b"0":
                 [(cursor, keys)] = await node.execute(("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 5000))
@@ -184,6 +228,36 @@ class Servers:
         for node in [*self._nodes.values(), *self._sentinels.values()]:
             await node.close()
         self._nodes, self._sentinels, self._masters, self._stale = {}, {}, [], True
+
+    def _holder_of(self, queue: Queue | None) -> Node | None:
+        for slots, node in self._masters:
+            if node not in self._down if queue is None else queue.slot in slots:
+                return node
+        return None
+
+    async def _begin_using(self, node: Node) -> None:
+        if node in self._down:  # `_watch` finds out when it is back, at no cost to calls on other shards.
+            raise ShardDown
+        await self._guarded(self._check(node))
+        self._used.add(node)
+
+    async def _check(self, node: Node) -> None:
+        """Probe a master, and note whether it is down."""
+        try:
+            await self._probe(node)
+        except QueueUnavailable:
+            if self._clustered and self._nodes.get(node.endpoint) is node:
+                self._down.add(node)
+                self._used.discard(node)
+                self._end_hopeless_calls()
+            raise
+        self._down.discard(node)
+
+    def _end_hopeless_calls(self) -> None:
+        for guard, queue in list(self._while_up.items()):
+            if self.is_down(queue):
+                del self._while_up[guard]
+                guard.reschedule(0)
 
     async def _call(self, queue: Queue | None, call: Callable[[Node], Awaitable[T]]) -> T:
         async def attempt() -> T:
@@ -208,8 +282,9 @@ class Servers:
             with suppress(QueueUnavailable, ConfigError):
                 async with self._refreshing:
                     await self._refresh()
-                for node in list(self._used):
-                    await self._probe(node)
+                for node in [*self._used, *self._down]:
+                    with suppress(QueueUnavailable):
+                        await self._check(node)
 
     async def _refresh(self) -> None:
         try:
@@ -220,6 +295,7 @@ class Servers:
         current = {node for _, node in self._masters}
         # After a fault a server may have restarted: `master` probes it before its next use.
         self._used = set() if self._stale else self._used & current
+        self._down &= current
         self._stale = False
         for node in [node for node in self._nodes.values() if node not in current]:
             await self._nodes.pop(node.endpoint).close()

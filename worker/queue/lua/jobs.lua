@@ -190,9 +190,11 @@ local function dismiss(worker, died)
     if not requests[stem_of(id)] then request_count = request_count + 1 end
     requests[stem_of(id)] = id
   end
+  local _, _, _, about = read_roster(worker)
+  local ran_alone = request_count == 1 and not string.find(about or '', '"elsewhere":', 1, true) -- in other partitions
   for _, job in ipairs(orphans) do
     if died then job.deaths = job.deaths + 1 end
-    if died and request_count == 1 then job.strikes = job.strikes + 1 end
+    if died and ran_alone then job.strikes = job.strikes + 1 end
     hand_over(job)
   end
   if died then

@@ -1,7 +1,7 @@
 -- Queues the jobs `args.ids`, all or none. ARGV[2] is their request, and ARGV[3] the part of it that says
 -- whose it is. ARGV[4], unless empty, is that part with metadata that is too large to store for each copy.
 -- ARGV[5], unless empty, is an attachment.
--- Returns a list that starts with 'queued' (now or before), 'late', 'conflict', 'tenant full',
+-- Returns a list that starts with 'queued' (now or before), 'late', 'conflict', 'partitioned', 'tenant full',
 -- 'full', 'memory', 'down' or 'unmet'. After 'unmet' comes what each live worker offers.
 local ids, priority, tenant = args.ids, args.priority, args.tenant
 local request, owner, shared_owner, attachment = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
@@ -94,6 +94,8 @@ if digest then
   return {'queued'}
 end
 if now > (args.not_after or now) or redis.call('ZSCORE', withdrawn, args.nonce) then return {'late'} end
+local model, partitioned = unpack(redis.call('HMGET', state, 'model', 'partitioned'))
+if not args.is_routed and (tonumber(partitioned) or 0) > now then return {'partitioned'} end
 local refusal = unmet()
 if refusal then return refusal end
 if args.fail_fast and is_down() then return {'down'} end
@@ -133,7 +135,8 @@ if #ids > 1 then
   drop_charge(stem)
   add_charge(stem, tenant, request_size)
 end
-redis.call('HSET', state, 'model', args.model)
+-- With a key, erasing an earlier reply can have removed the queue's state.
+if not model or args.identity then redis.call('HSET', state, 'model', args.model) end
 review_charges()
 tidy()
 if not (home and call_home(job, home)) then call_worker(job) end

@@ -23,7 +23,7 @@ from worker.gateway.errors import PreviousResponseNotFound
 from worker.gateway.intake import Intake
 from worker.gateway.options import GatewayOptions
 from worker.protocol import ApprovalRequest
-from worker.queue.kept import Turn, new_turn_id
+from worker.queue.kept import Turn
 
 
 class _Thread(NamedTuple):
@@ -87,7 +87,7 @@ async def admit(
         spellings=submission.spellings,
         dropped_options=body.dropped_options,
         with_logprobs=body.wants_logprobs,
-        turn=new_turn_id(model, thread.turn) if body.store else None,
+        turn=await context.gateway.service.new_turn_id(model, thread.turn) if body.store else None,
         thread_bytes=thread.size + len(content),
     )
     options = submission.options
