@@ -12,7 +12,7 @@ from worker._util.backoff import jittered_delays
 from worker.errors import ConfigError, QueueFull, QueueUnavailable
 from worker.queue import scripts
 from worker.queue.connection.address import HostPort, RedisAddress
-from worker.queue.connection.node import COMMAND_TIMEOUT, Command, Node, ScriptMissing
+from worker.queue.connection.node import COMMAND_TIMEOUT, Command, Node, ScriptMissing, transfer_time
 from worker.queue.layout import Queue
 
 T = TypeVar("T")
@@ -175,7 +175,7 @@ class Servers:
                 raise QueueUnavailable("No Redis replica confirmed the write.")
             return replies[0]
 
-        return await self._call(queue, evaluate)
+        return await self._call(queue, evaluate, sending=transfer_time(arguments))
 
     async def listen(
         self,
@@ -259,11 +259,15 @@ class Servers:
                 del self._while_up[guard]
                 guard.reschedule(0)
 
-    async def _call(self, queue: Queue | None, call: Callable[[Node], Awaitable[T]]) -> T:
+    async def _call(
+        self, queue: Queue | None, call: Callable[[Node], Awaitable[T]], *, sending: float = 0
+    ) -> T:
+        """`sending` is the time that a large call needs on top of the timeout."""
+
         async def attempt() -> T:
             return await self._guarded(call(await self.master(queue)))
 
-        return await (attempt() if self.timeout is None else persistently(attempt, self.timeout))
+        return await (attempt() if self.timeout is None else persistently(attempt, self.timeout + sending))
 
     async def _guarded(self, call: Awaitable[T]) -> T:
         """Await a call. If Redis fails it, the next one first finds the masters again."""
