@@ -148,6 +148,30 @@ async def test_overloaded_home_leaves_its_conversation_to_the_others(here):
     assert await claim(other)
 
 
+async def test_workers_that_take_no_jobs_do_not_make_a_home_look_overloaded(here):
+    home, other, paused = [await here.worker(concurrency=32) for _ in range(3)]
+    paused.pause()
+    await until(lambda: here.redis.call("HGET", here.queue.prefix + "state", "unready") == "1")
+    await served_by(here, home, conversation="a")
+    for worker in (home, other) * 12:
+        await here.submit()
+        await claim(worker)
+    await here.submit(conversation="a")
+    assert await claims_nothing(other)
+
+
+async def test_first_turn_is_left_to_a_less_busy_worker_that_can_run_it(here):
+    quick, slow = await here.worker(concurrency=8, tools=["clock"]), await here.worker(concurrency=8)
+    for _ in range(3):
+        await here.submit(chat("Hi"))
+    for _ in range(2):
+        await claim(quick)
+    assert await claims_nothing(quick)
+    needs_clock = await here.submit(chat("Hi"), plugins=["clock"])
+    assert await next_id(quick) == needs_clock.id
+    assert await claim(slow)
+
+
 async def test_opening_that_several_workers_have_served_belongs_to_none(here):
     first, second = await here.worker(), await here.worker()
     await served_by(here, first, chat("Hi"), "Hello")

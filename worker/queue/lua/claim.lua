@@ -69,33 +69,49 @@ local MAX_PASSED = 128
 local passed_count, passed_rank = 0, nil
 local blocked = {} -- the jobs that were passed over although their homes have no slot for them
 local room_at = {} -- by worker: its free slots, less the jobs that were passed over for it
+local has_no_peer = {} -- by requirements, to look at all the workers only once
 
-local function can_wait_for(home, job)
-  local _, _, offers, about = read_roster(home)
-  if activity_of(home) ~= 'ready' or first_lacking(job.needs, offers) then return false end
-  if string.find(about, '"takes_jobs": false', 1, true) or is_overloaded(home) then return false end
-  room_at[home] = room_at[home] or string.match(about, '"slots": (%d+)') - count_held(home)
-  return true
+-- Whether another worker takes jobs, and meets this one's requirements.
+local function can_run(other, job)
+  local _, _, offers, about = read_roster(other)
+  if activity_of(other) ~= 'ready' or first_lacking(job.needs, offers) then return false end
+  room_at[other] = room_at[other] or string.match(about, '"slots": (%d+)') - count_held(other)
+  return not string.find(about, '"takes_jobs": false', 1, true)
 end
 
--- Whether to leave a job to its home or, if this worker is its home but far busier, to the others.
+-- Leaves a job to a worker that has a slot for it and holds at least two jobs fewer, if there is one.
+local function leave_to_peer(job)
+  if has_no_peer[job.needs] then return false end
+  local load = count_held(worker)
+  for _, other in ipairs(redis.call('ZRANGEBYSCORE', workers, now, '+inf')) do
+    if count_held(other) + 2 <= load and can_run(other, job) and room_at[other] > 0 then
+      room_at[other] = room_at[other] - 1
+      redis.call('ZREM', idle, worker)
+      call_worker(job)
+      return true
+    end
+  end
+  has_no_peer[job.needs] = true
+  return false
+end
+
+-- Whether to leave a job to its home, or else to a less busy worker. A turn that makes a new home brings
+-- all the later ones there, so it should not go to whoever happens to ask first.
 local function passes_over(job, score)
   if score == FRONT or (last and stem_of(last.id) == stem_of(job.id)) then return false end
-  local home, since = unpack(redis.call('HMGET', reply_key(job.id), 'home', 'passed_over'))
-  if not home or now - (since or now) >= args.home_wait then return false end
-  home = worker_in(home)
-  if home == worker then
-    job.is_at_home = not is_overloaded(worker)
-    if job.is_at_home or room_for(job.needs, worker) <= passed_count then return false end
-    redis.call('ZREM', idle, worker)
-    call_worker(job)
-  elseif can_wait_for(home, job) then
+  local reply = reply_key(job.id)
+  local conversation, home, since = unpack(redis.call('HMGET', reply, 'conversation', 'home', 'passed_over'))
+  if not conversation or now - (since or now) >= args.home_wait then return false end
+  home = home and not is_overloaded(worker_in(home)) and worker_in(home)
+  job.is_at_home = home == worker
+  if job.is_at_home then return false end
+  if home and can_run(home, job) then
     room_at[home] = room_at[home] - 1
     if room_at[home] < 0 then blocked[#blocked + 1] = {job = job, score = score} end
-  else
+  elseif not (is_busier(worker, 1, 2) and leave_to_peer(job)) then
     return false
   end
-  if not since then redis.call('HSET', reply_key(job.id), 'passed_over', now) end
+  if not since then redis.call('HSET', reply, 'passed_over', now) end
   return true
 end
 

@@ -17,16 +17,19 @@ end
 -- A killed process loses its subscription at once; a frozen or cut-off one only its lease. Either
 -- must last a while, because a stall of Redis itself makes live workers look the same.
 local function watch()
-  local leases = redis.call('ZRANGE', workers, 0, -1, 'WITHSCORES')
+  local leases, unready = redis.call('ZRANGE', workers, 0, -1, 'WITHSCORES'), 0
   for i = 1, #leases, 2 do
     local other = leases[i]
-    if tonumber(leases[i + 1]) < now or (read_roster(other) == 'subscribed' and not subscribed(other)) then
+    local presence, doing = read_roster(other)
+    if tonumber(leases[i + 1]) < now or (presence == 'subscribed' and not subscribed(other)) then
       redis.call('HSETNX', missing, other, now)
       if now - redis.call('HGET', missing, other) >= CONFIRM_AFTER then dismiss(other, true) end
     else
       redis.call('HDEL', missing, other)
+      if doing ~= 'ready' then unready = unready + 1 end
     end
   end
+  redis.call('HSET', state, 'unready', unready) -- so that a claim need not look at every worker
 end
 
 local function peer_is_ready()

@@ -1,7 +1,6 @@
 -- A conversation's home is the worker that served its last turn, followed by that worker's model server if
 -- it has several. `homes` has one for each key of conversation.py, and `home_ends` says until when.
 local NO_HOME = '*' -- of a key that chats in different places have in common
-local TOLERATED_LOAD, TOLERATED_JOBS = 1.25, 4
 
 -- The hash of a reply that the caller of a script has not named. It is in the queue's slot.
 local function reply_key(id)
@@ -49,12 +48,17 @@ local function call_home(job, home)
   return redis.call('ZREM', idle, worker) == 1 and announce(WORKER_CHANNEL .. worker, '') > 0
 end
 
--- Whether a worker holds so many more jobs than the others that a warm cache does not make up for it.
-local function is_overloaded(worker)
+-- Whether a worker holds `factor` times the mean of the other ready workers, and `more` jobs besides.
+local function is_busier(worker, factor, more)
   local load = count_held(worker)
-  if load < TOLERATED_JOBS then return false end
-  local others = redis.call('ZCOUNT', workers, now, '+inf') - 1
-  return others > 0 and load >= (redis.call('ZCARD', held) - load) / others * TOLERATED_LOAD + TOLERATED_JOBS
+  if load < more then return false end
+  local others = redis.call('ZCOUNT', workers, now, '+inf') - (redis.call('HGET', state, 'unready') or 0) - 1
+  return others > 0 and load >= (redis.call('ZCARD', held) - load) / others * factor + more
+end
+
+-- Whether a worker is so much busier than the others that a warm cache does not make up for it.
+local function is_overloaded(worker)
+  return is_busier(worker, 1.25, 4)
 end
 
 -- Orders `idle` by load. Among equals the one that has waited longest is first, so that even conversations
