@@ -83,8 +83,6 @@ REQUESTS = {
     "40,000 tiny messages": (lambda: {"messages": tiny_messages(40_000)}, "4096"),
     "80,000 tiny messages": (lambda: {"messages": tiny_messages(80_000)}, "200000 values"),
 }
-NEAR_THE_BOUND = {"49,000 references", "4,000 calls with their results"}
-"""A busy host can double CPU time, which would take these past a second."""
 
 
 @pytest.mark.parametrize("name", REQUESTS)
@@ -92,7 +90,7 @@ async def test_a_costly_request_gets_a_reply_or_is_told_the_limit(site, name):
     make, limit = REQUESTS[name]
     body = make() | {"max_tokens": 1}
     async with site.beside_a_neighbour():
-        with site.costing_at_most(2 if name in NEAR_THE_BOUND else 1):
+        with site.costing_at_most():
             status, answer = await site.ask("hostile", body)
     assert status == (400 if limit else 200), answer
     assert limit in answer["error"]["message"] if limit else answer["choices"][0]["message"]["content"]
@@ -142,7 +140,8 @@ async def test_the_largest_bodies_of_images_are_taken_in_turn(site):
     body = json.dumps({"model": "cold", "background": True, "input": [message]}).encode()
     tenants = ("hostile", "capped")
     async with site.beside_a_neighbour():
-        answers = await asyncio.gather(*(site.ask(tenant, body, RESPONSES) for tenant in tenants))
+        with site.costing_at_most(2.5):  # For both, with room for a busy host, on which copying is slow.
+            answers = await asyncio.gather(*(site.ask(tenant, body, RESPONSES) for tenant in tenants))
     assert [status for status, _ in answers] == [200, 200], answers
     for tenant, (_, response) in zip(tenants, answers, strict=True):
         await site.ask(tenant, None, f"{RESPONSES}/{response['id']}", "DELETE")
@@ -186,10 +185,10 @@ async def test_a_log_of_47_mb_is_fetched_and_taken_over_without_the_loss_of_a_le
     site.redis.call("EVAL", script, 1, Queue.of_reply(reply.id).log_key(reply.id), attempt, token)
 
     async with site.beside_a_neighbour():
-        with site.costing_at_most(2):  # The log is twelve times as large as a request may be.
+        with site.costing_at_most():
             _, progress = await site.ask("hostile", None, f"{REPLIES}/{reply.id}", "GET")
         assert progress["text"] == " word" * 32_000
-        with site.costing_at_most(2):
+        with site.costing_at_most():
             await doomed._background.stop()  # To Redis, this is kill -9.
             await doomed._servers.close()
             async with aclosing(aiter(site.fleet.client.follow(reply.id, after=f"32001-{attempt}"))) as rest:

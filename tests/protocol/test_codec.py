@@ -1,7 +1,9 @@
 from dataclasses import replace
 
 import pytest
-from pydantic import ValidationError
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import TypeAdapter, ValidationError
 
 from tests.support.replies import request
 from worker.errors import InvalidRequest
@@ -49,6 +51,33 @@ def test_a_token_is_read_back_whole_or_without_its_top_tokens():
     )
     assert decode_event("token", encode_event(token), "r") == token
     assert decode_event("token", encode_event(token), "r", top_tokens=False) == replace(token, top_tokens=())
+
+
+TRICKY_TEXTS = st.sampled_from(["", "é", ',"top_tokens":[', '],"', "],", "{", "}]}", "\\"])
+TOP_TOKENS = st.lists(st.builds(ScoredToken, text=TRICKY_TEXTS), max_size=2).map(tuple)
+TOKENS = st.builds(
+    TokenResponse,
+    request_id=st.just("r"),
+    text=TRICKY_TEXTS,
+    log_prob=st.none() | st.floats(max_value=0, allow_infinity=False),
+    token_id=st.integers(-1, 3),
+    top_tokens=TOP_TOKENS,
+    raw_text=st.none() | TRICKY_TEXTS,
+    server_data=st.sampled_from([None, None, {"a": 1, "top_tokens": [{}]}]),
+)
+
+
+@given(TOKENS)
+def test_no_text_misleads_the_shortcuts_for_tokens(token):
+    stored = encode_event(token)
+    assert stored == TypeAdapter(TokenResponse).dump_json(
+        token, exclude={"request_id"}, exclude_defaults=True
+    )
+    assert decode_event("token", stored, "r", top_tokens=False) == replace(token, top_tokens=())
+
+
+def test_an_infinite_log_probability_is_stored_as_none():
+    assert encode_event(TokenResponse(request_id="r", text="", log_prob=float("-inf"))).endswith(b"null}")
 
 
 def test_work_parameters_become_stream_parameters():

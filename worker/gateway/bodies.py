@@ -32,6 +32,7 @@ MAX_JSON_FIELDS = 8192
 """The limit for one object. Validation reports every bad field, which takes long for many."""
 MAX_DROPPED_NAMES = 32
 _MAX_NAME_CHARS = 64
+_BLOCK_BYTES = 2**16
 
 Json = dict[str, Any]
 _Path = tuple[str | int, ...]
@@ -61,10 +62,20 @@ def count_values(data: bytes | bytearray) -> int:
     return sum(map(marks.count, (b",", b"[", b"{"))) - sum(map(marks.count, (b"[]", b"{}")))
 
 
+def _count_marks(data: bytes | bytearray) -> int:
+    """The commas and opening brackets, in strings too. `find` is far quicker than `count` over base64."""
+    return sum(
+        data.count(mark, start, start + _BLOCK_BYTES)
+        for mark in b",[{"
+        for start in range(0, len(data), _BLOCK_BYTES)
+        if data.find(mark, start, start + _BLOCK_BYTES) >= 0
+    )
+
+
 def parse_json(data: bytes | bytearray) -> Json:
     """A JSON object within the limits. Raises `InvalidRequest`."""
     # The first count is quick and never too low, and is enough for a body that is mostly base64.
-    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES and count_values(data) > MAX_JSON_VALUES:
+    if _count_marks(data) > MAX_JSON_VALUES and count_values(data) > MAX_JSON_VALUES:
         raise InvalidRequest(f"The body has more than {MAX_JSON_VALUES} values.")
     try:
         body = from_json(

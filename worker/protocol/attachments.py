@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 from urllib.parse import unquote_to_bytes
 
+import pybase64
+
 from worker.errors import InvalidRequest
 from worker.protocol.messages import MAX_PART_BYTES, MEDIA_TYPE, CheckedImage, FilePart, MediaPart
 from worker.protocol.values import storable
@@ -222,7 +224,7 @@ def _decoded(attachment: Attachment) -> tuple[Attachment, bytes]:
 def _from_base64(text: str) -> bytes:
     """Tools wrap base64 in lines, use its URL-safe alphabet, leave out its padding, or quote it."""
     with suppress(ValueError):
-        return binascii.a2b_base64(text, strict_mode=True)
+        return pybase64.b64decode(text, validate=True)
     digits = text.encode("ascii").replace(b"%2B", b"+").replace(b"%2F", b"/").replace(b"%3D", b"=")
     digits = digits.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)

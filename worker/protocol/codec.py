@@ -6,6 +6,7 @@ those are stored as that release knows them and, if that leaves something out, w
 
 import dataclasses
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, get_args
 
 from pydantic import TypeAdapter
@@ -46,10 +47,15 @@ def _token_reader(skipped: set[str]) -> Callable[[bytes], dict[str, Any]]:
 
 _read_token = _token_reader(_NOT_STORED)
 _read_bare_token = _token_reader({*_NOT_STORED, "top_tokens"})
+_USUAL_FIELDS = {*_NOT_STORED, "text", "log_prob", "token_id"}
+_rare_values = attrgetter(*{field.name for field in dataclasses.fields(TokenResponse)} - _USUAL_FIELDS)
+_RARE_DEFAULTS = _rare_values(TokenResponse(request_id="", text=""))
 
 
 def encode_event(event: Event) -> bytes:
     """The event's fields as JSON. Store `event.type` beside them."""
+    if type(event) is TokenResponse and _rare_values(event) == _RARE_DEFAULTS:
+        return _encode_plain_token(event)
     adapter = _ADAPTERS[event.type]
     if not isinstance(event, _HOLDS_MESSAGES):
         return adapter.dump_json(event, exclude=_NOT_STORED, exclude_defaults=True)
@@ -65,8 +71,8 @@ def decode_event(kind: str, payload: bytes, request_id: str, *, top_tokens: bool
     Without `top_tokens` a token's are skipped. They can be most of a log, and add nothing to its state.
     """
     if kind == TokenResponse.type:
-        read = _read_token if top_tokens else _read_bare_token
-        return TokenResponse(request_id=request_id, **read(payload))
+        fields = _read_token(payload) if top_tokens else _read_bare_token(_cut_top_tokens(payload))
+        return TokenResponse(request_id=request_id, **fields)
     if (adapter := _ADAPTERS.get(kind)) is None:
         return None
     fields = {**from_json(payload), "request_id": request_id}
@@ -74,3 +80,20 @@ def decode_event(kind: str, payload: bytes, request_id: str, *, top_tokens: bool
         fields |= fields["full"]
     event: Event = adapter.validate_python(fields)
     return event
+
+
+def _encode_plain_token(token: TokenResponse) -> bytes:
+    """Nearly every event is a token with only these fields, and this takes a third of the adapter's time."""
+    fields: dict[str, object] = {"text": token.text}
+    if token.log_prob is not None:
+        fields["log_prob"] = token.log_prob
+    if token.token_id != -1:
+        fields["token_id"] = token.token_id
+    return to_json(fields, inf_nan_mode="null")
+
+
+def _cut_top_tokens(payload: bytes) -> bytes:
+    """A stored token without its `top_tokens`, if those are plainly its last field, to spare parsing."""
+    head, found, rest = payload.partition(b',"top_tokens":[')
+    is_last = found and head.count(b"{") == 1 and b'],"' not in rest
+    return head + b"}" if is_last else payload

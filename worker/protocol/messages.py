@@ -1,10 +1,10 @@
 """The messages of a chat, and the tools that a model may call."""
 
-import base64
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
+import pybase64
 from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from worker.protocol.values import JsonObject, Name, StoredModel, Text, Trait, declare
@@ -71,10 +71,13 @@ class _Media(StoredModel):
     @classmethod
     def from_bytes(cls, data: bytes, media_type: str) -> Self:
         [kind] = get_args(cls.model_fields["type"].annotation)
-        return cls(type=kind, media_type=media_type, data=base64.b64encode(data).decode())
+        encoded = pybase64.b64encode_as_string(data)
+        # Matching megabytes against the pattern would only confirm what the encoder promises.
+        sample = encoded if len(data) > MAX_PART_BYTES else encoded[:4]
+        return cls(type=kind, media_type=media_type, data=sample).model_copy(update={"data": encoded})
 
     def read(self) -> bytes:
-        return base64.b64decode(self.data)
+        return pybase64.b64decode(self.data)
 
     @property
     def size(self) -> int:

@@ -70,3 +70,9 @@ async def test_a_subscription_ends_when_its_server_stops_answering(node, redis, 
     with pytest.raises(QueueUnavailable, match="subscription to Redis ended"):
         await soon(node.listen(("SUBSCRIBE", "news"), redis.freeze, print))
     redis.thaw()
+
+
+async def test_a_large_argument_arrives_whole_beside_small_ones(node):
+    value = b"\r\n$1" * 2**19
+    commands = ("HSET", "é", "large", value, 7, 1.5), ("HMGET", "é", "large", 7)
+    assert await node.execute(*commands) == [2, [value, b"1.5"]]

@@ -56,8 +56,13 @@ class LogWriter:
 
     async def run(self) -> NoReturn:
         loop, delays = asyncio.get_running_loop(), retry_delays()
+        next_write = loop.time()
         while True:
             await self._any_pending.wait()
+            if loop.time() < next_write and not self._urgent.is_set():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(next_write):
+                        await self._urgent.wait()
             self._any_pending.clear()
             self._urgent.clear()
             leases = [lease for lease in self._pending if lease.state != "closed"]
@@ -71,10 +76,6 @@ class LogWriter:
                 for lease in leases:
                     self.schedule(lease, urgent=True)
                 await asyncio.sleep(next(delays))
-            if loop.time() < next_write:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(next_write):
-                        await self._urgent.wait()
 
     async def _write(self, leases: list[Lease]) -> None:
         leases = [lease for lease in leases if lease.state != "closed"]

@@ -186,7 +186,7 @@ class Node:
                 packed = pack(commands)
                 try:
                     async with asyncio.timeout(timeout + transfer_time(packed)):
-                        replies = await self._round_trip(packed)
+                        replies = await self._round_trip(packed, len(commands))
                 except (TimeoutError, exceptions.TimeoutError):
                     self._timeouts += 1
                     raise
@@ -195,18 +195,18 @@ class Node:
                     raise reply
         return replies
 
-    async def _round_trip(self, commands: list[bytes]) -> list[Any]:
+    async def _round_trip(self, packed: list[bytes], count: int) -> list[Any]:
         replies: list[Any] = []
 
         def take(reply: Any) -> bool:
             replies.append(reply)
-            return len(replies) == len(commands)
+            return len(replies) == count
 
         while self._idle and not self._idle[-1].is_open:
             await self._drop(self._idle.pop())
         wire = self._idle.pop() if self._idle else await self._connect(self._maker.make_connection())
         try:
-            wire.send(commands)
+            wire.send(packed)
             await wire.receive(take)
         except BaseException:
             await self._drop(wire)  # An unread reply would be handed to the next caller.

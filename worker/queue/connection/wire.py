@@ -15,10 +15,21 @@ from redis.asyncio.connection import AbstractConnection
 
 Command = Sequence[bytes | str | int | float]
 
+MAX_COPIED_BYTES = 2**20
+
 
 def pack(commands: Sequence[Command]) -> list[bytes]:
-    """Each command as it is sent."""
-    return [pack_command(tuple(command)) for command in commands]
+    """The commands as they are sent, in pieces. A large argument is a piece of its own, and is not copied."""
+    pieces = []
+    for command in commands:
+        if not any(type(it) is bytes and len(it) > MAX_COPIED_BYTES for it in command):
+            pieces.append(pack_command(tuple(command)))
+            continue
+        pieces.append(b"*%d\r\n" % len(command))
+        for argument in command:
+            data = argument if isinstance(argument, bytes) else str(argument).encode()
+            pieces += (b"$%d\r\n" % len(data), data, b"\r\n")
+    return pieces
 
 
 class Wire(asyncio.Protocol):
