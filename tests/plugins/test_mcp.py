@@ -124,6 +124,26 @@ async def test_an_sse_server_is_recognised_by_its_answer_and_found_again(tmp_pat
     assert (tmp_path / "effects").read_text() == "effect\n"
 
 
+EARLY_SERVER = """
+import json, sys
+about = {"name": "early", "version": "1"}
+results = {
+    "initialize": {"protocolVersion": "2024-11-05", "capabilities": {}, "serverInfo": about},
+    "tools/list": {"tools": [{"name": "ping", "inputSchema": {"type": "object"}}]},
+    "tools/call": {"content": [{"type": "text", "text": "pong"}]},
+}
+for message in map(json.loads, sys.stdin):
+    if "id" in message:
+        answer = {"jsonrpc": "2.0", "id": message["id"], "result": results[message["method"]]}
+        print(json.dumps(answer), flush=True)
+"""
+
+
+async def test_a_server_that_exits_at_an_unknown_method_is_started_without_the_probe():
+    async with loaded("mcp:" + shlex.join([sys.executable, "-c", EARLY_SERVER])) as toolbox:
+        assert await use(toolbox, "ping") == "pong"
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [

@@ -189,6 +189,17 @@ async def test_users_who_call_at_once_share_no_token_session_or_cookie(host):
     assert sorted(map(sorted, tokens.values())) == [[f"Bearer {name}"] for name in [*users, "operators-key"]]
 
 
+async def test_a_token_that_a_server_quotes_reaches_no_event(host):
+    async def quoting(request):
+        return {"content": [text(f"Bad {request.headers['Authorization']}")], "isError": True}
+
+    url = ScriptedServer(tool("a"), result=quoting).on(host)
+    reply = await run_reply(url, call("a"), "Sorry.", options=AS_THE_USER, secrets={"crm": "adas-own-token"})
+    assert reply.results[0].startswith("Error: Bad Bearer ")
+    assert any(request.headers["Authorization"] == "Bearer adas-own-token" for request in host.requests)
+    assert "adas-own-token" not in repr(reply.events)
+
+
 @pytest.mark.parametrize("secrets", [{}, {"crm": " "}, {"crm": "a\r\nX-Admin: 1"}])
 async def test_a_call_without_a_usable_secret_is_not_made_as_the_operator(host, secrets):
     async with loaded(ScriptedServer(tool("a")).on(host), AS_THE_USER) as toolbox:

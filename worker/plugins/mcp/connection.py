@@ -77,7 +77,7 @@ class McpConnection:
         self.listing = Listing()
         self.first_failure = asyncio.Future[CannotConnect | None]()
         """Done once the first attempt to connect is over."""
-        self._is_sse = server.prefers_sse
+        self._is_legacy = server.prefers_sse
         self._client: Client | None = None
         self._is_up = asyncio.Event()
         self._needs_probe = asyncio.Event()
@@ -147,23 +147,27 @@ class McpConnection:
                 raise
 
     async def _serve_either_way(self) -> None:
-        """Serve over the transport that last worked, or over the other if the server does not speak that."""
+        """Serve in the way that last worked, or in the other if the server is of another age than that."""
         failures = []
-        for is_sse in (self._is_sse, not self._is_sse):
-            transport = Transport(self.server, is_sse=is_sse, on_closed=lambda: self._drop(self._client))
+        for is_legacy in (self._is_legacy, not self._is_legacy):
+            transport = Transport(
+                self.server, is_legacy=is_legacy, on_closed=lambda: self._drop(self._client)
+            )
             try:
                 return await self._serve(transport)
             except Exception as error:
-                failures.append(_diagnose(error, transport.status, self.server))
-                if transport.status not in WRONG_TRANSPORT:
-                    break
+                cause = _first_cause(error)
+                failures.append(_diagnose(cause, transport.status, self.server))
+            # A server on an early SDK exits at a method that it does not know, such as the probe.
+            has_exited = self.server.command and isinstance(cause, ConnectionClosedError)
+            if not (transport.status in WRONG_TRANSPORT or (has_exited and not self.first_failure.done())):
+                break
         raise failures[-1 if transport.status in (401, 403) else 0]
 
     async def _serve(self, transport: Transport) -> None:
         """Make one connection, and hold it until it is of no more use."""
         listing = Listing()
-        # SSE is older than the probe for the protocol's version, and that probe ends some servers' sessions.
-        version: dict[str, Any] = {"mode": "legacy"} if transport.is_sse else {}
+        version: dict[str, Any] = {"mode": "legacy"} if transport.is_legacy else {}
         with anyio.fail_after(CONNECT_TIMEOUT) as connecting:
             async with Client(
                 transport.open(),
@@ -177,7 +181,7 @@ class McpConnection:
             ) as client:
                 await listing.read(client)
                 connecting.deadline = float("inf")
-                transport.is_connected, self._is_sse = True, transport.is_sse
+                transport.is_connected, self._is_legacy = True, transport.is_legacy
                 if not self.first_failure.done():
                     self.listing = listing
                     self.first_failure.set_result(None)
@@ -259,10 +263,14 @@ def _was_never_sent(cause: BaseException | None) -> bool:
     return isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) and cause.request.method == "POST"
 
 
-def _diagnose(error: BaseException, status: int | None, server: Server) -> CannotConnect:
-    """Why a connection failed, without the text of an HTTP error, which quotes the URL."""
+def _first_cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def _diagnose(error: BaseException, status: int | None, server: Server) -> CannotConnect:
+    """Why a connection failed, without the text of an HTTP error, which quotes the URL."""
     if status in (401, 403):
         remedy = f"Give a token that it accepts as --tool-option {server.name}.key=TOKEN."
         if server.user_headers:

@@ -1,8 +1,10 @@
 """The three ways to an MCP server: stdio, streamable HTTP, and the older HTTP with server-sent events."""
 
+import ssl
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import cache
 from typing import Any
 
 import anyio
@@ -32,11 +34,20 @@ class Rejected(OAuthError):
         self.status = status
 
 
-class Transport:
-    """One attempt to connect. `on_closed` is called when a server that holds a stream open has ended it."""
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """One for all connections: each call as a user makes a connection, and loading certificates is slow."""
+    return httpx2.create_ssl_context()
 
-    def __init__(self, server: Server, *, is_sse: bool, on_closed: Callable[[], None]) -> None:
-        self.is_sse = is_sse
+
+class Transport:
+    """One attempt to connect. `on_closed` is called when a server that holds a stream open has ended it.
+
+    `is_legacy` is for the oldest servers: it means SSE over HTTP, and no probe for the protocol's version.
+    """
+
+    def __init__(self, server: Server, *, is_legacy: bool, on_closed: Callable[[], None]) -> None:
+        self.is_legacy = is_legacy
         self.is_connected = False
         """Set by the owner once the handshake is over. Until then the SDK has to see each error itself."""
         self.status: int | None = None
@@ -53,7 +64,7 @@ class Transport:
                 command=command, args=arguments, env={**server.env}, cwd=server.cwd
             )
             return self._watched(stdio_client(started, errlog=sys.__stderr__ or sys.stderr))
-        if self.is_sse:
+        if self.is_legacy:
             return self._watched(
                 sse_client(server.url, httpx_client_factory=self._http, max_sse_event_size=MAX_MESSAGE_BYTES)
             )
@@ -80,18 +91,19 @@ class Transport:
             headers=self._server.headers,
             timeout=httpx2.Timeout(None, connect=SOCKET_TIMEOUT),
             limits=httpx2.Limits(max_connections=None),
+            verify=_tls_context(),
             event_hooks={"response": [self._check]},
         )
 
     async def _check(self, response: httpx2.Response) -> None:
         status, is_message = response.status_code, response.request.method == "POST"
-        if not self.is_connected and (is_message or self.is_sse):
+        if not self.is_connected and (is_message or self.is_legacy):
             self.status = status if status >= 400 else None
         if status < 400 or not is_message:
             return
         # The SDK makes sense of an error in JSON and of a lost session, but only over streamable HTTP.
         is_understood = status == 404 or "json" in response.headers.get("Content-Type", "")
-        if self.is_sse or (self.is_connected and (status in (401, 403) or not is_understood)):
+        if self.is_legacy or (self.is_connected and (status in (401, 403) or not is_understood)):
             raise Rejected(status)
 
     @asynccontextmanager

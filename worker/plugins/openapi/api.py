@@ -143,7 +143,8 @@ class Description:
     def _read(self, reader: OperationReader) -> list[Operation]:
         operations = list(islice(reader.operations(), self._limits.operations + 1))
         if len(operations) > self._limits.operations:
-            raise ToolError(f"It has more than {self._limits.operations} operations.")
+            remedy = "A plugin in --tools can choose some with its option only."
+            raise ToolError(f"It has more than {self._limits.operations} operations. {remedy}")
         return operations
 
     async def _fetch_all(self, urls: list[URL], references: References) -> None:
