@@ -6,22 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path, PurePath
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from loguru import logger
 
 from worker.errors import ConfigError
 from worker.net.endpoint import parse_url
+from worker.plugins import documents
 from worker.plugins.base import Tool
 from worker.plugins.decorators import as_tool_name, unused_name
-from worker.plugins.mcp.entries import entries_in
-from worker.plugins.openapi import documents
 
 MAX_FILE_BYTES = 32 * 2**20
 
 _NAMED = re.compile(r"([A-Za-z0-9_-]+)=(.+)", re.DOTALL)
 _WEB = re.compile("https?://", re.IGNORECASE)
 _DOCUMENT = re.compile(r".*\.(jsonc?|ya?ml)", re.IGNORECASE)
+_SECTIONS = ("mcpServers", "servers", "context_servers")
 _OPTIONS_OF_A_GROUP = ("approval", "prefix", "timeout", "trust_hints")
 
 
@@ -91,7 +91,7 @@ class Source:
             raise self.error(f"{path} {error.reason}.") from None
         if "paths" in document or "api" in document:
             return [replace(self, kind="openapi", target=str(path.resolve()), imported=document)]
-        if not (entries := entries_in(document)):
+        if not (entries := _entries_in(document)):
             raise self.error(
                 f"{path} has neither servers under mcpServers nor the paths of an OpenAPI document."
             )
@@ -131,6 +131,24 @@ def _is_document(target: str) -> bool:
         with suppress(ImportError):
             return find_spec(target) is None
     return True
+
+
+def _entries_in(document: dict[str, Any]) -> dict[str, Any]:
+    """Each server's entry, by its name. An editor's settings may have them one level down, under `mcp`."""
+    levels = [level for level in (document, document.get("mcp")) if isinstance(level, dict)]
+    sections = [level.get(name) for level in levels for name in _SECTIONS]
+    # An entry that is null was left by a client that removed a server.
+    found = [section for section in sections if isinstance(section, dict)] or map(_bare_entries, levels)
+    return {name: entry for section in found for name, entry in section.items() if entry is not None}
+
+
+def _bare_entries(document: dict[str, Any]) -> dict[str, Any]:
+    """The entries that have no section around them."""
+    return {
+        name: entry
+        for name, entry in document.items()
+        if isinstance(entry, dict) and entry.keys() & {"command", "url"}
+    }
 
 
 def _as_plugin_name(text: str) -> str:

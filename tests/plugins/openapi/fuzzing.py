@@ -23,8 +23,8 @@ from yarl import URL
 from worker import ToolError
 from worker.net.policy import origin_of
 from worker.plugins.base import ToolSpec
+from worker.plugins.documents import parse
 from worker.plugins.openapi.discovery import LIMITS
-from worker.plugins.openapi.documents import parse
 from worker.plugins.openapi.operations import MAX_SCHEMA_CHARS, OperationReader, Rules
 from worker.plugins.openapi.requests import build_request, methods_by_path
 from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode

@@ -34,8 +34,9 @@ from worker import ToolError
 from worker.errors import ConfigError
 from worker.net.policy import Policy
 from worker.net.web import AddressRefused
+from worker.plugins import documents
 from worker.plugins.loading import open_toolbox
-from worker.plugins.openapi import discovery, documents
+from worker.plugins.openapi import discovery
 from worker.plugins.openapi.api import MAX_RESPONSE_BYTES
 from worker.plugins.sources import read_sources
 

@@ -12,7 +12,7 @@ from yarl import URL
 from tests.plugins.helpers import api, json_body
 from tests.plugins.openapi.fuzzing import try_seed
 from worker import ToolError
-from worker.plugins.openapi.documents import parse
+from worker.plugins.documents import parse
 from worker.plugins.openapi.operations import MAX_SCHEMA_CHARS, OperationReader, Rules
 from worker.plugins.openapi.requests import build_request
 from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode

@@ -11,8 +11,8 @@ from tests.plugins.openapi.test_documents import properties, read, with_schemas
 from worker import ToolError
 from worker.errors import ConfigError
 from worker.net.policy import Policy
+from worker.plugins.documents import parse
 from worker.plugins.loading import open_toolbox
-from worker.plugins.openapi.documents import parse
 from worker.plugins.openapi.requests import build_request
 
 LOOPBACK = Policy(["*"], ["127.0.0.1"])

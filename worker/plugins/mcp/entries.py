@@ -4,31 +4,12 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from dotenv import dotenv_values
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-_SECTIONS = ("mcpServers", "servers", "context_servers")
 _VARIABLE = re.compile(r"\$\{(?:(env|input):)?([\w-]+)(?::-([^{}]*))?\}")
-
-
-def entries_in(document: dict[str, Any]) -> dict[str, Any]:
-    """Each server's entry, by its name. An editor's settings may have them one level down, under `mcp`."""
-    levels = [level for level in (document, document.get("mcp")) if isinstance(level, dict)]
-    sections = [level.get(name) for level in levels for name in _SECTIONS]
-    # An entry that is null was left by a client that removed a server.
-    found = [section for section in sections if isinstance(section, dict)] or map(_bare_entries, levels)
-    return {name: entry for section in found for name, entry in section.items() if entry is not None}
-
-
-def _bare_entries(document: dict[str, Any]) -> dict[str, Any]:
-    """The entries that have no section around them."""
-    return {
-        name: entry
-        for name, entry in document.items()
-        if isinstance(entry, dict) and entry.keys() & {"command", "url"}
-    }
 
 
 def _as_text(value: object) -> object:

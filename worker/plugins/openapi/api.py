@@ -15,8 +15,8 @@ from yarl import URL
 from worker._util.threads import in_thread
 from worker.errors import ToolError
 from worker.net.web import SAFE_METHODS, Site, Web, WebRequest, WebResponse, join
+from worker.plugins import documents
 from worker.plugins.base import CallContext, ToolSpec
-from worker.plugins.openapi import documents
 from worker.plugins.openapi.credentials import Credentials
 from worker.plugins.openapi.operations import MAX_DESCRIPTION_CHARS, Operation, OperationReader, Rules
 from worker.plugins.openapi.requests import build_request, methods_by_path

@@ -9,7 +9,7 @@ from yarl import URL
 
 from worker.errors import ToolError
 from worker.net.web import join
-from worker.plugins.openapi.documents import plain_value
+from worker.plugins.documents import plain_value
 
 MAX_CHAINED_REFS = 32
 MAX_NOTE_CHARS = 256
