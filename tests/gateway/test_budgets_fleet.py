@@ -47,7 +47,7 @@ async def test_a_burst_through_two_gateways_generates_no_token_beyond_the_budget
     ]
     with RedisCluster() as redis:
         async with (
-            processes.worker(wait=False, coordinator=redis.url, concurrency=64, **LOREM),
+            processes.worker(wait=False, coordinator=redis.url, concurrency=64, partitions=6, **LOREM),
             gateway_process(redis, keys_file=keys_file, queue=MODEL) as one,
             gateway_process(redis, keys_file=keys_file, queue=MODEL) as other,
             aiohttp.ClientSession(headers=bearer(ACME), connector=aiohttp.TCPConnector(limit=0)) as http,

@@ -94,9 +94,11 @@ class Accounts:
             self._away.add(part)
         raise LedgerAway
 
-    def reserve_later(self, account: str, reserve: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+    def reserve_later(
+        self, account: str, reserve: Callable[[], Awaitable[object]], after: asyncio.Task[None] | None
+    ) -> asyncio.Task[None]:
         """Make a reservation that nobody waits for. It is tried again while Redis is away."""
-        task = self._writes.start(self._keep_reserving(self.ledger(account).part, reserve))
+        task = self._writes.start(self._keep_reserving(self.ledger(account).part, reserve, after))
         self._last_reserving[account] = task
         return task
 
@@ -134,8 +136,12 @@ class Accounts:
         await self._writes.wait(timeout)
         await self._writes.stop()
 
-    async def _keep_reserving(self, part: Queue, reserve: Callable[[], Awaitable[object]]) -> None:
+    async def _keep_reserving(
+        self, part: Queue, reserve: Callable[[], Awaitable[object]], after: asyncio.Task[None] | None
+    ) -> None:
         give_up_at = monotonic() + self._outage_timeout
+        if after is not None:
+            await asyncio.wait([after])
         async with self._places[part]:
             while monotonic() < give_up_at:
                 try:

@@ -100,8 +100,10 @@ class Meter:
     async def _reserve(self, made: list[Reservation], submission: Submission) -> str:
         """Reserve for a submission's replies, add those to `made`, and return their payer.
 
-        If the client tries a submission again, perhaps under other ids, the new reservations replace the old.
+        If the client moves a submission to another partition, the new reservations replace the old.
         """
+        if made and made[0].reply_id == submission.ids[0]:
+            return made[0].payer
         copies = len(submission.ids)
         most, likely = tokens_of(submission.request)
         # Later inputs need room too, or the earlier ones would be started in vain.
@@ -127,7 +129,7 @@ class Meter:
             if not is_done:
                 raise Refusal(standings, demand)
         else:
-            self._reserving = self._accounts.reserve_later(self._account, reserve)
+            self._reserving = self._accounts.reserve_later(self._account, reserve, after=self._reserving)
         made[:] = reservations
         return reservations[0].payer
 
