@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 # Extra arguments for the command that a target runs, as in: make up ARGS="--port 8080"
 ARGS ?=
 QUESTION ?= What is a message queue? Answer in two sentences.
@@ -47,12 +47,15 @@ install: $(VENV)/.development
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'
-	$(PYTHON) -m venv $(VENV)
+	@echo "Making the environment in $(VENV)."
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[local]'
+	@echo "Installing chat-worker and torch. The first time takes a few minutes."
+	@$(INSTALL) '.[local]'
 	@touch $@
 
 $(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[local,quantize,mcp,otel,dev]'
+	@echo "Installing chat-worker, torch and the development tools. The first time takes a few minutes."
+	@$(INSTALL) '.[local,quantize,mcp,otel,dev]'
 	@touch $@ $(VENV)/.runtime

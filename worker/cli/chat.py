@@ -25,5 +25,7 @@ def chat(
     if text is None and not on_terminal:
         text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     # Someone is watching, so a server that is down is reported soon, and only warnings are logged.
-    settings = settings.with_defaults(startup_timeout=5.0, log_level="warning")
+    settings = settings.with_defaults(log_level="warning")
+    if settings.coordinator is None:
+        settings = settings.with_defaults(startup_timeout=5.0)
     run_async(converse(settings, text, interactive=on_terminal and (stay or text is None)), settings)

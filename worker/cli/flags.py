@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from worker.cli.help import show_all_help
 from worker.settings import load_settings
 from worker.settings.base import FromJson, Group
 from worker.settings.sources import flag_of, with_dotenv
@@ -17,12 +18,13 @@ from worker.telemetry.logs import configure_logs
 CommandFunction = Callable[..., None]
 
 _CONFIG = typer.Option("--config", metavar="FILE", help="A TOML file of settings, named like the flags.")
+_HELP_ALL = typer.Option("--help-all", hidden=True, is_eager=True, callback=show_all_help)
 
 
 def with_settings(
     *groups: type[Group], old_names: bool = False
 ) -> Callable[[CommandFunction], CommandFunction]:
-    """Give a command a flag for each setting in `groups`, and `--config`.
+    """Give a command a flag for each setting in `groups`, `--config` and `--help-all`.
 
     The command's first parameter gets the `Settings`, and Typer reads any others as usual. With `old_names`,
     Open-Assistant's variables count too.
@@ -31,7 +33,7 @@ def with_settings(
     flags = [_flag(name, field, panel) for panel in panels for name, field in panel.model_fields.items()]
 
     def decorate(command: CommandFunction) -> CommandFunction:
-        def run(config: Path | None, **values: Any) -> None:
+        def run(config: Path | None, help_all: None, **values: Any) -> None:
             configure_logs("info", as_json=False)
             # Libraries and plugins read their own variables, such as HF_TOKEN, so `.env` is for them too.
             os.environ.update(with_dotenv(os.environ, Path(".env")))
@@ -40,6 +42,7 @@ def with_settings(
 
         own = list(inspect.signature(command).parameters.values())[1:]
         parameters = [*own, _keyword("config", Annotated[Path | None, _CONFIG]), *flags]
+        parameters.append(_keyword("help_all", Annotated[bool | None, _HELP_ALL]))
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         run.__name__, run.__doc__ = command.__name__, command.__doc__

@@ -30,13 +30,15 @@ export class Step {
   }
 
   add(event) {
+    // A call can ask several things in turn, and a late decision must not answer the next one.
+    const decide = (decision) => this.#decide({ ...decision, event_id: event.cursor });
     switch (event.type) {
       case "approval_request":
         this.#showCall(event.call);
-        this.#ask(approvalForm(this.#decide), "");
+        this.#ask(approvalForm(decide), "");
         break;
       case "input_request":
-        this.#ask(questionForm(event, this.#decide), event.question);
+        this.#ask(questionForm(event, decide), event.question);
         break;
       case "decision":
         this.#showDecision(event);

@@ -156,7 +156,7 @@ export class Turn {
 
   #add(event, cursor) {
     this.record.cursor = cursor;
-    this.#answer.add(event);
+    this.#answer.add({ ...event, cursor });
     this.#last = event;
     this.#standing = undefined;
     this.#heardAt = performance.now();
