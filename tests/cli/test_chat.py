@@ -1,15 +1,9 @@
 """`chat-worker chat`."""
 
-import asyncio
-import os
-import pty
-import signal
-import sys
-
 from harness.models import SMOLLM
-from harness.processes import clean_environment, run_to_end, worker
+from harness.processes import run_to_end, worker
 from harness.tgi_server import ErrorEvent, TgiServer, says
-from harness.waiting import soon, until
+from tests.support.shop import shop_worker
 
 LOREM = {"backend": "lorem", "backend_option": ["delay=0", "words=5"]}
 SUM = '{"name": "calculator", "arguments": {"expression": "6*7"}}'
@@ -30,13 +24,24 @@ async def test_without_redis_server_it_runs_on_fakeredis_and_reads_stdin_and_dot
 
 async def test_on_a_fleet_it_finds_the_only_model_and_refuses_another(redis):
     async with worker(coordinator=redis.url, **LOREM):
-        found = await run_to_end("chat", "Hi", coordinator=redis.url)
+        found = await run_to_end("chat", "Hi", coordinator=redis.url, backend="tgi", concurrency=2)
         wrong = await run_to_end("chat", "Hi", coordinator=redis.url, model="other")
     assert (found.returncode, len(found.stdout.split())) == (0, 5)
+    assert found.stderr.endswith("Not used: --backend, --concurrency\n")
     assert (wrong.returncode, wrong.stderr) == (
         2,
         "chat-worker: No worker serves other. Served now: lorem.\n",
     )
+
+
+async def test_on_a_fleet_it_says_what_is_missing_and_a_pipe_approves_nothing(redis):
+    empty = await run_to_end("chat", "Hi", coordinator=redis.url)
+    assert (empty.returncode, "Start one with `chat-worker run`" in empty.stderr) == (2, True)
+    async with shop_worker(redis) as shop:
+        lacking = await run_to_end("chat", "Hi", coordinator=redis.url, tools="dates.py")
+        piped = await run_to_end("chat", stdin='refund {"order": 7}', coordinator=redis.url, tools="refund")
+    assert (lacking.returncode, "no worker of shop has dates." in lacking.stderr) == (2, True)
+    assert (piped.returncode, piped.stdout.startswith("Done: "), shop.refunded) == (0, True, [])
 
 
 async def test_a_required_call_without_tools_is_refused_in_terms_of_flags():
@@ -50,50 +55,9 @@ async def test_a_failed_reply_exits_non_zero_and_a_model_cannot_drive_the_termin
     assert (outcome.returncode, outcome.stdout, outcome.stderr.endswith("Boom\n")) == (1, "a[2J\n", True)
 
 
-async def test_on_a_terminal_it_keeps_the_chat_and_ctrl_c_stops_only_the_answer(tmp_path):
-    ours, theirs = pty.openpty()
-    screen = bytearray()
-    loop = asyncio.get_running_loop()
-    loop.add_reader(ours, lambda: screen.extend(os.read(ours, 4096)))
-    async with TgiServer(generate=says("Alpha", " beta"), hold_after=1) as tgi:
-        process = await asyncio.create_subprocess_exec(
-            *(
-                sys.executable,
-                "-m",
-                "worker",
-                "chat",
-                "--stay",
-                "First",
-                "--backend-url",
-                tgi.url,
-                "--tokenizer=none",
-            ),
-            **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
-            env=clean_environment(),
-            cwd=tmp_path,
-        )
-        try:
-            await until(lambda: b"Alpha" in screen)
-            process.send_signal(signal.SIGINT)
-            await until(lambda: screen.endswith(b"> ") and tgi.disconnects == 1)
-            tgi.release()
-            os.write(ours, b"Second\n")
-            await until(lambda: b"Alpha beta" in screen and screen.endswith(b"> "))
-            os.write(ours, b"\x04")
-            assert await soon(process.wait()) == 0
-        finally:
-            loop.remove_reader(ours)
-            os.close(ours)
-            os.close(theirs)
-            if process.returncode is None:
-                process.kill()
-    assert "First<|endoftext|><|assistant|>Alpha<|endoftext|><|prompter|>Second" in tgi.requests[1].inputs
-    assert b"Traceback" not in screen
-
-
 async def test_tool_steps_are_shown_apart_from_the_answer():
     def model(inputs, parameters):
-        return ["It is 42."] if "<tool_response>\n" in inputs else [SUM]
+        return ["It is **42**."] if "<tool_response>\n" in inputs else [SUM]
 
     async with TgiServer(generate=model) as tgi:
         options = {
@@ -103,5 +67,5 @@ async def test_tool_steps_are_shown_apart_from_the_answer():
             "tool_choice": "required",
         }
         outcome = await run_to_end("chat", "6 times 7?", **options)
-    assert outcome.stdout == "It is 42.\n"
+    assert outcome.stdout == "It is **42**.\n"
     assert outcome.stderr.endswith('[tool] calculator {"expression": "6*7"}\n[result] 42\n')

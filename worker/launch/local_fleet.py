@@ -105,7 +105,7 @@ def _warn_of_worker_settings(settings: Settings) -> None:
     """Name the settings that only a worker of our own would use. A shared file may have them, so go on."""
     used = {*groups.QueueSettings.model_fields, *groups.ModelSettings.model_fields, "tools"}
     used |= groups.TelemetrySettings.model_fields.keys()
-    unused = [name for name in WorkerSettings.model_fields if name in settings.model_fields_set - used]
+    unused = sorted(settings.model_fields_set & (WorkerSettings.model_fields.keys() - used))
     if unused:
         flags = ", ".join(map(flag_of, unused))
         logger.warning(

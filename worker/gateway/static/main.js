@@ -53,7 +53,6 @@ key.keyChanges.addEventListener("change", () => {
   else signOut();
   showView("chat");
   refreshModels();
-  fleet.refresh();
 });
 chat.changes.addEventListener("failure", ({ detail }) => {
   if (detail.final.error.code === "invalid_api_key") key.askForAnotherKey();
