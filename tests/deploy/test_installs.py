@@ -271,6 +271,7 @@ async def test_a_missing_extra_gives_the_command_that_installs_it(
     flags = [flag.format(closed=f"http://127.0.0.1:{free_port()}") for flag in flags]
     chat = await install.run(["chat-worker", "chat", *flags, "Hi"], tmp_path)
     assert (chat.returncode, chat.log.count("\n")) == (2, 1)
+    assert ("--backend-url" in chat.log) == (extra == "local")
 
     # With no index, pip shows that it takes the installed project, and what it would fetch for the extra.
     advice = shlex.split(chat.log.partition("Run: ")[2])

@@ -7,7 +7,7 @@ from loguru import logger
 
 from worker._util.host import usable_cores
 from worker.cli.flags import with_settings
-from worker.cli.gateway import gateway_client, gateway_options
+from worker.cli.gateway import gateway_client, gateway_options, reloading_keys
 from worker.client import Client
 from worker.errors import QueueUnavailable
 from worker.gateway.options import GatewayOptions
@@ -40,6 +40,7 @@ async def _serve(settings: Settings, options: GatewayOptions) -> None:
         for_workers = settings.model_copy(update={"port": None, "threads": threads})
         children = Children(for_workers, [{}] * settings.workers)
         listening = await stack.enter_async_context(listen(client, options, children))
+        stack.enter_context(reloading_keys(settings, listening))
 
         running = asyncio.create_task(children.run())
         announcing = asyncio.create_task(_announce(client, children, settings.workers, listening))

@@ -61,7 +61,7 @@ export class Answer {
     const callId = event.call?.id ?? event.call_id;
     if (event.type === "token") this.#addText(event);
     else if (event.type === "reasoning") this.#addReasoning(event);
-    else if (event.type === "data") this.parts.append(dataCard(event));
+    else if (event.type === "data") this.#addData(event);
     else if (callId && STEP_EVENTS.includes(event.type)) this.#stepOf(callId).add(event);
   }
 
@@ -92,6 +92,13 @@ export class Answer {
     }
     const written = this.#thought.lastChild.firstChild;
     written.appendData(written.length ? text : text.trimStart());
+  }
+
+  /** Calls run side by side, so a call's data goes under its own step, after any that it has there. */
+  #addData(event) {
+    let above = this.#steps.get(event.call_id)?.node;
+    while (above?.nextSibling?.matches(".sources, .data")) above = above.nextSibling;
+    this.parts.insertBefore(dataCard(event), above?.nextSibling ?? null);
   }
 
   #stepOf(callId) {

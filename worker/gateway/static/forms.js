@@ -69,9 +69,11 @@ function inputFor(schema) {
 function field(label, schema, isRequired) {
   const { control, parse } = controlFor(schema);
   control.required = Boolean(isRequired);
+  if (!isRequired) control.placeholder ||= "Optional";
   const hint = schema.description ? [element("small", "", schema.description)] : [];
   const read = () => (control.value === "" ? undefined : parse(control.value));
-  return { node: element("label", "field", element("span", "", label), control, ...hint), read };
+  const name = Object.assign(element("span", "", label), { title: label });
+  return { node: element("label", "field", name, control, ...hint), read };
 }
 
 function controlFor(schema) {

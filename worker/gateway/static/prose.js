@@ -51,10 +51,10 @@ export class Prose {
     if (/^(p|h\d|ul|ol|blockquote)$/.test(tag)) node.dir = "auto";
     if (isImage) node.className = "image-link";
     if (tag === "ol") node.start = start;
-    if (tag === "table") return scrollable("div", "table", node);
+    if (tag === "table") return withFirstColour(scrollable("div", "table", node));
     if (tag !== "pre") return node;
     const bar = element("div", "bar", element("i", "", language), button("Copy", "copy-code"));
-    return element("div", "code", bar, scrollable("pre", "", node));
+    return withFirstColour(element("div", "code", bar, scrollable("pre", "", node)));
   }
 
   /** Adds a leaf's text, in a span for each worker that wrote some of it. */
@@ -71,6 +71,11 @@ export class Prose {
       parent.lastChild.firstChild.appendData(own);
     });
   }
+}
+
+function withFirstColour(box) {
+  Object.assign(box.dataset, box.querySelector("span")?.dataset);
+  return box;
 }
 
 /** A box that scrolls sideways, which the keyboard can do too. */

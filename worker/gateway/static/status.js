@@ -33,7 +33,7 @@ function placeInQueue(ahead) {
 /** The status line of a reply that has ended. */
 export function finalStatus({ usage, finish_reason, dropped_messages, dropped_options }) {
   const facts = [
-    usage && count(usage.completion_tokens, "token"),
+    usage?.completion_tokens && count(usage.completion_tokens, "token"),
     ENDINGS[finish_reason],
     dropped_messages && `${count(dropped_messages, "earlier message")} did not fit`,
     dropped_options?.length && `Ignored: ${dropped_options.join(", ")}`,

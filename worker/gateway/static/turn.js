@@ -2,7 +2,7 @@
 
 import { Answer } from "./answer.js";
 import { call, fetchReply, follow, persistently } from "./api.js";
-import { button, copy, element, onAction, pause, picture, say } from "./dom.js";
+import { button, byId, copy, element, onAction, pause, picture, say } from "./dom.js";
 import { canKill, fleetChanges, kill } from "./fleet.js";
 import { finalStatus, isPaused, openStatus } from "./status.js";
 
@@ -20,7 +20,8 @@ export class Turn {
   #answer;
   #model = element("span", "model");
   #state = Object.assign(element("span", "state"), { role: "status" });
-  #kill = Object.assign(button("Kill its worker", "kill", "danger"), { hidden: true });
+  /** It stands above the box, since under the answer it would move with every line. */
+  #kill = button("Kill its worker", "kill", "danger");
   #copy = Object.assign(button("Copy", "copy-answer"), { hidden: true, title: "Copy the answer as Markdown" });
   #problem = Object.assign(element("p"), { role: "alert" });
   #failure = Object.assign(element("div", "failure", this.#problem), { hidden: true });
@@ -34,12 +35,12 @@ export class Turn {
     this.record = record;
     this.#last = record.log.events.at(-1);
     this.#answer = new Answer(record.log, (callId, body) => this.#decide(callId, body));
-    const footer = element("footer", "", this.#model, this.#answer.authors, this.#state, this.#kill, this.#copy);
+    const footer = element("footer", "", this.#model, this.#answer.authors, this.#state, this.#copy);
     const article = element("article", "assistant", this.#answer.parts, this.#failure, footer);
     this.node = element("section", "turn", ...question(record), article);
     onAction(this.node, "copy-answer", (pressed) => copy(this.#answer.text.trim(), pressed));
     onAction(this.node, "copy-code", (pressed) => copy(pressed.closest(".code").lastChild.textContent, pressed));
-    onAction(this.node, "kill", () => kill(this.#last.worker));
+    onAction(this.#kill, "kill", () => kill(this.#last.worker));
     if (record.final) this.#showEnd();
   }
 
@@ -53,6 +54,8 @@ export class Turn {
     const signal = AbortSignal.any([leaving, ended.signal]);
     const { record } = this;
     fleetChanges.addEventListener("change", () => this.#showState(), { signal });
+    signal.addEventListener("abort", () => this.#kill.remove());
+    byId("composer").prepend(this.#kill);
     this.#showState();
     try {
       record.reply ??= await this.#persist("create", () => this.#create(history), signal);
@@ -181,7 +184,6 @@ export class Turn {
     this.#showState();
     say(this.#state, finalStatus(final));
     this.node.classList.remove("open");
-    this.#kill.hidden = true;
     this.#copy.hidden = !this.#answer.text.trim();
     this.#showProblem(final.error?.message ?? "");
     if (final.error) this.#failure.append(button("Retry", "retry", "quiet"));
