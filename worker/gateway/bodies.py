@@ -138,6 +138,10 @@ class RequestModel(BaseModel):
     passed_on: ClassVar[Collection[str]] = ()
     """Fields that are used, and checked elsewhere."""
 
+    def __hash__(self) -> int:
+        """A model is never changed. Unless it has a hash, pydantic copies it for each use as a default."""
+        return id(self)
+
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:

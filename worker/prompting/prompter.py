@@ -67,7 +67,10 @@ class Prompter:
         def build() -> Prompt:
             return PromptBuilder(self.template, request, capabilities, limits).build()
 
-        thread = self._threads[request.size > _MAX_SHORT_INPUT_CHARS or bool(media_of(request.input))]
+        is_long = request.size > _MAX_SHORT_INPUT_CHARS or bool(media_of(request.input))
+        if not is_long and capabilities.input == "messages" and self.template.tokenizer is None:
+            return build()  # Nothing is rendered or counted, so the change of thread would take longer.
+        thread = self._threads[is_long]
         try:
             return await asyncio.get_running_loop().run_in_executor(thread, run_until, cancelled, build)
         finally:

@@ -227,12 +227,15 @@ class RedisCoordinator(Coordinator):
                     if job := await self._job_of(loaded, loader):
                         unopened.remove(loaded.lease)
                         self._ready.append((loaded.lease, job))
-                        self._changed.set()
+                        self._note_ready_job()
         self._unstarted -= unopened
         for lease in unopened:
             self._writer.release(lease)
         if unopened:
             self._changed.set()
+
+    def _note_ready_job(self) -> None:
+        self._changed.set()
 
     async def _can_run(self, lease: Lease) -> bool:
         """Whether a claimed job is to run here. One that is to run nowhere is ended."""

@@ -8,7 +8,7 @@ from worker.coordinators.redis.lease import Lease
 from worker.coordinators.redis.writer import LogWriter
 from worker.errors import JobLost
 from worker.interface import Route
-from worker.protocol import Event, Final, ReasoningResponse, TokenResponse, WorkRequest
+from worker.protocol import AttemptStarted, Event, Final, ReasoningResponse, TokenResponse, WorkRequest
 from worker.queue.records import StoredRequest, parse_decisions
 
 MAX_UNSTORED_EVENTS = 1024
@@ -43,6 +43,9 @@ class RedisJob(Job):
         lease.add(event)
         if isinstance(event, TokenResponse):
             self._writer.tokens += event.generated
+        elif isinstance(event, AttemptStarted):
+            self._writer.schedule_later(lease)  # No reader is shown it.
+            return
         self._writer.schedule(lease, urgent=self._is_awaited(event))
         if lease.length - lease.stored > MAX_UNSTORED_EVENTS:
             await lease.wait_until(lambda: lease.length - lease.stored <= MAX_UNSTORED_EVENTS)

@@ -33,7 +33,7 @@ class Partition(RedisCoordinator):
         self.was_last = False
         """Whether it left no live worker behind."""
         self._members = members
-        self._changed = _SharedEvent(changed)
+        self._changed, self._any_changed = _SharedEvent(changed), changed
         self._concurrency: int = self._about["slots"]
         self._is_fetching = False
         self._awaits_room = False
@@ -85,6 +85,9 @@ class Partition(RedisCoordinator):
         if is_wanted and self._draining:
             self._changed.set()
         self._draining = not is_wanted
+
+    def _note_ready_job(self) -> None:
+        self._any_changed.set()  # That is no reason to claim again.
 
     def _others(self) -> list["Partition"]:
         return [member for member in self._members if member is not self]

@@ -43,6 +43,15 @@ class LogWriter:
         if urgent:
             self._urgent.set()
 
+    def schedule_later(self, lease: Lease) -> None:
+        """For an entry that nobody waits for. It gets a write of its own only if no other follows soon."""
+
+        def schedule_if_unstored() -> None:
+            if lease.stored < lease.length:
+                self.schedule(lease)
+
+        asyncio.get_running_loop().call_later(GATHER_TIME, schedule_if_unstored)
+
     def release(self, lease: Lease) -> None:
         """Store what the lease still has, and hand its job over in the same step."""
         lease.release()

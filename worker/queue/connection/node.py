@@ -113,6 +113,7 @@ class Node:
         self, subscribe: Command, on_subscribed: Callable[[], None], on_message: Callable[[bytes], None]
     ) -> NoReturn:
         """Deliver messages until the connection fails, which raises `QueueUnavailable`."""
+        heard_at = pinged_at = -math.inf
 
         def hear(message: Any) -> bool:
             nonlocal heard_at
@@ -133,7 +134,7 @@ class Node:
             async with asyncio.timeout(COMMAND_TIMEOUT):
                 wire = await self._connect(connection)
             try:
-                heard_at, pinged_at = time.monotonic(), -math.inf
+                heard_at = time.monotonic()
                 wire.send(pack([subscribe]))
                 ended = wire.receive(hear)
                 while heard_at > pinged_at and not (ended.done() or self._closed):

@@ -23,7 +23,7 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
     pieces = []
     for command in commands:
         if not any(type(it) is bytes and len(it) > MAX_COPIED_BYTES for it in command):
-            pieces.append(pack_command(tuple(command)))
+            pieces.append(pack_command(tuple(command)))  # type: ignore[arg-type]
             continue
         pieces.append(b"*%d\r\n" % len(command))
         for argument in command:
@@ -97,3 +97,4 @@ class Wire(asyncio.Protocol):
             done.set_result(None)
         else:
             done.set_exception(error)
+            done.exception()  # Its task may be cancelled before it looks, which asyncio would report.
