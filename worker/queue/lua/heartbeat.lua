@@ -1,7 +1,9 @@
 -- Renews a worker's lease, and frees the jobs of workers that are gone.
 -- Returns the fields of a `Heartbeat`.
 local worker, lease, activity = args.worker, args.lease, args.activity
-local WATCH_INTERVAL, CONFIRM_AFTER = 100, 300
+local CONFIRM_AFTER = 300
+-- A watch costs as much as there are workers. Where they are few, nearly every heartbeat can afford one.
+local WATCH_INTERVAL_PER_WORKER, MAX_WATCH_INTERVAL = 2, 100
 
 local function subscribed(id)
   return redis.call('PUBSUB', 'SHARDNUMSUB', prefix .. WORKER_CHANNEL .. id)[2] > 0
@@ -80,7 +82,8 @@ if known[1] and known[1] ~= args.server then
   redis.call('HSET', state, 'next_watch', now + lease)
   redis.call('DEL', missing)
 elseif now >= (tonumber(known[2]) or 0) then
-  redis.call('HSET', state, 'next_watch', now + WATCH_INTERVAL)
+  local interval = math.min(WATCH_INTERVAL_PER_WORKER * redis.call('ZCARD', workers), MAX_WATCH_INTERVAL)
+  redis.call('HSET', state, 'next_watch', now + interval)
   watch()
   review_charges()
   forget_old_homes()
