@@ -1,8 +1,9 @@
 """Puts replies through faults of every kind. Exits non-zero if any is harmed, or a key is left over.
 
 The run uses real worker and gateway processes, and Redis with a replica and Sentinel, all on loopback. One
-model is a TGI stand-in. The other, an OpenAI stand-in, reasons and calls a plugin's tools.
-A hostile tenant sends oversized schemas, huge messages and floods meanwhile.
+model is a TGI stand-in. The other, an OpenAI stand-in, reasons and calls a plugin's tools, one of which
+waits for approval. A hostile tenant sends oversized schemas, huge messages and floods
+meanwhile.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import asyncio
 import signal
 import sys
 import time
+from pathlib import Path
 
 from harness.chaos.judge import OUTCOMES
 from harness.chaos.run import run_chaos
@@ -20,6 +22,11 @@ def main() -> int:
     parser.add_argument("--replies", type=int, default=10_000)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--release",
+        type=lambda path: Path(path).resolve(),
+        help="add a worker of the release that is installed there",
+    )
     arguments = parser.parse_args()
     if not 1 <= arguments.faults <= arguments.replies:
         parser.error("--faults must be at least 1, and at most --replies")
@@ -34,7 +41,8 @@ def main() -> int:
     for (model, reader), count in sorted(report.routes.items()):
         print(f"  {count:6}  of the {model} model, read by {reader}")
     for model, count in report.taken_over.items():
-        print(f"  {count:6}  of the {model} model, written by more than one worker")
+        print(f"  {count:6}  of the {model} model, taken over by another worker")
+    print(f"{report.decisions['approve']} calls were approved, and {report.decisions['deny']} denied")
     print("Outcomes")
     for outcome in OUTCOMES:
         print(f"  {report.outcomes[outcome]:6}  {outcome}")

@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 from time import monotonic
 
 from harness.chaos.readers import PLAIN, THINKING
@@ -43,6 +44,7 @@ class Faults:
     ) -> None:
         self._workers: dict[str, list[Process]] = {model: [] for model in fleets}
         """Those that no fault is working on, by model."""
+        self._released: list[Process] = []
         self._turns = itertools.cycle([THINKING, PLAIN])
         self._fleets = fleets
         self._client = fleets[PLAIN].client
@@ -73,12 +75,19 @@ class Faults:
 
     @property
     def unplanned_deaths(self) -> int:
-        return sum(worker.returncode is not None for workers in self._workers.values() for worker in workers)
+        workers = itertools.chain(self._released, *self._workers.values())
+        return sum(worker.returncode is not None for worker in workers)
 
     async def add_worker(self, model: str) -> None:
         worker = await self._fleets[model].start()
         cap_memory(worker)
         self._workers[model].append(worker)
+
+    async def add_released_worker(self, package: Path) -> None:
+        """No fault touches it, so it is there for any job that the others leave."""
+        worker = await self._fleets[THINKING].start(env={"PYTHONPATH": str(package)})
+        cap_memory(worker)
+        self._released.append(worker)
 
     async def kill(self, dice: random.Random) -> None:
         model, worker = self._take_busy_worker(dice)

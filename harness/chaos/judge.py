@@ -16,7 +16,7 @@ from worker.protocol import (
 from worker.protocol.items import ReasoningItem, Retracted
 from worker.protocol.state import UNKNOWN_OUTCOME, ReplyState
 
-FAILURES = ("lost", "duplicated", "differing", "hanging", "tool ran twice", "turned away")
+FAILURES = ("lost", "duplicated", "differing", "hanging", "tool ran twice", "ran unapproved", "turned away")
 OUTCOMES = (
     "identical",
     "thought again",
@@ -26,8 +26,10 @@ OUTCOMES = (
     "failed by a failover",
     *FAILURES,
 )
-ONLY_ONCE = "order"
-"""The tool that is not idempotent."""
+ASKS_FIRST = "refund"
+"""The tool that needs approval."""
+ONLY_ONCE = ("order", ASKS_FIRST)
+"""The tools that are not idempotent."""
 
 
 class Call(NamedTuple):
@@ -71,6 +73,8 @@ class Evidence:
     """What the `finished` feed gave."""
     runs: Mapping[str, int] = field(default_factory=dict)
     """How often each tool really ran for it."""
+    approved: bool = False
+    """Its reader has sent an approval."""
     cancelled: bool = False
     met_failover: bool = False
     """Redis may then have lost the end of the log. That excuses a reset, an error and a second call."""
@@ -79,7 +83,9 @@ class Evidence:
 def judge(evidence: Evidence, expected: Expected) -> str:
     """One of `OUTCOMES`."""
     read, stored, final = evidence.read, evidence.stored, evidence.stored[-1]
-    if evidence.runs.get(ONLY_ONCE, 0) > 1 and not evidence.met_failover:
+    if evidence.runs.get(ASKS_FIRST) and not evidence.approved:
+        return "ran unapproved"
+    if ran_twice(evidence.runs) and not evidence.met_failover:
         return "tool ran twice"
     if sum(isinstance(event, Final) for event in stored) > 1:
         return "duplicated"
@@ -108,6 +114,10 @@ def judge(evidence: Evidence, expected: Expected) -> str:
     if any(call.result == UNKNOWN_OUTCOME for call in calls):
         return "call of unknown outcome"
     return "thought again" if _has_reset(stored) else "identical"
+
+
+def ran_twice(runs: Mapping[str, int]) -> bool:
+    return any(runs.get(name, 0) > 1 for name in ONLY_ONCE)
 
 
 def _harm_in(
@@ -139,10 +149,10 @@ def _calls_are_right(calls: list[Call], evidence: Evidence, expected: Expected, 
         return False
     for call, right in zip(calls, expected.calls, strict=False):
         if call == right:
-            if not evidence.runs.get(call.name):
+            if not (evidence.runs.get(call.name) or call.result.startswith("Error: ")):
                 return False
         elif call == right._replace(result=UNKNOWN_OUTCOME):
-            if call.name != ONLY_ONCE or not _was_interrupted(evidence.stored, call.name):
+            if call.name not in ONLY_ONCE or not _was_interrupted(evidence.stored, call.name):
                 return False
         elif not (was_cancelled and call == right._replace(result=None)):
             return False

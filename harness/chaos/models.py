@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import dataclass, field
 
-from harness.chaos.judge import Call, Expected
+from harness.chaos.judge import ASKS_FIRST, Call, Expected
 from harness.chaos.plugin import result_of
 from harness.model_server import babble, sse
 from harness.openai_server import DONE, OpenAiServer
@@ -12,10 +12,16 @@ from harness.tgi_server import TgiServer
 
 PIECES = 24
 TOKEN_DELAY = 0.03
-TOOLS = ("order", "look_up")
+TOOLS = ("order", "look_up", "refund")
 
 _TOKENS_PER_MESSAGE = 10
 _CHECKING = [" Let", " me", " check."]
+_REFUSALS = {
+    "deny": "Error: The user denied this call, so it was not made.",
+    "cannot ask": (
+        "Error: This call needs the user's approval, and this chat cannot ask for it. It was not made."
+    ),
+}
 
 
 @dataclass(kw_only=True)
@@ -31,14 +37,14 @@ class PlainModel(TgiServer):
             iter(lambda: " more", None) if inputs.startswith("Poison") else words(inputs, parameters)
         )
 
-    def expected(self, prompt: str) -> Expected:
+    def expected(self, prompt: str, verdict: str) -> Expected:
         tokens = [*self.generate(prompt, {}), ""]  # the end token shows nothing
         return Expected(tokens=tokens, prompt_tokens=self.count_tokens(prompt))
 
 
 @dataclass(kw_only=True)
 class ThinkingModel(OpenAiServer):
-    """Thinks and calls both tools, then thinks again and answers from a result.
+    """Thinks and calls all three tools, then thinks again and answers from a result.
 
     Like vLLM, it continues an answer but not a thought. Asked for the same pass again, it may think
     something else, as a real model does in another batch. The answer stays the same.
@@ -47,15 +53,18 @@ class ThinkingModel(OpenAiServer):
     token_delay: float = TOKEN_DELAY
     dice: random.Random = field(default_factory=random.Random)
 
-    def expected(self, prompt: str) -> Expected:
+    def expected(self, prompt: str, verdict: str) -> Expected:
+        """`verdict` is what the reader says about the call that needs approval."""
+        results = {name: result_of(name, prompt) for name in TOOLS}
+        results[ASKS_FIRST] = _REFUSALS.get(verdict, results[ASKS_FIRST])
         answer = _answer(result_of("look_up", prompt))
         first, second = _thoughts(prompt, 1), _thoughts(prompt, 2)
         return Expected(
             tokens=[*[""] * len(first[0]), *_CHECKING, *[""] * len(TOOLS), *[""] * len(second[0]), *answer],
-            # The passes read one message, and then four.
-            prompt_tokens=5 * _TOKENS_PER_MESSAGE,
+            # The passes read one message, and then five.
+            prompt_tokens=6 * _TOKENS_PER_MESSAGE,
             thoughts=[["".join(words) for words in choices] for choices in (first, second)],
-            calls=[Call(name, {"chat": prompt}, result_of(name, prompt)) for name in TOOLS],
+            calls=[Call(name, {"chat": prompt}, results[name]) for name in TOOLS],
         )
 
     def _events(self, received, limit, prefill, chat):
@@ -65,7 +74,7 @@ class ThinkingModel(OpenAiServer):
         thought = [] if prefill else self.dice.choice(_thoughts(prompt, 2 if results else 1))
         written = len(prefill.split())
         deltas = [{"reasoning": word} for word in thought]
-        deltas += [{"content": word} for word in (_answer(results[-1]) if results else _CHECKING)[written:]]
+        deltas += [{"content": word} for word in (_answer(results[1]) if results else _CHECKING)[written:]]
         if not results:
             deltas += [{"tool_calls": [_call(index, name, prompt)]} for index, name in enumerate(TOOLS)]
         for delta in deltas:

@@ -2,9 +2,12 @@
 
 import asyncio
 
+import worker
 from worker import tool
 
 CALL_SECONDS = 0.1
+# Under the last release it is the same tool as it was before the upgrade, which runs unasked.
+_ASKS_FIRST = {"approval": True} if hasattr(worker, "Question") else {}
 
 
 class Shop:
@@ -20,6 +23,11 @@ class Shop:
     async def look_up(self, chat: str) -> str:
         """Look something up, which may happen again."""
         return await self._record("look_up", chat)
+
+    @tool(**_ASKS_FIRST)
+    async def refund(self, chat: str) -> str:
+        """Refund an order, which must happen only once, and only if the user agrees."""
+        return await self._record("refund", chat)
 
     async def _record(self, name: str, chat: str) -> str:
         with open(self._ledger, "a") as ledger:  # noqa: ASYNC230

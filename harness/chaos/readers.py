@@ -1,6 +1,8 @@
 """The three ways in which a chaos run's replies are asked for and read."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import aiohttp
@@ -9,7 +11,7 @@ from harness.chaos.judge import Call, Shown
 from harness.chaos.models import TOOLS
 from harness.gateway import events_of
 from worker import Client, Reply
-from worker.errors import QueueFull
+from worker.errors import ChatWorkerError, QueueFull
 from worker.protocol import Event
 
 PLAIN, THINKING = "plain", "thinking"
@@ -38,6 +40,10 @@ class Chat:
     prompt: str
     model: str
     tenant: str
+    verdict: str = "approve"
+    """What its reader says to a request for approval: `approve`, `deny` or `cannot ask`."""
+    hesitation: float = 0.0
+    """How many seconds it takes over that, so that faults meet paused replies."""
     reply: Reply | None = None
     has_begun: bool = False
     worker: str | None = None
@@ -55,6 +61,9 @@ class Readers:
 
     def __init__(self, client: Client, gateway: aiohttp.ClientSession) -> None:
         self.resumed = 0
+        self.decisions: Counter[str] = Counter()
+        self.approved: set[str] = set()
+        """The prompts of the chats for which an approval has been sent."""
         self._client = client
         self._gateway = gateway
 
@@ -75,6 +84,8 @@ class Readers:
         async for event in chat.reply:
             events.append(event)
             chat.has_begun, chat.worker = True, event.worker
+            if event.type == "approval_request":
+                await self._decide(chat, event.call.id, self._decide_in_python)
         return events
 
     async def openai(self, chat: Chat) -> Shown:
@@ -120,11 +131,42 @@ class Readers:
                 async for event_id, event in events_of(response):
                     chat.has_begun, chat.worker = True, event.get("worker")
                     last_id, count = event_id or last_id, count + 1
+                    if event.get("type") == "approval_request":
+                        await self._decide(chat, event["call_id"], self._decide_over_http)
                     if shown := page.apply(event):
                         return shown
                     if count == EVENTS_PER_CONNECTION:
                         break
             self.resumed += 1
+
+    async def _decide(self, chat: Chat, call_id: str, send: Callable[[Chat, str], Awaitable[str]]) -> None:
+        """Send the chat's verdict twice at once, as after a double click, until Redis has it."""
+        await asyncio.sleep(chat.hesitation)
+        self.decisions[chat.verdict] += 1
+        if chat.verdict == "approve":
+            self.approved.add(chat.prompt)
+        while True:
+            codes = set(await asyncio.gather(send(chat, call_id), send(chat, call_id))) - {""}
+            # After a failover, the new master may have yet to get the request.
+            is_early = "call_not_found" in codes and chat.met_failover and not await chat.reply.final()
+            if not (is_early or "queue_unavailable" in codes):
+                break
+            await asyncio.sleep(_RETRY_DELAY)
+        if "decision_conflict" in codes or (codes and not (chat.cancelled or chat.met_failover)):
+            raise ChatWorkerError(f"A decision was refused with {codes}")
+
+    async def _decide_in_python(self, chat: Chat, call_id: str) -> str:
+        """Returns the error's code, if there is one."""
+        try:
+            await getattr(self._client, chat.verdict)(chat.reply.id, call_id)
+        except ChatWorkerError as error:
+            return error.code
+        return ""
+
+    async def _decide_over_http(self, chat: Chat, call_id: str) -> str:
+        route, body = f"/v1/replies/{chat.reply.id}/calls/{call_id}", {"approve": chat.verdict == "approve"}
+        async with self._gateway.post(route, json=body, headers=_headers(chat)) as response:
+            return "" if response.ok else (await response.json())["error"]["code"]
 
 
 class _Page:
@@ -149,6 +191,8 @@ class _Page:
                 self._calls[event["call_id"]] = self._calls[event["call_id"]]._replace(
                     result=event["content"]
                 )
+            case "approval_request" | "paused" | "decision":
+                pass
             case "reset":
                 if event["worker"] is None:
                     self._calls, self._settled_reasoning = {}, ""

@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from time import monotonic
 
 import aiohttp
@@ -48,6 +49,7 @@ class Report:
     """The replies of each model and reader."""
     taken_over: Counter[str]
     resumed: int
+    decisions: Counter[str]
     refusals: int
     attacks: Counter[tuple[str, str]]
     """How the hostile tenant's requests ended, by attack and error code."""
@@ -80,8 +82,12 @@ def plan_attacks(names: list[str], faults: int) -> dict[int, list[str]]:
     return planned
 
 
-async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
-    """The seed fixes the faults and their order. Where each one lands is up to the scheduler."""
+async def run_chaos(*, replies: int, faults: int, seed: int, release: Path | None = None) -> Report:
+    """The seed fixes the faults and their order. Where each one lands is up to the scheduler.
+
+    `release` is the absolute path of a folder with the last release's package. One of its workers then
+    stays in the fleet, with tools that ask for no approval.
+    """
     with RedisSentinel(aof=True, down_after=60) as redis, tempfile.NamedTemporaryFile("r") as ledger:
         async with AsyncExitStack() as stack:
             models = {PLAIN: PlainModel(), THINKING: ThinkingModel(dice=random.Random(seed))}
@@ -98,6 +104,8 @@ async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
             enemy = hostile.HostileTenant(gateway)
             harm = Faults(fleets, redis, models, traffic)
             await asyncio.gather(*(harm.add_worker(name) for name in WORKERS for _ in range(WORKERS[name])))
+            if release is not None:
+                await harm.add_released_worker(release)
             async with asyncio.TaskGroup() as outer:
                 saving = outer.create_task(traffic.keep_saving())
                 done = await _storm(traffic, harm, enemy, replies, faults, random.Random(seed))
@@ -119,6 +127,7 @@ async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
             routes=traffic.routes,
             taken_over=traffic.taken_over,
             resumed=readers.resumed,
+            decisions=readers.decisions,
             refusals=traffic.refusals,
             attacks=enemy.endings,
             unplanned_deaths=deaths,
@@ -130,7 +139,8 @@ async def run_chaos(*, replies: int, faults: int, seed: int) -> Report:
 
 def _keys_left(redis: RedisSentinel) -> list[str]:
     names = redis.keys()
-    return [name for name in names if not usage.is_recorded_use(name)]
+    # The note of which tools ask for approval is meant to outlast the workers, by their retention.
+    return [name for name in names if not (usage.is_recorded_use(name) or name.endswith(":guarded"))]
 
 
 def _worker_settings(models: dict[str, PlainModel | ThinkingModel], ledger: str) -> dict[str, dict]:

@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from time import monotonic
 from typing import TextIO
 
-from harness.chaos.judge import FAILURES, ONLY_ONCE, Evidence, Shown, judge
+from harness.chaos.judge import ASKS_FIRST, FAILURES, Evidence, Shown, judge, ran_twice
 from harness.chaos.models import TOOLS, PlainModel, ThinkingModel
 from harness.chaos.readers import PLAIN, THINKING, Chat, Readers, Refused
 from harness.waiting import DEADLINE, until
@@ -19,6 +19,7 @@ from worker.protocol import Event, Final
 from worker.queue.finished import FinishedReply
 
 HANGING_AFTER = 4 * DEADLINE
+MAX_HESITATION = 0.5
 TENANTS = ("a", "b", "c")
 ROUTES = {
     (PLAIN, "python"): 5,
@@ -44,7 +45,7 @@ class Traffic:
         self.outcomes: Counter[str] = Counter()
         self.routes: Counter[tuple[str, str]] = Counter()
         self.taken_over: Counter[str] = Counter()
-        """How many replies of each model had more than one writer."""
+        """How many replies of each model changed writers other than at a pause."""
         self.finished: dict[str, FinishedReply] = {}
         """What the feed gave last for each reply."""
         self.refusals = 0
@@ -64,6 +65,8 @@ class Traffic:
     def start(self, tasks: asyncio.TaskGroup, dice: random.Random) -> Chat:
         [(model, reader)] = dice.choices(list(ROUTES), list(ROUTES.values()))
         chat = Chat(prompt="", model=model, tenant=dice.choice(TENANTS), met_failover=self.failing_over)
+        chat.verdict = "cannot ask" if reader == "openai" else dice.choice(["approve", "approve", "deny"])
+        chat.hesitation = dice.uniform(0, MAX_HESITATION)
         self.open.add(chat)
         self.routes[model, reader] += 1
         tasks.create_task(self._run(chat, reader))
@@ -84,13 +87,19 @@ class Traffic:
 
     async def settle(self) -> None:
         """Wait until every job has ended, and look for calls that were repeated after their replies had."""
-        late = [prompt for prompt in self._unharmed if self._runs_for(prompt)[ONLY_ONCE] > 1]
+        late = [prompt for prompt in self._unharmed if ran_twice(self._runs_for(prompt))]
         self.outcomes.update(["tool ran twice"] * len(late))
 
         async def is_idle() -> bool:
-            return not any(queue.waiting or queue.running for queue in await self._client.status())
+            return not any(
+                queue.waiting or queue.running or queue.paused for queue in await self._client.status()
+            )
 
         await until(is_idle)
+        self._runs_for("")
+        # This also covers the requests that were refused and repeated, which no reader has judged.
+        ran = {line.removeprefix(f"{ASKS_FIRST} ") for line in +self._runs if line.startswith(ASKS_FIRST)}
+        self.outcomes.update(["ran unapproved"] * len(ran - self._readers.approved))
 
     async def delete_the_rest(self) -> None:
         """Delete the hostile tenant's replies, and any that a gateway gave up on while Redis was away."""
@@ -131,16 +140,20 @@ class Traffic:
         # Read afresh: after a failover, the first reader may have been ahead of the log.
         stored = [event async for event in self._client.follow(chat.reply.id)]
         stored += (await chat.reply.snapshot())[len(stored) :]
-        self.taken_over[chat.model] += len({event.worker for event in stored if event.worker}) > 1
+        written = [event for event in stored if event.worker]
+        self.taken_over[chat.model] += any(
+            one.worker != other.worker and one.type != "paused" for one, other in itertools.pairwise(written)
+        )
         evidence = Evidence(
             read=read,
             stored=stored,
             saved=saved,
             runs=self._runs_for(chat.prompt),
+            approved=chat.prompt in self._readers.approved,
             cancelled=chat.cancelled,
             met_failover=chat.met_failover,
         )
-        return judge(evidence, self._models[chat.model].expected(chat.prompt)), evidence
+        return judge(evidence, self._models[chat.model].expected(chat.prompt, chat.verdict)), evidence
 
     async def _read(self, chat: Chat, reader: str) -> list[Event] | Shown:
         while True:

@@ -44,7 +44,7 @@ _NOT_PROMISED = re.compile(
     r"|TokenResponse\.(raw_text|generated|reasoning|finish_reason|unseen_tokens|prompt_tokens|calls|server_data)$"
     r"|TokenResponse\.stop_sequence$"
     r"|TokenResponse\.(in_thought|cached_tokens|reasoning_tokens)$"
-    r"|InputRequest\.state$|PausedResponse\.waits_for$"
+    r"|ApprovalRequest\.position$|InputRequest\.state$|PausedResponse\.waits_for$"
     r"|GenerateStreamRequest\.route$"
     r"|Message\.(joined|model_copy)"
     r"|Context\._interface$"

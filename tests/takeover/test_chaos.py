@@ -7,6 +7,7 @@ from harness.chaos import hostile
 from harness.chaos.judge import Call, Evidence, Expected, Shown, judge
 from harness.chaos.run import run_chaos
 from harness.chaos.traffic import ROUTES
+from tests.compatibility import release
 from worker.errors import PoisonJob
 from worker.protocol import (
     ReasoningResponse,
@@ -22,12 +23,15 @@ from worker.protocol.state import UNKNOWN_OUTCOME, ReplyState
 
 @pytest.mark.timeout(900)
 async def test_short_run_through_every_kind_of_fault_harms_no_reply():
-    report = await run_chaos(replies=300, faults=12, seed=1)
+    # CI always has the release, since the tests of a mixed fleet cannot skip there.
+    released = release.INSTALLED if release.INSTALLED.is_dir() else None
+    report = await run_chaos(replies=300, faults=12, seed=1, release=released)
     assert report.passed, report
     assert (len(report.faults), report.outcomes.total()) == (12, 300)
     assert report.routes.keys() == ROUTES.keys()
     assert report.taken_over.total() > 0
     assert report.resumed > 0
+    assert report.decisions.keys() == {"approve", "deny"}
     assert all(min(use.recorded) > 0 for tenant, use in report.use.items() if tenant != hostile.TENANT)
     assert {attack for attack, _ in report.attacks} == hostile.ALLOWED.keys()
 
@@ -122,6 +126,13 @@ def test_judge_checks_the_reader_the_log_and_what_was_saved():
 )
 def test_judge_names_each_kind_of_harm_to_reasoning_and_calls(script, runs, outcome):
     assert judged(reply_of(script), THINKING, runs={"order": runs}) == outcome
+
+
+def test_judge_never_excuses_a_call_that_ran_without_approval():
+    log, runs = reply_of("PQa()Tbc"), ONCE | {"refund": 1}
+    assert judged(log, THINKING, runs=runs, met_failover=True) == "ran unapproved"
+    assert judged(log, THINKING, runs=runs, approved=True) == "identical"
+    assert judged(log, THINKING, runs=ONCE | {"refund": 2}, approved=True) == "tool ran twice"
 
 
 @pytest.mark.parametrize("change", [{"reasoning": "RST"}, {"steps": ()}, {"usage": Usage(5, 5)}])

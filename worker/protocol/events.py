@@ -170,6 +170,8 @@ class ApprovalRequest(_Event):
     call: ToolCall
     schema: JsonObject = field(default_factory=dict, repr=False)
     """The tool's parameters, which any other arguments that the user gives it have to fit."""
+    position: int = field(default=0, repr=False)
+    """How many calls to the worker's tools the model wrote before it, in the same pass."""
 
     @property
     def call_id(self) -> str:

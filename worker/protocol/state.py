@@ -188,7 +188,8 @@ class ReplyState:
                 rounds.setdefault(item.after_passes, (before, []))[1].append(item.call)
                 before = []
         messages = []
-        for passes, (items, calls) in rounds.items():
+        for passes, (items, logged) in rounds.items():
+            calls = self._in_written_order(logged)
             messages.append(self._turn(items, calls, passes))
             messages += [self._result(call, with_images) for call in calls]
         # The last pass's server data goes with one turn only, and that may have been a round's.
@@ -236,6 +237,19 @@ class ReplyState:
     def _open_prompt_changed(self) -> bool:
         latest = self.attempt.prompt_digest if self.attempt else ""
         return bool(self._first_digest and latest) and latest != self._first_digest
+
+    def _in_written_order(self, logged: list[ToolCall]) -> list[ToolCall]:
+        """A round's calls as the model wrote them. One that waited for approval was logged late."""
+        calls, approved = [], {}
+        for call in logged:
+            request = self.asked[call.id][0].request if call.id in self.asked else None
+            if isinstance(request, ev.ApprovalRequest):
+                approved[request.position] = call
+            else:
+                calls.append(call)
+        for position in sorted(approved):
+            calls.insert(position, approved[position])
+        return calls
 
     def _turn(self, items: Sequence[Item], calls: Sequence[ToolCall], passes: int) -> Message:
         """One turn of the assistant. Only one with calls keeps its reasoning, since models drop the rest."""

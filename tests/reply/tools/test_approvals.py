@@ -74,7 +74,7 @@ async def test_hooks_see_a_call_before_the_user_does_and_again_only_if_the_user_
     job = await run(job, bank, hooks=hooks)
     assert bank.runs == [("refund", 2), ("refund", 20)]
     assert job.events[-1].text.count("Never 13.") == 2
-    assert [call.arguments["amount"] for call in job.events[-1].steps[0].tool_calls] == [13, 2, 20, 13]
+    assert [call.arguments["amount"] for call in job.events[-1].steps[0].tool_calls] == [2, 20, 13, 13]
 
 
 async def test_parallel_calls_are_decided_one_by_one(bank):
@@ -86,7 +86,8 @@ async def test_parallel_calls_are_decided_one_by_one(bank):
     assert (job.is_paused, job.pending, bank.runs[1:]) == (True, [first], [("refund", 3)])
     job.deny(first.call_id)
     job = await run(job, bank)
-    assert job.events[-1].text.startswith("balance 2 done | refund 3 done | Error: The user denied")
+    # The model reads the results in the order in which it wrote the calls.
+    assert job.events[-1].text.endswith("was not made. | balance 2 done | refund 3 done")
 
 
 async def test_more_calls_can_wait_than_can_run_at_once(bank):
@@ -201,9 +202,7 @@ async def to_its_end(job, bank):
 
 async def test_a_takeover_after_any_event_runs_no_call_twice_and_no_denied_one():
     whole = await to_its_end(new_job("refund 1", "refund 2", "transfer 3"), Bank())
-    refund, transfer = (it.call.id for it in whole.events if it.type == "tool_call" and not it.refusal)
-    if whole.events[-1].steps[0].tool_calls[0].name == "transfer":
-        refund, transfer = transfer, refund
+    refund, _, transfer = (call.id for call in whole.events[-1].steps[0].tool_calls)
     for cut in range(len(whole.events)):
         history, bank = whole.events[:cut], Bank()
         asked = sum(event.type.endswith("_request") for event in history)

@@ -8,7 +8,15 @@ from worker.coordinators.redis.lease import Lease
 from worker.coordinators.redis.writer import LogWriter
 from worker.errors import JobLost
 from worker.interface import Route
-from worker.protocol import AttemptStarted, Event, Final, ReasoningResponse, TokenResponse, WorkRequest
+from worker.protocol import (
+    AttemptStarted,
+    Event,
+    Final,
+    PausedResponse,
+    ReasoningResponse,
+    TokenResponse,
+    WorkRequest,
+)
 from worker.queue.records import StoredRequest, parse_decisions
 
 MAX_UNSTORED_EVENTS = 1024
@@ -40,7 +48,7 @@ class RedisJob(Job):
         lease = self._lease
         if lease.state != "open":
             return
-        lease.add(event)
+        lease.add(event, commit=type(event) is PausedResponse)  # A failover is not to undo a pause.
         if isinstance(event, TokenResponse):
             self._writer.tokens += event.generated
         elif isinstance(event, AttemptStarted):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from worker.errors import ChatWorkerError, Refusal
 from worker.plugins.base import Hooks
@@ -62,7 +63,7 @@ class ToolRound:
                     if not (has_begun or problem or call.name in self._toolset.ours):
                         for_caller.append(call)
                     elif call.id not in state.results and not self._waits_for_user(call.id):
-                        await self._start(call, problem, running)
+                        await self._start(call, problem, index - len(for_caller), running)
                 if self._running:
                     await self._log_requests()
         except* ChatWorkerError as errors:
@@ -74,7 +75,9 @@ class ToolRound:
         asked = self._state.asked.get(call_id)
         return bool(asked and asked[-1].decision is None and asked[-1].number not in self._job.decisions)
 
-    async def _start(self, call: ToolCall, problem: str | None, running: asyncio.TaskGroup) -> None:
+    async def _start(
+        self, call: ToolCall, problem: str | None, position: int, running: asyncio.TaskGroup
+    ) -> None:
         """Log that a call is about to run, so that no other worker starts it again, and then start it."""
         # A call waits before it is logged, or a death would leave its outcome unknown.
         await self._places.acquire()
@@ -83,7 +86,7 @@ class ToolRound:
         if call.id not in self._state.calls:
             event = await self._admission(call, problem)
             if isinstance(event, ApprovalRequest):
-                self._requests.append(event)
+                self._requests.append(replace(event, position=position))
                 self._places.release()
                 return
             await self._journal.commit(event)

@@ -32,7 +32,8 @@ class Toolset:
         self._checks = {tool.name: _compile(tool) for tool in self._all}
         if len(self._checks) < len(self._all):
             raise InvalidRequest("two tools have the same name", field="tools")
-        if unknown := set(parameters.require_approval) - ours.keys():
+        named = [plugin for plugin in parameters.plugins if isinstance(plugin, str)]
+        if unknown := set(parameters.require_approval) - {*ours, *named}:
             # A misspelt name must not let a call run unasked.
             problem = f"{min(unknown)} is none of the worker's tools that this request may use"
             raise InvalidRequest(problem, field="require_approval")
