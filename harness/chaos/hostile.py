@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 import aiohttp
 
+from harness.chaos.judge import ASKS_FIRST
 from harness.chaos.readers import PLAIN, THINKING, key_of
 
 TENANT = "hostile"
@@ -89,6 +90,9 @@ class HostileTenant:
 
     async def _chat(self, text: str, count: int = 1, **options: object) -> list[str]:
         body = {"model": THINKING, "messages": [{"role": "user", "content": text}], **options}
+        body["plugins"] = [
+            ASKS_FIRST
+        ]  # That keeps it from a worker of the last release, which has no limits.
         return await self._post("/v1/chat/completions", body, count)
 
     async def _post(self, route: str, body: dict, count: int) -> list[str]:
