@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self, cast, get_args
 
 from pydantic import Field, JsonValue, ValidationError, model_validator
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from worker.errors import CallNotFound, DecisionConflict, InvalidRequest, ReplyEnded
 from worker.protocol.argument_check import ArgumentCheck
@@ -21,6 +21,7 @@ RequestType = Literal["approval_request", "input_request"]
 REQUEST_TYPES: tuple[RequestType, ...] = get_args(RequestType)
 MAX_REASON_CHARS = 4096
 MAX_DECISION_BYTES = 2**20
+"""For the arguments, reasons and answers of one reply together, which Redis has to parse at each pause."""
 _MAX_PROBLEM_CHARS = 400
 _EARLIER_OUTCOMES: dict[Outcome, str] = {
     "approved": "The call was approved already, and the first decision stands.",
@@ -50,10 +51,15 @@ class Decision(StoredModel):
 
     @model_validator(mode="after")
     def _can_be_stored(self) -> Self:
-        if len(to_json([self.arguments, self.answer])) > MAX_DECISION_BYTES:
-            raise ValueError(f"a decision may have at most {MAX_DECISION_BYTES} bytes")
-        json.dumps([self.arguments, self.answer], allow_nan=False)
+        """Refuses NaN, lone surrogates, and nesting too deep to be read back inside an event."""
+        given = [[self.arguments, self.answer]]
+        from_json(to_json(given), allow_inf_nan=False)
         return self
+
+    @property
+    def size(self) -> int:
+        """How many bytes of the user's it holds."""
+        return sum(len(to_json(value)) for value in (self.arguments, self.reason, self.answer) if value)
 
 
 class Choice(NamedTuple):
@@ -89,6 +95,11 @@ class Requests:
             return None
         if self._has_ended:
             raise ReplyEnded
+        if (
+            decision.size
+            and sum(it.size for it in (decision, *self._decisions.values())) > MAX_DECISION_BYTES
+        ):
+            raise InvalidRequest(f"The decisions about one reply may have {MAX_DECISION_BYTES} bytes in all.")
         if decision.outcome == "answered":
             _check(asked.request.schema, decision.answer, field="answer")
         elif decision.arguments is not None:

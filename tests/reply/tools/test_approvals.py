@@ -10,6 +10,7 @@ from worker.coordinators.memory import MemoryJob
 from worker.errors import CallNotFound, DecisionConflict, InvalidRequest, ReplyEnded
 from worker.plugins.base import Hooks
 from worker.protocol import decode_event, encode_event
+from worker.protocol.decisions import Decision
 from worker.protocol.state import UNKNOWN_OUTCOME
 from worker.reply.tools.round import MAX_CALLS_AT_ONCE, MAX_QUESTIONS_PER_CALL
 
@@ -186,6 +187,24 @@ async def test_the_first_decision_wins_and_a_bad_one_changes_nothing(bank):
     job.approve(first)
     with pytest.raises(ReplyEnded):
         job.approve(second)
+
+
+async def test_what_cannot_be_stored_is_refused_and_a_plain_decision_is_still_taken(bank):
+    job = await run(new_job("refund 1", "refund 2", "transfer 3"), bank)
+    first, second, question = (asked.call_id for asked in job.pending)
+    deep = []
+    for _ in range(220):
+        deep = [deep]
+    for value in ("\ud83d", float("inf"), deep, object()):
+        with pytest.raises(InvalidRequest):
+            Decision.read("answered", answer=value)
+    with pytest.raises(InvalidRequest):
+        job.deny(first, "\ud83d")
+    job.approve(first, {"amount": 1, "note": "x" * 600_000})
+    with pytest.raises(InvalidRequest, match="bytes in all"):
+        job.answer(question, "x" * 600_000)
+    job.approve(second)
+    assert len(job.pending) == 1
 
 
 async def to_its_end(job, bank):
