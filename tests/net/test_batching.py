@@ -6,7 +6,6 @@ import uvloop
 
 from harness.waiting import soon
 from worker.errors import StreamBroken
-from worker.net import batching
 from worker.net.batching import CAN_BATCH, MIN_BATCHED_STREAMS
 from worker.net.endpoint import Endpoint
 from worker.net.http import HttpClient
@@ -45,28 +44,26 @@ class Streams:
 
 
 @asynccontextmanager
-async def open_streams():
+async def open_streams(interval):
     async with AsyncExitStack() as stack:
         streams = Streams(stack)
         server = await stack.enter_async_context(await asyncio.start_server(streams.answer, "127.0.0.1", 0))
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        streams.client = HttpClient(Endpoint(url, name="server"))
+        streams.client = HttpClient(Endpoint(url, name="server"), batch_interval=interval)
         stack.push_async_callback(streams.client.close)
         yield streams
 
 
 @pytest.fixture
-async def streams():
-    async with open_streams() as streams:
+async def streams(request):
+    async with open_streams(getattr(request, "param", 0.01)) as streams:
         yield streams
 
 
-@pytest.fixture
-def no_beats(monkeypatch):
-    monkeypatch.setattr(batching, "BATCH_INTERVAL", 10**6)
+without_beats = pytest.mark.parametrize("streams", [10**6], indirect=True)
 
 
-@pytest.mark.usefixtures("no_beats")
+@without_beats
 async def test_only_a_stream_among_many_waits_for_the_batch(streams):
     early, early_writer = await streams.open(MIN_BATCHED_STREAMS - 1)
     late, late_writer = await streams.open(1)
@@ -79,7 +76,7 @@ async def test_only_a_stream_among_many_waits_for_the_batch(streams):
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
 def test_each_beat_delivers_what_has_arrived_on_either_event_loop(run):
     async def read_one_by_one():
-        async with open_streams() as streams:
+        async with open_streams(0.01) as streams:
             response, writer = await streams.open(MIN_BATCHED_STREAMS)
             for token in (b"a", b"b", b"c"):
                 writer.write(chunk(token))
@@ -101,7 +98,7 @@ async def test_a_batched_stream_arrives_whole_and_its_connection_serves_the_next
     assert streams.connections == MIN_BATCHED_STREAMS
 
 
-@pytest.mark.usefixtures("no_beats")
+@without_beats
 async def test_a_connection_that_breaks_gives_what_was_held_and_then_fails(streams):
     await streams.open(MIN_BATCHED_STREAMS - 1)
     received = []
@@ -124,3 +121,9 @@ async def test_leaving_a_batched_stream_closes_its_connection(streams):
     async with streams.client.request("GET", "/") as response:
         streams.client.allow_batching(response)
     await soon(streams.hung_up.wait())
+
+
+@pytest.mark.parametrize("streams", [0], indirect=True)
+async def test_an_interval_of_0_turns_batching_off(streams):
+    response, _ = await streams.open(MIN_BATCHED_STREAMS)
+    assert response not in streams.client._batcher

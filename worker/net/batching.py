@@ -1,4 +1,4 @@
-"""Reads many streams together, a few dozen times a second.
+"""Reads many streams together, on a beat.
 
 Waking up for one token costs more than handling it, and handling it alone costs several times as much as in
 a batch, because the processor's caches have gone cold. So each socket gets a low-water mark, below which the
@@ -13,8 +13,6 @@ import sys
 
 from aiohttp import ClientResponse
 
-BATCH_INTERVAL = 0.025
-"""How long a token may wait, in seconds. It would wait nearly as long for its write to Redis anyway."""
 MIN_BATCHED_STREAMS = 8
 """A stream joins the batch only if so many are open. With fewer, there is little to save."""
 LOW_WATER_BYTES = 2**14
@@ -26,9 +24,10 @@ CAN_BATCH = sys.platform == "linux" and _KERNEL_VERSION >= [4, 18]
 
 
 class Batcher:
-    """The streams of one client that are read together. Call `close` when done."""
+    """The streams of one client that are read together every `interval` seconds. Call `close` at last."""
 
-    def __init__(self) -> None:
+    def __init__(self, interval: float) -> None:
+        self._interval = interval
         self._sockets: dict[ClientResponse, socket.socket] = {}
         self._beating: asyncio.Task[None] | None = None
 
@@ -38,7 +37,7 @@ class Batcher:
     def add(self, response: ClientResponse) -> None:
         """Batch the rest of a response's body. Call `discard` before releasing the response."""
         transport = response.connection and response.connection.transport
-        if not CAN_BATCH or transport is None or transport.is_closing():
+        if transport is None or transport.is_closing():
             return
         try:
             # A descriptor of our own, since the transport can close its one at any time.
@@ -67,7 +66,7 @@ class Batcher:
         loop = asyncio.get_running_loop()
         while self._sockets:
             # By the clock, so that the streams from all servers of a pool come in one batch.
-            next_beat = (round(loop.time() / BATCH_INTERVAL) + 1) * BATCH_INTERVAL
+            next_beat = (round(loop.time() / self._interval) + 1) * self._interval
             await asyncio.sleep(next_beat - loop.time())
             for each in self._sockets.values():
                 _set_mark(each, 1)

@@ -17,7 +17,7 @@ from loguru import logger
 from pydantic_core import from_json
 
 from worker import errors
-from worker.net.batching import MIN_BATCHED_STREAMS, Batcher
+from worker.net.batching import CAN_BATCH, MIN_BATCHED_STREAMS, Batcher
 from worker.net.endpoint import Endpoint
 from worker.net.proxy import proxy_for
 from worker.telemetry.traces import trace_headers
@@ -48,15 +48,26 @@ class HttpClient:
     No message raised from here names an address or holds a credential.
     """
 
-    def __init__(self, endpoint: Endpoint, *, connect_timeout: float = 10.0, traced: bool = False) -> None:
-        """A client that connects on first use. With `traced`, requests carry the current span."""
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        *,
+        connect_timeout: float = 10.0,
+        traced: bool = False,
+        batch_interval: float = 0,
+    ) -> None:
+        """A client that connects on first use. With `traced`, requests carry the current span.
+
+        `batch_interval` is how many seconds a stream may wait after `allow_batching`.
+        """
         self.endpoint = endpoint
         self._connect_timeout = connect_timeout
         self._proxy = proxy_for(endpoint.url("/"))
         self._trace_headers: Callable[[], dict[str, str]] = trace_headers if traced else dict
         self._session: aiohttp.ClientSession | None = None
         self._open_responses = 0
-        self._batcher = Batcher()
+        self._batcher = Batcher(batch_interval)
+        self._may_batch = CAN_BATCH and batch_interval > 0
 
     async def close(self) -> None:
         await self._batcher.close()
@@ -90,7 +101,7 @@ class HttpClient:
 
     def allow_batching(self, response: Response) -> None:
         """Let the rest of a stream wait a little, if many are open. Call it after each piece with a token."""
-        if self._open_responses >= MIN_BATCHED_STREAMS and response not in self._batcher:
+        if self._may_batch and self._open_responses >= MIN_BATCHED_STREAMS and response not in self._batcher:
             self._batcher.add(response)
 
     @asynccontextmanager

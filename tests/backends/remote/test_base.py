@@ -1,8 +1,10 @@
 """What holds for every server that is reached over HTTP: bad answers, secrets, `extra` and settings."""
 
+import itertools
 import json
 import traceback
 import tracemalloc
+from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
@@ -12,7 +14,9 @@ from harness.openai_server import FLAVORS, OpenAiServer
 from harness.tgi_server import TgiServer
 from harness.waiting import soon, until
 from tests.backends.helpers import collect, connect
+from tests.backends.helpers import request as stream_request
 from worker.errors import BackendOverloaded, ChatWorkerError, ConfigError, ContextOverflow, InvalidRequest
+from worker.net.batching import CAN_BATCH, MIN_BATCHED_STREAMS
 
 SERVERS = {"tgi": TgiServer, "lightllm": LightLlmServer, "openai": OpenAiServer}
 NOWHERE = "http://127.0.0.1:1"  # Never connected to.
@@ -170,7 +174,7 @@ async def test_the_operator_can_list_what_jobs_may_set(kind, server):
         ("gradio", {"settings": {"fn_index": "-1"}}, "fn_index: .* greater than or equal to 0"),
         ("openai", {"settings": {"dialect": "x"}}, "dialect: .* 'vllm', 'sglang'"),
         ("lightllm", {"settings": {"grammar": "maybe"}}, "grammar: .* boolean"),
-        ("openai", {"settings": {"continues": "no"}}, "It has allowed_extra, api, dialect, continue, tools"),
+        ("openai", {"settings": {"continues": "no"}}, "It has allowed_extra, batch_interval, api, dialect"),
         ("lorem", {"settings": {"delay": "nan"}}, "delay: "),
         ("lorem", {"settings": {"words": "0"}}, "words: "),
         ("openai", {"extra": {"stream": False}}, "cannot set stream"),
@@ -211,3 +215,23 @@ async def test_another_model_is_noticed_though_no_check_failed(kind, fields, cha
         setattr(server, changed, before)
         assert await backend.ready() == first
         assert (await collect(backend))[-1].is_end
+
+
+@pytest.mark.skipif(not CAN_BATCH, reason="streams are batched only on Linux")
+async def test_many_streams_are_read_in_batches_from_their_first_tokens_on(kind):
+    async with (
+        SERVERS[kind](generate=lambda *_: itertools.repeat(" word"), token_delay=0.005) as server,
+        connect(kind, server.url) as backend,
+        AsyncExitStack() as stack,
+    ):
+        await backend.ready()
+        streams = [
+            await stack.enter_async_context(aclosing(backend.stream(stream_request(max_new_tokens=2000))))
+            for _ in range(MIN_BATCHED_STREAMS)
+        ]
+        for stream in streams:
+            await soon(anext(stream))
+        assert not backend._http._batcher._sockets
+        while not backend._http._batcher._sockets:
+            assert (await soon(anext(streams[0]))).token.text == " word"
+        assert [(await soon(anext(streams[0]))).token.text for _ in range(20)] == [" word"] * 20

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from worker.backends.base import Backend, BackendOptions
 from worker.backends.remote.address import locate
@@ -34,6 +34,13 @@ class RemoteSettings(BackendSettings, frozen=True):
 
     allowed_extra: str | None = None
     """The only names that a job's `extra` may set, with commas between them."""
+
+
+class StreamSettings(RemoteSettings, frozen=True):
+    """Those of the backends that read server-sent events."""
+
+    batch_interval: float = Field(0.05, ge=0, le=1)
+    """Seconds between the reads of a busy server's streams. With 0, each token is read as it comes."""
 
 
 def _names(listing: str) -> set[str]:
@@ -66,7 +73,8 @@ class RemoteBackend(Backend):
         self._options = options
         self._allowed_extra = settings.allowed_extra
         self._address = locate(options.urls[0], options)
-        self._http = HttpClient(self._address.endpoint, traced=True)
+        interval = settings.batch_interval if isinstance(settings, StreamSettings) else 0
+        self._http = HttpClient(self._address.endpoint, traced=True, batch_interval=interval)
         self._health_statuses: dict[str, int] = {}
         # Forgotten at any sign of trouble, so that the next check looks at the whole set-up again.
         self._capabilities: Capabilities | None = None

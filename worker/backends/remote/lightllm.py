@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 from worker.backends.base import BackendOptions
-from worker.backends.remote.base import RemoteSettings, given_among, prompt_so_far
+from worker.backends.remote.base import StreamSettings, given_among, prompt_so_far
 from worker.backends.remote.errors import COMMON_WORDING
 from worker.backends.remote.probes import read_document
 from worker.backends.remote.tgi import TgiBackend
@@ -26,7 +26,7 @@ OPTIONS = frozenset({*_NEUTRAL, "extra", "grammar", "ignore_eos", "logprobs"})
 _MIN_CONTEXT_TOKENS = 2048
 
 
-class LightLlmSettings(RemoteSettings, frozen=True):
+class LightLlmSettings(StreamSettings, frozen=True):
     """The `--backend-option`s of the `lightllm` backend."""
 
     grammar: bool = False

@@ -7,7 +7,7 @@ from worker.backends.remote.base import (
     DONE,
     MediaKinds,
     RemoteBackend,
-    RemoteSettings,
+    StreamSettings,
     given_among,
     prompt_so_far,
 )
@@ -48,7 +48,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "typical_p", "repetition_penalty",
 OPTIONS = frozenset({*_SAMPLING, *SINCE, "extra", "logprobs", "watermark"})
 
 
-class TgiSettings(RemoteSettings, frozen=True):
+class TgiSettings(StreamSettings, frozen=True):
     """The `--backend-option`s of the `tgi` backend."""
 
     media: MediaKinds | None = None
@@ -72,7 +72,7 @@ class TgiBackend(RemoteBackend):
     operator_only = frozenset({"adapter_id", "model"})
     _wording = TGI_WORDING
 
-    def __init__(self, options: BackendOptions, settings: RemoteSettings | None = None) -> None:
+    def __init__(self, options: BackendOptions, settings: StreamSettings | None = None) -> None:
         settings = settings or TgiSettings.parse(options.settings)
         super().__init__(options, settings)
         self._media = settings.media if isinstance(settings, TgiSettings) else None

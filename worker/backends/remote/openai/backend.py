@@ -11,7 +11,7 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from worker.backends.base import BackendOptions
-from worker.backends.remote.base import DONE, MediaKinds, RemoteBackend, RemoteSettings
+from worker.backends.remote.base import DONE, MediaKinds, RemoteBackend, StreamSettings
 from worker.backends.remote.budget import MIN_BYTES_PER_TOKEN, OPEN_ENDED_TOKENS, first_budget
 from worker.backends.remote.errors import meanings, message_in, own_words
 from worker.backends.remote.openai.continuation import Continuation
@@ -44,7 +44,7 @@ MAX_LEFT_OUT_FIELDS = 64
 _THOUGHT_MARK, _ANSWER_MARK = "Xthoughtx", "Xanswerx"
 
 
-class OpenAiSettings(RemoteSettings, frozen=True):
+class OpenAiSettings(StreamSettings, frozen=True):
     """The `--backend-option`s of the `openai` backend."""
 
     api: Literal["chat", "completions"] = "chat"
