@@ -7,6 +7,7 @@ Exits non-zero if a target is missed.
 
 import argparse
 import asyncio
+import compileall
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import aiohttp
 import psutil
 
 from harness.gateway import HI, events_of, gateway_process
-from harness.processes import worker
+from harness.processes import ROOT, worker
 from harness.redis_servers import RedisServer
 from harness.waiting import until
 from worker import Client
@@ -128,4 +129,5 @@ async def main(streams: int) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=2000)
+    compileall.compile_dir(ROOT / "worker", quiet=True)  # as an installed package is
     sys.exit(not run_async(main(parser.parse_args().streams), Settings()))

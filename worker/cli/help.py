@@ -4,14 +4,13 @@ Most commands have dozens of settings. `--help` only names the others, and `--he
 """
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
 from typer.core import TyperCommand
+
+if TYPE_CHECKING:  # Every command imports this module, and only its help needs rich.
+    from rich.console import Console
 
 _MAX_WIDTH = 110
 _INDENT = (0, 0, 0, 2)
@@ -74,6 +73,8 @@ def show_all_help(context: typer.Context, wanted: bool) -> None:
 
 
 def _print_help(context: Any, *, explain_all: bool) -> None:
+    from rich.console import Console
+
     guide = GUIDES[context.command_path.partition(" ")[2]]
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = min(console.width, _MAX_WIDTH)
@@ -113,7 +114,11 @@ def _spelling(parameter: Any) -> str:
     return f"{flag} {parameter.metavar or 'VALUE'}"
 
 
-def _print_rows(console: Console, rows: list[tuple[str, str]], style: str) -> None:
+def _print_rows(console: "Console", rows: list[tuple[str, str]], style: str) -> None:
+    from rich.padding import Padding
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table.grid(padding=(0, 2))
     table.add_column(style=style, max_width=32, overflow="fold")
     table.add_column(overflow="fold")

@@ -12,7 +12,6 @@ from pydantic import Field, JsonValue, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
 from worker.errors import CallNotFound, DecisionConflict, InvalidRequest, ReplyEnded
-from worker.protocol.argument_check import ArgumentCheck
 from worker.protocol.events import ApprovalRequest, InputRequest, Outcome, UserRequest
 from worker.protocol.state import Asked, ReplyState
 from worker.protocol.values import JsonObject, StoredModel
@@ -131,5 +130,7 @@ def _effect(decision: Decision, request: UserRequest) -> str:
 
 
 def _check(schema: JsonObject, value: JsonValue, *, field: str) -> None:
+    from worker.protocol.argument_check import ArgumentCheck  # Most gateways never need its 3 MB.
+
     if problem := ArgumentCheck(schema).problem(cast(JsonObject, value)):
         raise InvalidRequest(problem.removeprefix("Invalid arguments: ")[:_MAX_PROBLEM_CHARS], field=field)
