@@ -49,6 +49,12 @@ async def test_each_tool_is_usable_under_its_own_name_or_left_out_with_a_remedy(
         assert any(f"leaves out {name}: " in line and "server has to" in line for line in logs), name
 
 
+async def test_a_name_loses_the_underscores_at_its_ends_and_takes_no_other_tools(host):
+    url = ScriptedServer(tool("_get"), tool("get"), tool("_put")).on(host)
+    async with loaded(url, {"only": "get,put", "prefix": "x_"}) as toolbox:
+        assert {name: it.own_name for name, it in toolbox.tools.items()} == {"x_get": "get", "x_put": "_put"}
+
+
 async def test_a_prefix_does_not_make_two_long_names_one(host):
     url = ScriptedServer(tool("x" * 63 + "a"), tool("x" * 63 + "b")).on(host)
     async with loaded(url, {"prefix": "crm_"}) as toolbox:

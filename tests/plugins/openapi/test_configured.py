@@ -121,7 +121,7 @@ async def test_a_model_uses_every_method_and_kind_of_parameter(url, path, logs):
     ]
     assert reply.results[5:10] == ["Done (HTTP 204)."] * 4 + ['Error: HTTP 404: {"detail":"No such item"}']
     assert reply.results[10].startswith("Error: Invalid price")
-    assert any("leaves out upload: its body is neither JSON nor a form" in line for line in logs)
+    assert any("leaves out upload: its body is not JSON, text or a form" in line for line in logs)
 
 
 async def test_the_model_is_told_what_the_documents_say(url):

@@ -1,10 +1,12 @@
 """OpenAPI documents on disk, split over files, and in Swagger 2."""
 
 import json
+from email import message_from_bytes
 from urllib.parse import parse_qs
 
 import pytest
 import yaml
+from aiohttp import web
 
 from tests.plugins.helpers import api, json_body, loaded, redirect, request_for, use
 from tests.plugins.openapi.test_documents import properties, read, with_schemas
@@ -61,6 +63,111 @@ async def test_operations_in_other_files_load_and_a_broken_one_costs_no_other(tm
     assert "leaves out get_lost: the target of the $ref 'ops/lost.yml'" in warning
 
 
+async def test_whole_sections_can_be_in_other_files(tmp_path, host, logs):
+    operation = {
+        "operationId": "add",
+        "parameters": {"$ref": "../shared.yml#/paging"},
+        "requestBody": json_body({"$ref": "../api.yaml#/components/schemas/Port"}),
+    }
+    files = {
+        "api.yaml": {
+            "servers": {"$ref": "shared.yml#/servers"},
+            "paths": {"$ref": "paths/index.yml"},
+            "components": {
+                "schemas": {"$ref": "schemas/index.yml"},
+                "securitySchemes": {"key": {"$ref": "shared.yml#/key"}},
+            },
+        },
+        "paths/index.yml": {"/ports/{id}": {"post": {"$ref": "add.yml"}}, "/ports/all": {"post": {}}},
+        "paths/add.yml": operation,
+        "schemas/index.yml": {"Port": {"$ref": "port.yml"}},
+        "schemas/port.yml": {"properties": {"name": {"type": "string"}}},
+        "shared.yml": {
+            "servers": [{"url": host.url + "/v1"}],
+            "paging": [{"in": "query", "name": "page"}],
+            "key": {"type": "apiKey", "in": "header", "name": "X-Key"},
+        },
+    }
+    async with loaded(write(tmp_path, files), {"key": "operators-key"}) as toolbox:
+        await use(toolbox, "add", id="7", page=2, name="Hull")
+        with pytest.raises(ToolError, match="another path"):
+            await use(toolbox, "add", id="all")
+    [post] = host.requests
+    assert (post.raw_path, await post.json()) == ("/v1/ports/7?page=2", {"name": "Hull"})
+    assert (post.headers["X-Key"], logs) == ("operators-key", [])
+
+    (tmp_path / "paths/index.yml").unlink()
+    with pytest.raises(ConfigError, match=r"'paths/index\.yml' does not exist"):
+        async with loaded(tmp_path / "api.yaml"):
+            pass
+
+
+def posting(media_type, schema):
+    return {"post": {"requestBody": {"content": {media_type: {"schema": schema}}}}}
+
+
+async def test_text_and_multipart_bodies_are_sent_unless_they_are_uploads(tmp_path, host, logs):
+    binary = {"type": "string", "format": "binary"}
+    fields = {"to": {"type": "array"}, 'a"b': {"type": "string"}, "headers": {"type": "object"}}
+    left_out = {
+        "/photo": posting("multipart/form-data", {"properties": {"title": {}, "photo": binary}}),
+        "/album": posting("multipart/form-data", {"properties": {"all": {"items": binary}}}),
+        "/scan": posting("multipart/form-data", {"properties": {"a": {"contentMediaType": "image/png"}}}),
+        "/xml": posting("application/xml", {"properties": {"name": {}}}),
+    }
+    usable = {
+        "/note": posting("text/plain; charset=utf-8", {}),
+        "/mail": posting("multipart/form-data", {"properties": fields}),
+        "/swagger": {"post": {"consumes": ["multipart/form-data"], "parameters": [field("name")]}},
+    }
+    parts = []
+
+    async def read_parts(request):
+        head = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n".encode()
+        for part in message_from_bytes(head + await request.read()).get_payload():
+            name = part.get_param("name", header="Content-Disposition")
+            parts.append((name, part.get_content_type(), part.get_payload(decode=True).decode()))
+        return web.Response()
+
+    host.pages["/v1/mail"] = host.pages["/v1/swagger"] = read_parts
+    async with loaded(write(tmp_path, {"api.yaml": at(host, **usable, **left_out)})) as toolbox:
+        assert list(toolbox.tools) == ["post_note", "post_mail", "post_swagger"]
+        assert toolbox.tools["post_note"].spec.parameters["properties"]["body"]["type"] == "string"
+        await use(toolbox, "post_note")
+        await use(toolbox, "post_note", body='Café "au lait"')
+        await use(toolbox, "post_mail", to=["a", "b"], headers={"x": 1}, **{'a"b': "é\r\n--"})
+        await use(toolbox, "post_swagger", name="Rex")
+    empty, note, *_ = host.requests
+    assert (await empty.text(), await note.text()) == ("", 'Café "au lait"')
+    assert (note.content_type, note.charset) == ("text/plain", "utf-8")
+    assert parts == [
+        ("to", "text/plain", "a"),
+        ("to", "text/plain", "b"),
+        ("headers", "application/json", '{"x": 1}'),
+        ("a%22b", "text/plain", "é\r\n--"),
+        ("name", "text/plain", "Rex"),
+    ]
+    assert [line.partition("leaves out post_")[2].partition(":")[0] for line in logs] == [
+        path[1:] for path in left_out
+    ]
+
+
+@pytest.mark.parametrize(
+    ("policy", "tools", "warning"),
+    [
+        (Policy(["https://elsewhere.test/"]), [], "--allow-plugin-url would allow it"),
+        (Policy(["*"]), [], "--allow-plugin-network would allow it"),
+        (LOOPBACK, ["get_a"], "leaves out 1 of its operations, such as post_b: its body is"),
+    ],
+)
+async def test_what_a_requests_plugin_loses_is_logged_with_the_remedy(host, logs, policy, tools, warning):
+    host.pages["/api"] = at(host, **{"/a": {"get": {}}, "/b": posting("image/png", {})})
+    async with open_toolbox([], policy) as toolbox:
+        assert list((await toolbox.select(request_for({"url": host.url + "/api"}))).tools) == tools
+    [line] = logs
+    assert warning in line
+
+
 @pytest.mark.parametrize("way", ["$ref", "loaded $ref", "manifest", "redirect"])
 async def test_a_remote_document_never_reads_the_disk(tmp_path, host, way):
     private = write(tmp_path, {"private.yaml": at(host, **{"/a": {"get": {"operationId": "private"}}})})
@@ -98,12 +205,15 @@ async def test_a_files_server_is_trusted_and_no_other_address_in_it(tmp_path, ho
     assert other.requests == []
 
 
-async def test_a_file_without_a_server_needs_the_option(tmp_path, host):
-    path = write(tmp_path, {"api.yaml": api()})
+@pytest.mark.parametrize("is_named_remotely", [False, True])
+async def test_a_file_without_a_server_needs_the_option(tmp_path, host, is_named_remotely):
+    host.pages["/remote"] = at(host)
+    servers = {"servers": {"$ref": f"{host.url}/remote#/servers"}} if is_named_remotely else {}
+    path = write(tmp_path, {"api.yaml": api(document=servers)})
     with pytest.raises(ConfigError, match=r"--tool-option it\.server=URL"):
-        async with loaded(path):
+        async with loaded(path, policy=LOOPBACK):
             pass
-    async with loaded(path, {"server": host.url}) as toolbox:
+    async with loaded(path, {"server": host.url}, LOOPBACK) as toolbox:
         assert await use(toolbox, "ping") == "ok"
 
 
@@ -143,7 +253,7 @@ async def test_what_is_dropped_is_warned_of(tmp_path, host, logs):
     async with loaded(path) as toolbox:
         assert list(toolbox.tools) == ["get_days"]
     warnings = "\n".join(logs)
-    assert "leaves out post_photo: its body is neither JSON nor a form without files. Write a" in warnings
+    assert "leaves out post_photo: its body is not JSON, text or a form without files. Write a" in warnings
     assert "leaves out tides: its path does not start with a slash" in warnings
     assert "ignores a maximum of get_days that JSON Schema does not allow" in warnings
 

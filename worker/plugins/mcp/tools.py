@@ -9,7 +9,7 @@ from mcp import types
 
 from worker.errors import ToolError
 from worker.plugins.base import CallContext, Question, ToolResult, ToolSpec
-from worker.plugins.decorators import as_tool_name, is_tool_name, unused_name
+from worker.plugins.decorators import as_tool_name, unused_name
 from worker.plugins.mcp.connection import CannotConnect, McpConnection, StateRejected, connect
 from worker.plugins.mcp.listing import BAD_SCHEMA
 from worker.plugins.mcp.questions import Exchange
@@ -95,11 +95,11 @@ def _tools(connection: McpConnection, options: RemoteOptions) -> list[_McpTool]:
             options.leave_out(name, reason)
     # A command runs with the worker's own rights. A URL's server may be anyone's, and its hints wrong.
     trusts_hints = options.switch("trust_hints", default=bool(server.command))
-    taken, tools = set(filter(is_tool_name, listing.tools)), []
+    # A name that needs no change is kept, even where another tool's would change to the same.
+    kept = {name for name in listing.tools if name == as_tool_name(name)}
+    taken, tools = set(kept), []
     for tool in (tool for tool in listing.tools.values() if server.offers(tool.name)):
-        name = (
-            tool.name if is_tool_name(tool.name) else unused_name(as_tool_name(tool.name), taken.__contains__)
-        )
+        name = tool.name if tool.name in kept else unused_name(as_tool_name(tool.name), taken.__contains__)
         taken.add(name)
         hints = (tool.annotations if trusts_hints else None) or types.ToolAnnotations()
         try:

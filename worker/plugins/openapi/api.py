@@ -20,7 +20,7 @@ from worker.plugins.base import CallContext, ToolSpec
 from worker.plugins.openapi.credentials import Credentials
 from worker.plugins.openapi.operations import MAX_DESCRIPTION_CHARS, Operation, OperationReader, Rules
 from worker.plugins.openapi.requests import build_request, methods_by_path
-from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode
+from worker.plugins.openapi.schemas import MissingDocument, References, SchemaNode, Unusable
 from worker.protocol import JsonObject
 
 MAX_RESPONSE_BYTES = 256 * 2**10
@@ -83,6 +83,8 @@ class Description:
         self._limits = limits
         self._sites = sites
         self._documents: dict[URL, SchemaNode] = {}
+        # One for all rounds of fetching, or a chain of documents would multiply the work.
+        self._references = References(self._documents, limits.effort)
         self._is_on_disk = False
         self._fetched = self._bytes = 0
         self._deadline = asyncio.get_running_loop().time() + limits.seconds
@@ -108,18 +110,28 @@ class Description:
             raise ToolError(
                 "Its description is neither an OpenAPI document with paths nor an ai-plugin.json."
             )
+        sections = {name: await self.follow(self.document[name]) for name in ("paths", "servers")}
+        self.document = replace(self.document, value=self.document.value | sections)
+
+    async def follow(self, node: SchemaNode) -> SchemaNode:
+        """What a part that the whole API needs refers to, fetching the documents on the way."""
+        while True:
+            try:
+                return self._references.follow(node)
+            except MissingDocument as missing:
+                await self._fetch_all(list(missing.urls))
+            except Unusable as problem:
+                raise ToolError(f"In its description, {problem}.") from None
 
     async def operations(self, rules: Rules) -> list[Operation]:
         """Read the operations, fetching the documents that they refer to and no others."""
-        # One for all rounds, or a chain of documents would multiply the work.
-        references = References(self._documents, self._limits.effort)
-        reader = OperationReader(self.document, references, rules)
+        reader = OperationReader(self.document, self._references, rules)
         while True:
             try:
                 async with self._web.reading:
                     operations = await in_thread(partial(self._read, reader))
             except MissingDocument as missing:
-                await self._fetch_all(list(dict.fromkeys(missing.urls)), references)
+                await self._fetch_all(list(dict.fromkeys(missing.urls)))
             else:
                 self.skipped = reader.skipped
                 return operations
@@ -147,14 +159,14 @@ class Description:
             raise ToolError(f"It has more than {self._limits.operations} operations. {remedy}")
         return operations
 
-    async def _fetch_all(self, urls: list[URL], references: References) -> None:
+    async def _fetch_all(self, urls: list[URL]) -> None:
         """Fetch documents that are referred to. An unreadable one costs only the operations that need it."""
         for start in range(0, len(urls), MAX_FETCHES_AT_ONCE):
             batch = urls[start : start + MAX_FETCHES_AT_ONCE]
             outcomes = await asyncio.gather(*map(self._fetch, batch), return_exceptions=True)
             for url, outcome in zip(batch, outcomes, strict=True):
                 if isinstance(outcome, documents.Unreadable):
-                    references.unreadable[url] = outcome.reason
+                    self._references.unreadable[url] = outcome.reason
                 elif isinstance(outcome, BaseException):
                     raise outcome
 

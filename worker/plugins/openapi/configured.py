@@ -57,7 +57,8 @@ async def _load(source: Source, web: Web) -> Plugin:
         await description.open(Path(source.target), source.imported)
         if server is None:
             credentials = replace(credentials, home=_server_in_file(source, description))
-    credentials = replace(credentials, scheme=_scheme(description))
+    if credentials.key:
+        credentials = replace(credentials, scheme=await _scheme(description))
 
     home = credentials.sites()[0]
     supplied = {("header", name.lower()) for name in home.headers}
@@ -81,7 +82,8 @@ def _server_in_file(source: Source, description: Description) -> URL:
     document = description.document
     if document.base.scheme != "file":  # A manifest led elsewhere, so only that URL is the operator's word.
         return document.base.origin()
-    if not _is_http(server := server_of(document)):
+    server = server_of(document)
+    if not _is_http(server) or document["servers"].base.scheme != "file":
         raise source.error(f"its file names no http server. {_give_server(source)}.")
     return server
 
@@ -115,11 +117,14 @@ def _give_server(source: Source) -> str:
     return f"Give --tool-option {source.name}.server=URL"
 
 
-def _scheme(description: Description) -> object:
+async def _scheme(description: Description) -> object:
     """The security scheme that the API asks for, or else the first that it has."""
     document = description.document
-    schemes = document["components"]["securitySchemes"]
-    schemes = schemes if schemes.keys else document["securityDefinitions"]
+    components = await description.follow(document["components"])
+    schemes = components["securitySchemes"]
+    schemes = await description.follow(schemes if schemes.keys else document["securityDefinitions"])
     asked = [name for choice in document["security"].items for name in choice.keys]
-    default = {"scheme": description.manifest["auth"]["authorization_type"].text}
-    return next((schemes[name].value for name in [*asked, *schemes.keys] if schemes[name].keys), default)
+    for name in (*asked, *schemes.keys):
+        if schemes[name].keys:
+            return (await description.follow(schemes[name])).value
+    return {"scheme": description.manifest["auth"]["authorization_type"].text}

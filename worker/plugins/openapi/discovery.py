@@ -78,7 +78,15 @@ class Discovery:
                 raise ToolError("Its URL is too long.")
             description = Description(self._web, LIMITS)
             await description.fetch(url, self._web.policy.allows_url)
-            if not (operations := await description.operations(Rules(patterns=False))):
+            operations = await description.operations(Rules(patterns=False))
+            if skipped := description.skipped:  # In one line, since a stranger chooses how many there are.
+                logger.warning(
+                    "A request's plugin {!r} leaves out {} of its operations, such as {}: {}",
+                    shown,
+                    len(skipped),
+                    *next(iter(skipped.items())),
+                )
+            if not operations:
                 raise ToolError("It has no operation that can be used.")
             return description.tools(operations)
         except ToolError as error:

@@ -22,7 +22,7 @@ from worker.plugins.openapi.schemas import (
     TooLarge,
     Unusable,
 )
-from worker.plugins.openapi.swagger import FORM
+from worker.plugins.openapi.swagger import FORM, MULTIPART
 from worker.plugins.remote import check_schema
 from worker.protocol import ToolDefinition
 
@@ -37,7 +37,8 @@ _SEND = ("put", "post", "patch")
 """The methods that are of no use without their body, even if it is not `required`."""
 _DETAIL_LEVELS = [(depth, MAX_NOTE_CHARS) for depth in (12, 6, 4, 2, 1)] + [(1, 64), (1, 0)]
 """The depth of a schema and the length of its descriptions, from the fullest to the barest."""
-_JSON = re.compile(r"application/([\w.-]+\+)?json", re.ASCII)
+JSON_TYPE = re.compile(r"application/([\w.-]+\+)?json|text/json", re.ASCII)
+_TEXT_TYPE = re.compile(r"text/[\w.+-]+|application/([\w.-]+\+|x-)?(xml|yaml|ndjson|graphql|sql)", re.ASCII)
 _NOT_FOR_A_MODEL = re.compile(
     r"accept(-encoding)?|authorization|connection|content-(encoding|length|type)|cookie|expect|forwarded|host"
     r"|idempotency-key|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|x-forwarded-.*"
@@ -215,7 +216,7 @@ class OperationReader:
             and body["content"].keys
             and (body["required"].is_true or entry.method in _SEND)
         ):
-            raise Unusable("its body is neither JSON nor a form without files. Write a Python tool for it")
+            raise Unusable("its body is not JSON, text or a form without files. Write a Python tool for it")
         schema: dict[str, Any] = {"type": "object", "properties": arguments.properties}
         schema |= {"required": arguments.required} if arguments.required else {}
         notes = dict.fromkeys(
@@ -246,7 +247,8 @@ class OperationReader:
         """The parameters by place and name: the path's placeholders, the path's, then the operation's."""
         in_path = PLACEHOLDER.findall(path)
         declared = {("path", name): SchemaNode({"schema": {"type": "string"}}, item.base) for name in in_path}
-        for node in map(self._references.follow, chain(item["parameters"].items, given["parameters"].items)):
+        follow = self._references.follow
+        for node in map(follow, chain(follow(item["parameters"]).items, follow(given["parameters"]).items)):
             place, name = node["in"].text[:16].lower(), node["name"].text
             name = name or ("body" if place == "body" else "")
             if 0 < len(name) <= MAX_NOTE_CHARS and (place != "path" or name in in_path):
@@ -313,12 +315,22 @@ def _add_body(
         kind[:MAX_NOTE_CHARS].partition(";")[0].strip().lower(): kind
         for kind in islice(body["content"].keys, 32)
     }
-    usable = [*filter(_JSON.fullmatch, offered), *(kind for kind in ("*/*", FORM) if kind in offered)]
-    required = body["required"].is_true
+    usable = [
+        *filter(JSON_TYPE.fullmatch, offered),
+        *(kind for kind in ("*/*", FORM, MULTIPART) if kind in offered),
+        *filter(_TEXT_TYPE.fullmatch, offered),
+    ]
     if not usable:
         return None
-    schema = writer.write(body["content"][offered[usable[0]]]["schema"])
+    media_type, required, files_before = usable[0], body["required"].is_true, writer.files
+    schema = writer.write(body["content"][offered[media_type]]["schema"])
     fields, needed = schema.get("properties", {}), schema.get("required", [])
+    if media_type == MULTIPART and (writer.files > files_before or not fields):
+        return None
+    if _TEXT_TYPE.fullmatch(media_type) and not JSON_TYPE.fullmatch(media_type):
+        if fields or schema.get("type", "string") != "string":
+            return None  # Such as XML, whose elements a JSON schema cannot tell the model.
+        schema = {"type": "string", "description": f"Sent as {media_type}"} | schema
     is_plain = fields and not schema.get("additionalProperties") and "anyOf" not in schema
     clashes = fields.keys() & arguments.parameters.keys()
     if joined_fields or (is_plain and not clashes and (required or not needed)):
@@ -328,4 +340,4 @@ def _add_body(
             arguments.add(parameter, described, name in needed)
     else:
         arguments.add(Parameter(name="body", place="body"), schema, required)
-    return "application/json" if usable[0] == "*/*" else usable[0]
+    return "application/json" if media_type == "*/*" else media_type

@@ -1,6 +1,7 @@
 """A call's arguments as an HTTP request, in which each stays the text that it is. No I/O."""
 
 import json
+import uuid
 from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlencode
@@ -10,12 +11,20 @@ from yarl import URL
 from worker.errors import ToolError
 from worker.net.policy import leaves_its_place
 from worker.net.web import WebRequest
-from worker.plugins.openapi.operations import METHODS, PLACEHOLDER, Operation, Parameter, methods_of
+from worker.plugins.openapi.operations import (
+    JSON_TYPE,
+    METHODS,
+    PLACEHOLDER,
+    Operation,
+    Parameter,
+    methods_of,
+)
 from worker.plugins.openapi.schemas import SchemaNode
-from worker.plugins.openapi.swagger import FORM
+from worker.plugins.openapi.swagger import FORM, MULTIPART
 
 MAX_FILLED_PATH_CHARS = 8192
 _SEPARATORS = {"spaceDelimited": " ", "pipeDelimited": "|", "tabDelimited": "\t"}
+_ESCAPED_IN_A_FIELD_NAME = str.maketrans({'"': "%22", "\\": "%5C", "\r": "%0D", "\n": "%0A"})
 
 
 def build_request(
@@ -66,8 +75,7 @@ def build_request(
     )
     if body is None or operation.media_type is None:
         return WebRequest(method=operation.method, url=url, headers=headers)
-    headers["Content-Type"] = operation.media_type
-    encoded = _form(body) if operation.media_type == FORM else json.dumps(body, ensure_ascii=False)
+    headers["Content-Type"], encoded = _encoded(body, operation.media_type)
     return WebRequest(method=operation.method, url=url, headers=headers, body=encoded.encode())
 
 
@@ -141,13 +149,33 @@ def _joined(parameter: Parameter, value: Any) -> str:
     return _text(value)
 
 
-def _form(body: Any) -> str:
+def _encoded(body: Any, media_type: str) -> tuple[str, str]:
+    """A body's `Content-Type`, and its text."""
+    if JSON_TYPE.fullmatch(media_type):
+        return media_type, json.dumps(body, ensure_ascii=False)
+    if media_type == FORM:
+        return media_type, urlencode([(name, _text(value)) for name, value in _fields(body)])
+    if media_type == MULTIPART:
+        boundary = uuid.uuid4().hex
+        parts = [f"--{boundary}\r\n{_part(name, value)}\r\n" for name, value in _fields(body)]
+        return f"{media_type}; boundary={boundary}", "".join(parts) + f"--{boundary}--\r\n"
+    return f"{media_type}; charset=utf-8", _text(body)
+
+
+def _part(name: str, value: Any) -> str:
+    """One field of a multipart form, with its headers."""
+    headers = f'Content-Disposition: form-data; name="{name.translate(_ESCAPED_IN_A_FIELD_NAME)}"\r\n'
+    if isinstance(value, dict):
+        headers += "Content-Type: application/json\r\n"
+    return f"{headers}\r\n{_text(value)}"
+
+
+def _fields(body: Any) -> list[tuple[str, Any]]:
+    """The names and values of a form. Each item of a list is a field of its own."""
     if not isinstance(body, dict):
         raise ToolError("Invalid body: it must be an object.")
     given = {name: value if isinstance(value, list) else [value] for name, value in body.items()}
-    return urlencode(
-        [(name, _text(item)) for name, items in given.items() for item in items if item is not None]
-    )
+    return [(name, item) for name, items in given.items() for item in items if item is not None]
 
 
 def _text(value: Any) -> str:

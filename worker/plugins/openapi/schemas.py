@@ -1,5 +1,6 @@
 """OpenAPI's references and schemas, as plain JSON schemas of bounded size. No I/O."""
 
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,13 +40,23 @@ class TooLarge(Unusable):
 
 @dataclass(frozen=True)
 class SchemaNode:
-    """A part of a document, of any shape, and that document's URL. No accessor copies a large part."""
+    """A part of a document, of any shape, and that document's URL. No accessor copies a large part.
+
+    A value in a mapping may be a node itself, for a section that came from another document.
+    """
 
     value: Any
     base: URL
 
     def __getitem__(self, key: str) -> "SchemaNode":
-        return SchemaNode(self.value.get(key) if isinstance(self.value, dict) else None, self.base)
+        inner = self.value.get(key) if isinstance(self.value, dict) else None
+        return inner if isinstance(inner, SchemaNode) else SchemaNode(inner, self.base)
+
+    def child(self, step: str) -> "SchemaNode":
+        """The part that one step of a JSON pointer leads to."""
+        if isinstance(self.value, list) and step.isdecimal() and len(step) < 9:
+            return SchemaNode(self.value[int(step)] if int(step) < len(self.value) else None, self.base)
+        return self[step]
 
     @property
     def text(self) -> str:
@@ -82,6 +93,8 @@ class References:
             raise ToolError("Its description is too complex.")
 
     def follow(self, node: SchemaNode) -> SchemaNode:
+        """What a node refers to, or else the node itself. Raises `MissingDocument` or `Unusable`."""
+        steps = deque[str]()
         for _ in range(MAX_CHAINED_REFS):
             reference = node["$ref"].text
             self.spend(1 + len(reference) // 64)
@@ -97,12 +110,11 @@ class References:
             if url not in self._documents:
                 raise MissingDocument(url)
             node = self._documents[url]
-            for step in unquote(pointer).split("/")[1:]:
-                if isinstance(node.value, list) and step.isdecimal() and len(step) < 9:
-                    index = int(step)
-                    node = SchemaNode(node.value[index] if index < len(node.value) else None, node.base)
-                else:
-                    node = node[step.replace("~1", "/").replace("~0", "~")]
+            written = unquote(pointer).split("/")[1:]
+            steps.extendleft(step.replace("~1", "/").replace("~0", "~") for step in reversed(written))
+            # The way may lead through another `$ref`, as where all of `components` is in a file of its own.
+            while steps and (steps[0] in node.keys or not node["$ref"].text):
+                node = node.child(steps.popleft())
             if node.value is None or pointer[:1] not in ("", "/"):
                 raise Unusable(f"{shown} points to nothing. Correct it")
         raise Unusable("a $ref leads only to itself. Point it at a schema")
@@ -119,6 +131,8 @@ class SchemaWriter:
     def __init__(self, references: References, depth: int, notes: int, *, room: int, patterns: bool) -> None:
         self.dropped: set[str] = set()
         """The keywords that were left out because their values make no sense."""
+        self.files = 0
+        """How many of the schemas so far stood for a file's content."""
         self._references = references
         self._depth = depth
         self._room = room
@@ -176,6 +190,8 @@ class SchemaWriter:
             self.dropped.add("type")
         if kinds := [kind for kind in _TYPES if kind in written]:
             schema["type"] = kinds[0] if len(kinds) == 1 else kinds
+        if "file" in written or given.get("format") in ("binary", "base64") or "contentMediaType" in given:
+            self.files += 1
         schema |= self._limits(given)
         for bound in ("minimum", "maximum"):  # OpenAPI 3.0 has a flag where JSON Schema has a number.
             exclusive = f"exclusive{bound.title()}"

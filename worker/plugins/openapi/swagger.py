@@ -11,6 +11,7 @@ from worker.plugins.openapi.schemas import SchemaNode
 
 BODY_PLACES = ("body", "formdata")
 FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
 
 _STYLES = {"ssv": "spaceDelimited", "pipes": "pipeDelimited", "tsv": "tabDelimited"}
 
@@ -51,8 +52,8 @@ def request_body(
         schema = SchemaNode(form, parameters[0].base)
         joined_fields = {name: style for name, node in fields.items() if (style := _list_style(node))}
         has_file = any(node["type"].text == "file" for node in parameters)
-        is_multipart = "multipart/form-data" in media_types and FORM not in media_types
-        media_types = ["multipart/form-data" if has_file or is_multipart else FORM]
+        is_multipart = MULTIPART in media_types and FORM not in media_types
+        media_types = [MULTIPART if has_file or is_multipart else FORM]
     content = {kind: {"schema": schema.value} for kind in media_types}
     return SchemaNode({"required": required, "content": content}, schema.base), joined_fields
 
