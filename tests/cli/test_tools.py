@@ -32,17 +32,13 @@ class airline:
     def book(flight, seat):
         return f"Seat {seat} on {flight}."
 """
-THEIR_OWN_CODE = '''
-from worker import tool
-
+THEIR_OWN_CODE = """
 async def search(tenant, question):
     return f"Facts for {tenant}."
 
-@tool
-def weather(city: str):
-    """The temperature."""
-    return "21 C"
-'''
+def temperature_in(city):
+    return 21
+"""
 
 
 def python(*arguments, **options):
@@ -94,7 +90,7 @@ async def test_the_tutorials_application_decides_a_call_in_a_fleet(
 
 
 async def test_the_reference_pages_tools_work_as_they_are_written(tmp_path):
-    refund, book, *_ = re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)
+    _, refund, book, *_ = re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)
     plugin = tmp_path / "shop.py"
     plugin.write_text(refund + book + THEIR_SERVICES)
     turns = [call("refund", order=1, cents=cents) for cents in (5, 5000)] + [call("book", flight="F1")]
@@ -113,9 +109,9 @@ async def test_the_reference_pages_tools_work_as_they_are_written(tmp_path):
 
 
 async def test_the_reference_pages_hook_and_test_work_as_they_are_written(tmp_path):
-    *_, hook, test = re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)
+    weather, *_, hook, test = re.findall(r"```python\n(.*?)```", REFERENCE, re.DOTALL)
     plugin = tmp_path / "my_module.py"
-    plugin.write_text(hook + THEIR_OWN_CODE)
+    plugin.write_text(weather + hook + THEIR_OWN_CODE)
     names = {"run_reply": run_reply, "call": call, "my_module": plugin}
     await eval(compile(test, "plugins.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
     assert names["reply"].prompts[0][-1].content.startswith("Facts for default.\n\n")
