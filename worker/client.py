@@ -158,6 +158,9 @@ class Client:
         submission = await Submission.prepare(input, arguments | {"model": model, "copies": copies})
         router = self._resources.router
         await router.place(submission)
+        reader = self._resources.readers.get(submission.queue)
+        if reader is not None and submission.place.idempotency_key is None:
+            reader.expect(submission.ids)
         try:
             outcome = await router.submit(submission, self._max_waiting)
         except (QueueUnavailable, ConfigError, asyncio.CancelledError):

@@ -255,3 +255,32 @@ async def test_first_reasoning_and_first_text_wait_for_no_timer(here, monkeypatc
 async def test_a_misspelt_option_gets_the_nearest_right_one(here, wrong, right):
     with pytest.raises(InvalidRequest, match=f"^{wrong}: there is no such option. Did you mean {right}"):
         await here.submit(**{wrong: 3})
+
+
+async def test_a_worker_that_takes_the_only_job_is_listed_as_idle_by_that_claim(here, monkeypatch):
+    monkeypatch.setattr("worker.coordinators.redis.coordinator.HEARTBEAT_INTERVAL", 3600)
+    worker = await here.worker(lease=3600, concurrency=2)
+    await here.submit()
+    assert not await worker.fetch(Slots(2))
+    assert here.redis.call("ZCARD", here.queue.prefix + "idle") == 1
+    assert await until(worker.next_job)
+
+
+async def test_a_new_reply_is_read_only_once_it_has_news_and_misses_none(here, monkeypatch):
+    monkeypatch.setattr("worker.queue.reader.SWEEP_INTERVAL", 3600)
+    worker, first = await here.worker(), await here.submit()
+    await finish(await claim(worker))
+    await soon(first.result())  # The client now has a reader.
+    reader = await here.client._reader(first.id)
+
+    # One ends before anybody follows it, and one is followed while it waits.
+    ended = await here.submit()
+    await finish(await claim(worker))
+    await until(lambda: ended.id not in reader._silent)
+    await soon(ended.result())
+    waiting = await here.submit()
+    following = here.start(waiting.result())
+    await until(lambda: waiting.id in reader._followers)
+    assert not any(follower.is_new for follower in reader._followers[waiting.id])
+    await finish(await claim(worker))
+    await soon(following)

@@ -68,6 +68,12 @@ class Outbox:
             await stream.flush()
 
 
+class _LateHeaders(web.StreamResponse):
+    """A response whose headers leave with its first event, in one packet."""
+
+    _send_headers_immediately = False
+
+
 class EventStream:
     """A response that is written event by event, inside `async with`.
 
@@ -79,7 +85,7 @@ class EventStream:
     def __init__(
         self, request: web.Request, headers: Mapping[str, str], options: GatewayOptions, outbox: Outbox
     ) -> None:
-        self.response = web.StreamResponse(headers={**HEADERS, **headers})
+        self.response: web.StreamResponse = _LateHeaders(headers={**HEADERS, **headers})
         self.has_begun = False
         self._request = request
         self._writer = cast(StreamWriter, request.writer)

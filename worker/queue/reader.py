@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
@@ -55,6 +55,8 @@ class LogReader:
         self._store = store
         self._followers: dict[str, set[_Follower]] = defaultdict(set)
         self._due: dict[_Follower, None] = {}  # a set in order of arrival
+        self._silent: set[str] = set()
+        """Replies that this process has just submitted, and whose logs nothing has been written to."""
         self._any_due = asyncio.Event()
         self._closed = False
         self._background = Background(on_failure=self._fail_all)
@@ -71,9 +73,15 @@ class LogReader:
         await self._background.stop()
         self._fail_all()
 
+    def expect(self, reply_ids: Iterable[str]) -> None:
+        """Call it before submitting new replies. Following one then starts without reading its empty log."""
+        self._silent.update(reply_ids)
+
     async def follow(self, reply_id: str, cursor: Cursor) -> AsyncGenerator[Event, None]:
         """A reply's events after the cursor, up to its final. Raises `ReplyNotFound` once it is gone."""
         follower = _Follower(reply_id)
+        if reply_id in self._silent and not cursor.number:
+            follower.may_be_behind = follower.is_new = False
         self._followers[reply_id].add(follower)
         dead_end = None
         try:
@@ -127,10 +135,12 @@ class LogReader:
             self._any_due.set()
 
     def _hear(self, reply_id: str) -> None:
+        self._silent.discard(reply_id)
         for follower in self._followers.get(reply_id, ()):
             self._wake(follower)
 
     def _wake_all(self) -> None:
+        self._silent.clear()
         for follower in self._all():
             self._wake(follower)
 
@@ -182,6 +192,7 @@ class LogReader:
         """Check on idle followers: notices get lost, and none says that a reply expired or was lost."""
         while True:
             await asyncio.sleep(SWEEP_INTERVAL)
+            self._silent.clear()
             idle = [follower for follower in self._all() if follower.is_waiting and follower.is_idle]
             for follower in self._all():
                 follower.is_idle = True

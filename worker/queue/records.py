@@ -73,6 +73,8 @@ class Claim(NamedTuple):
     """The key of this turn, if it is one of a conversation."""
     home: str = ""
     """The worker that served the turn before, and then its model server if it has several."""
+    is_caught_up: int = 0
+    """1 if no other job waited, so that the worker is listed as idle and will be called for the next."""
 
 
 class Append(NamedTuple):

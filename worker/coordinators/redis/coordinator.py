@@ -167,13 +167,13 @@ class RedisCoordinator(Coordinator):
         return None
 
     async def fetch(self, slots: Slots) -> bool:
-        """Claim jobs for the free slots, and start loading them. False if there were none."""
+        """Claim jobs for the free slots, and start loading them. True if it got some, and more may wait."""
         self._changed.clear()
         # After a fault, the next renewal finds the waiting jobs and wakes us.
         with suppress(QueueUnavailable):
             if leases := await self._take(slots):
                 self._background.start(self._open(leases))
-                return True
+                return not leases[-1].claim.is_caught_up
         return False
 
     def drain(self) -> None:

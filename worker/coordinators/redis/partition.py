@@ -61,19 +61,19 @@ class Partition(RedisCoordinator):
         return not self._paused and len(self._all_leases()) < self._concurrency
 
     async def fetch(self, slots: Slots) -> bool:
-        """Claim jobs for the slots that no partition has a job for. False if there were none."""
+        """Claim jobs for the slots that no partition has a job for. True if more may wait."""
         left = Slots(slots.size, slots.margin)
         left.used = slots.used + sum(len(other._unstarted) for other in self._others())
         self._awaits_room = left.used + len(self._unstarted) >= slots.size or self._max_deaths() is None
         self._note_load()
         self._is_fetching = True
         try:
-            got_any = await super().fetch(left)
+            may_have_more = await super().fetch(left)
         finally:
             self._is_fetching = False
-        if got_any or self._changed.is_set():
+        if may_have_more or self._changed.is_set():
             self._changed.set()
-        return got_any
+        return may_have_more
 
     def note_room(self) -> None:
         """A slot has come free. Only a partition that was passed over for want of one claims again."""

@@ -198,13 +198,18 @@ while #claims < limit do
   if job.deaths >= SUSPECT_AFTER then break end -- what else the worker may take depends on this one
 end
 
+-- The usual case on a fleet with room. Listing the worker now spares it a second claim, which would be empty.
+local is_caught_up = ran_out and #claims == 1 and args.free > 1 and last.deaths == 0
+if is_caught_up then table.insert(claims[1], 1) end
+
 if last then
   redis.call('ZREM', idle, worker)
   -- A claim can arrive after its worker was dismissed. Without a lease, nobody would free the jobs.
   redis.call('ZADD', workers, now + args.lease, worker)
   -- One worker is called for all the copies of a request, and calls the next.
   if not ran_out and redis.call('HEXISTS', copies, stem_of(last.id)) == 1 then call_worker(last) end
-elseif args.free > 0 and redis.call('ZSCORE', workers, worker) then
+end
+if (is_caught_up or not last) and args.free > 0 and redis.call('ZSCORE', workers, worker) then
   redis.call('ZADD', idle, idle_score(worker), worker)
   tidy()
 end
