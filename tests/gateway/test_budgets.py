@@ -10,7 +10,7 @@ from harness.gateway import HI
 from harness.waiting import DEADLINE, soon, until
 from tests.gateway.peers import openai_client, text_generation
 from tests.gateway.rig import CHAT, MODEL, bearer, key
-from worker.errors import BackendError, QueueUnavailable
+from worker.errors import BackendError, BackendUnavailable, QueueUnavailable
 from worker.gateway import accounts, meter
 from worker.protocol import ApprovalRequest, PausedResponse, ToolCall
 from worker.queue.ledger import Ledger
@@ -265,6 +265,23 @@ async def test_a_request_that_falls_back_is_charged_once(rig, no_sweeps):
     await second.end()
     assert (await asking).json["model"] == "spare"
     assert await acme.use() == (1, 3, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("budget", "status", "use"), [(1000, 200, (1, 6, 3, 0)), (RESERVED, 503, (1, 3, 2, 0))]
+)
+async def test_what_a_model_wrote_before_a_move_is_paid_for(rig, no_sweeps, budget, status, use):
+    spare = await rig.new_worker("spare")
+    acme = Holder(rig, key("acme", requests_per_minute=1, tokens_per_day=budget))
+    await rig.new_gateway(keys=[acme.key], fallback={MODEL: "spare"})
+    asking, first = await rig.begin(COMPLETIONS, CHAT | {"max_tokens": 50}, headers=acme.headers)
+    await first.say("a", "b")
+    await first.fail(BackendUnavailable())
+    if status == 200:
+        second = await rig.claim(spare)
+        await second.say("a")
+        await second.end()
+    assert ((await soon(asking)).status, await acme.use()) == (status, use)
 
 
 async def test_a_request_that_the_queue_refuses_costs_nothing(rig):

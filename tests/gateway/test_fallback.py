@@ -6,7 +6,8 @@ from harness.gateway import HI, events_of
 from harness.waiting import SECOND, soon, until
 from tests.gateway.rig import CHAT, MODEL, bearer, key
 from worker.errors import BackendError, BackendOverloaded, BackendUnavailable, ContextOverflow
-from worker.gateway import fallback
+from worker.gateway import fallback, metrics
+from worker.gateway.body_room import SMALL_REQUEST_BYTES
 from worker.protocol import ToolCall, ToolCallResponse
 
 ROUTE, SPARE = "/v1/chat/completions", "spare"
@@ -82,20 +83,52 @@ async def test_what_makes_a_request_move(rig, spare, trouble):
     assert (await answer_by(rig, spare, asking))[0].json["model"] == SPARE
 
 
-@pytest.mark.parametrize("progress", ["text", "call", "text of a copy", "bad request"])
-async def test_what_keeps_a_request_from_moving(rig, spare, progress):
-    asking, script = await rig.begin(ROUTE, CHAT | {"n": 2 if progress == "text of a copy" else 1})
-    if progress == "text":
+@pytest.mark.parametrize("route", BOUND)
+async def test_a_response_that_is_not_streamed_has_shown_nothing_until_its_end(rig, spare, route):
+    asking, first = await rig.begin(route, BOUND[route])
+    await first.say("Half of an ans")
+    await first.fail(BackendUnavailable("Gone."))
+    answer, _ = await answer_by(rig, spare, asking)
+    assert models_in(answer) == {SPARE}
+    assert "Half" not in answer.text
+
+
+@pytest.mark.parametrize(
+    ("more", "progress"),
+    [
+        ({"stream": True}, "text"),
+        ({"stream": True, "n": 2}, "text of a copy"),
+        ({"messages": [{"role": "user", "content": "x" * SMALL_REQUEST_BYTES}]}, "text"),
+        ({}, "call"),
+        ({"n": 2}, "call of a copy"),
+        ({}, "bad request"),
+    ],
+)
+async def test_what_keeps_a_request_from_moving(rig, spare, more, progress):
+    asking, first = await rig.begin(ROUTE, CHAT | more)
+    script = await rig.claim() if "copy" in progress else first
+    if "text" in progress:
         await script.say("Hel")
-    elif progress == "call":
+    elif "call" in progress:
         await script.send(ToolCallResponse, call=ToolCall(id="c", name="clock", arguments={}))
-    elif progress == "text of a copy":
-        await (await rig.claim()).say("Hel")
-    await script.fail(
-        ContextOverflow("Too long.") if progress == "bad request" else BackendUnavailable("Gone.")
-    )
-    assert (await soon(asking)).status == (400 if progress == "bad request" else 503)
+    error = ContextOverflow("Too long.") if progress == "bad request" else BackendUnavailable("Gone.")
+    await first.fail(error)
+    assert error.code in (await soon(asking)).text
     assert await rig.open_jobs(SPARE) == 0
+
+
+async def test_a_move_is_counted_once_the_other_model_answers(rig, spare):
+    def count():
+        labels = {"model": MODEL, "to": SPARE}
+        return metrics.REGISTRY.get_sample_value("chat_worker_gateway_fallbacks_total", labels) or 0
+
+    before = count()
+    await rig.pause(rig.worker)
+    asking = rig.start(rig.ask("POST", ROUTE, CHAT))
+    await (await rig.claim(spare)).fail(BackendError("It failed."))
+    assert ((await soon(asking)).status, count()) == (503, before)
+    await answer_by(rig, spare, rig.start(rig.ask("POST", ROUTE, CHAT)))
+    assert count() == before + 1
 
 
 @pytest.mark.parametrize(

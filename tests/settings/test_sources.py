@@ -61,6 +61,9 @@ def test_flags_beat_the_environment_which_beats_dotenv_which_beats_toml(tmp_path
         ("backend_header", "Cookie: a=b, c=d", {"Cookie": "a=b, c=d"}),
         ("backend_option", "url=http://a", {"url": "http://a"}),
         ("backend_extra", '{"num_beams": 2}', {"num_beams": 2}),
+        ("fallback", "llama3:70b=llama3:8b", {"llama3:70b": "llama3:8b"}),
+        ("fallback", "org/a = b, b=org/a", {"org/a": "b", "b": "org/a"}),
+        ("fallback", '{"a=1": "b,c"}', {"a=1": "b,c"}),
         ("kv_memory", "2GiB", 2 * 2**30),
         ("kv_memory", "1.5 gb", 1_500_000_000),
         ("kv_memory", "4096", 4096),
@@ -99,6 +102,21 @@ def test_a_bad_value_names_its_source_in_one_line_without_the_value(name, value)
     with pytest.raises(ConfigError, match=f"^--{name.replace('_', '-')}: [^\n]+$") as error:
         load_settings({name: value}, {})
     assert "s3cret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("written", "cause"),
+    [
+        *(([text], "write MODEL=OTHER") for text in ("a", "a:b", "a=", "=b", "a=b=c", "a=b,c")),
+        (["a=a"], "its own fallback"),
+        ({"a": "a"}, "its own fallback"),
+        ({"a": ""}, "at least 1 character"),
+        (["a=b", "a=c"], "one fallback"),
+    ],
+)
+def test_a_fallback_that_could_not_work_is_refused(written, cause):
+    with pytest.raises(ConfigError, match=f"^--fallback.*{cause}"):
+        load_settings({"fallback": written}, {})
 
 
 def test_a_file_that_cannot_be_read_is_an_error_not_a_default(tmp_path):

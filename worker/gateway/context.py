@@ -61,12 +61,12 @@ class RequestContext:
                 return await self.gateway.service.info(queued.ids[0])
 
     async def attach(
-        self, submission: Submission, connection: AsyncExitStack, for_model: ForModel = rename
+        self, submission: Submission, intake: Intake, connection: AsyncExitStack, for_model: ForModel = rename
     ) -> Queued:
         """Queue an admitted submission, whose replies are cancelled if `connection` exits with an error."""
         dispatch = Dispatch(self.gateway, self.caller(), connection, bound=True, for_model=for_model)
-        keeps_alive = submission.stream and self.api.names_model
-        queued = await dispatch.attached(submission, self._open_stream if keeps_alive else nullcontext)
+        while_waiting = self._open_stream if submission.stream and self.api.names_model else nullcontext
+        queued = await dispatch.attached(submission, while_waiting, may_keep=intake.is_small)
         self.headers |= {"X-Reply-Id": queued.ids[0], "X-Model": quote(queued.model, safe="/:@+ ")}
         return queued
 
@@ -80,7 +80,7 @@ class RequestContext:
             self.spellings = submission.spellings
             submission = await intake.admit(submission)
             async with AsyncExitStack() as connection:
-                model, ids = await self.attach(submission, connection)
+                model, ids = await self.attach(submission, intake, connection)
                 renderer = new_renderer(model, ids)
                 # A reply can take minutes, for which thousands of requests must not each keep their body.
                 submission = submission._replace(inputs=(), options={})

@@ -5,7 +5,7 @@ caller has an id or an event. Until then, the gateway keeps the request and hold
 """
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, suppress
 from time import monotonic
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from worker.gateway.bodies import Submission
 from worker.gateway.outages import has_begun
 from worker.gateway.service import ReplyService
 from worker.gateway.shared import Gateway
-from worker.protocol import ErrorResponse
+from worker.protocol import ErrorResponse, Event, GeneratedTextResponse, ReasoningResponse, TokenResponse
 
 _FAULTS_OF_THE_MODEL = (
     *("backend_error", "backend_overloaded", "backend_timeout", "backend_unavailable", "stream_broken"),
@@ -35,6 +35,15 @@ class Queued(NamedTuple):
     ids: list[str]
 
 
+class _Failure(NamedTuple):
+    """How a model failed a request that can still move."""
+
+    error: ReplyFailed
+    has_generated: bool
+
+
+Commits = Callable[[Event], bool]
+"""Whether an event commits a request to the model that has it."""
 ForModel = Callable[[Submission, str], Submission]
 """Gives the submission that goes to another model."""
 
@@ -65,32 +74,42 @@ class Dispatch:
         """For a caller who gets the id at once. If every model is down, the job waits for the first."""
         models = await self._models(submission)
         if len(models) > 1:
-            try:
-                return await self._first_that_works(submission, models, must_begin=False)
-            except BackendUnavailable:
-                pass
-        return await self._submit(self._stack, submission, models[0], fail_fast=False)
+            with suppress(BackendUnavailable):
+                return _counted(submission, await self._first_that_works(submission, models, commits=None))
+        return _counted(submission, await self._submit(self._stack, submission, models[0], fail_fast=False))
 
     async def attached(
         self,
         submission: Submission,
-        while_waiting: Callable[[], AbstractAsyncContextManager[object]] = nullcontext,
+        while_waiting: Callable[[], AbstractAsyncContextManager[object]],
+        *,
+        may_keep: bool,
     ) -> Queued:
-        """For a caller who waits on the connection. With a fallback, this returns once a reply has begun."""
+        """For a caller who waits on the connection. With a fallback, this returns once it cannot move.
+
+        A response that is not streamed shows nothing until its end, so it can move even after some text.
+        That takes `may_keep`, which says that the request is small enough to stay in memory until then.
+        """
         models = await self._models(submission)
         if len(models) == 1:
-            return await self._submit(self._stack, submission, models[0], fail_fast=True)
-        async with while_waiting():
-            return await self._first_that_works(submission, models, must_begin=True)
+            queued = await self._submit(self._stack, submission, models[0], fail_fast=True)
+        else:
+            commits = _is_more_than_text if may_keep and not submission.stream else has_begun
+            async with while_waiting():
+                queued = await self._first_that_works(submission, models, commits)
+        return _counted(submission, queued)
 
     async def _models(self, submission: Submission) -> list[str]:
         may_move = not any(submission.options.get(name) for name in _TIED_TO_THE_MODEL)
         return await self._gateway.catalog.candidates(str(submission.model), self._caller, may_move=may_move)
 
     async def _first_that_works(
-        self, submission: Submission, models: list[str], *, must_begin: bool
+        self, submission: Submission, models: list[str], commits: Commits | None
     ) -> Queued:
-        """If none does, this raises the first model's error: the request was not written for the others."""
+        """Try each model in turn. Without `commits`, a model works as soon as it has queued the request.
+
+        If none works, this raises the first model's error, since the request was not written for the others.
+        """
         deadline, started_at = submission.options["deadline"], monotonic()
         errors: list[ChatWorkerError] = []
         for model in models:
@@ -102,11 +121,11 @@ class Dispatch:
             try:
                 async with AsyncExitStack() as attempt:
                     queued = await self._submit(attempt, submission, model, fail_fast=True)
-                    failure = await _failure(self._gateway.service, queued.ids) if must_begin else None
-                    if failure and (errors or failure.code in _FAULTS_OF_THE_MODEL):
-                        if submission.meter is not None:
+                    failure = await _failure(self._gateway.service, queued.ids, commits) if commits else None
+                    if failure and (errors or failure.error.code in _FAULTS_OF_THE_MODEL):
+                        if submission.meter is not None and not failure.has_generated:
                             submission.meter.replace(queued.ids)
-                        raise failure
+                        raise failure.error
                     self._stack.push_async_exit(attempt.pop_all())
                     return queued
             except ChatWorkerError as error:
@@ -119,26 +138,37 @@ class Dispatch:
     async def _submit(
         self, stack: AsyncExitStack, submission: Submission, model: str, *, fail_fast: bool
     ) -> Queued:
-        asked = submission.model
-        if model != asked:
+        if model != submission.model:
             submission = self._for_model(submission, model)
         submission = submission._replace(options=submission.options | {"fail_fast": fail_fast})
         ids = await stack.enter_async_context(self._gateway.service.submitted(submission, bound=self._bound))
-        if model != asked:
-            metrics.FALLBACKS.labels(asked, model).inc()
         return Queued(model, ids)
 
 
-async def _failure(service: ReplyService, reply_ids: list[str]) -> ReplyFailed | None:
-    """Wait until one of these replies has begun. If all fail before that, return an error of theirs."""
-    failure = None
+def _counted(submission: Submission, queued: Queued) -> Queued:
+    if queued.model != submission.model:
+        metrics.FALLBACKS.labels(submission.model, queued.model).inc()
+    return queued
+
+
+def _is_more_than_text(event: Event) -> bool:
+    return has_begun(event) and not isinstance(
+        event, TokenResponse | ReasoningResponse | GeneratedTextResponse
+    )
+
+
+async def _failure(service: ReplyService, reply_ids: list[str], commits: Commits) -> _Failure | None:
+    """Wait until one of these replies commits the request, or all have ended. Only the latter can fail."""
+    error, has_generated = None, False
     for reply_id in reply_ids:
         async with aclosing(service.updates(reply_id, events_only=True)) as updates:
             async for update in updates:
-                if isinstance(event := update.event, ErrorResponse):
-                    failure = ReplyFailed(
+                event = update.event
+                if isinstance(event, ErrorResponse):
+                    error = ReplyFailed(
                         event.error, code=event.code, retryable=event.retryable, field=event.field
                     )
-                elif has_begun(event):
+                elif commits(event):
                     return None
-    return failure
+                has_generated = has_generated or isinstance(event, TokenResponse | ReasoningResponse)
+    return None if error is None else _Failure(error, has_generated)

@@ -46,6 +46,11 @@ class Intake:
     def __exit__(self, *exc_info: object) -> None:
         self.release()
 
+    @property
+    def is_small(self) -> bool:
+        """Whether the request, with all that was fetched for it, takes none of the gateway's room."""
+        return self._size <= SMALL_REQUEST_BYTES
+
     def release(self, *, keep: int = 0) -> None:
         """Say that nothing refers to the request's content any more, except to `keep` bytes of it."""
         self._gateway.body_room.release(self._reservation, keep=keep)

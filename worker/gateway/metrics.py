@@ -27,7 +27,7 @@ ERRORS = Counter(
 )
 FALLBACKS = Counter(
     "chat_worker_gateway_fallbacks",
-    "Requests that were moved to another model.",
+    "Requests that another model took over.",
     ("model", "to"),
     registry=REGISTRY,
 )

@@ -1,10 +1,12 @@
 """The settings of the HTTP servers, and of `up`."""
 
-from typing import Annotated
+import json
+import re
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from worker.settings.base import Bytes, Count, Group, Items, Pairs, Seconds
+from worker.settings.base import Bytes, Count, Group, Items, Seconds
 
 
 def _host_name(host: str) -> str:
@@ -12,6 +14,34 @@ def _host_name(host: str) -> str:
         return host.encode("idna").decode()
     except UnicodeError:
         raise ValueError("write an IP address or a host name") from None
+
+
+def _model_pairs(value: Any) -> Any:
+    """Reads `MODEL=OTHER`. Unlike in `Pairs`, a colon belongs to the name, as in `llama3:8b`."""
+    if isinstance(value, str):
+        value = json.loads(value) if value.startswith(("[", "{")) else value.splitlines()
+    if not isinstance(value, list):
+        return value
+    pairs: dict[str, str] = {}
+    for text in filter(str.strip, re.split("[,\n]", ",".join(map(str, value)))):
+        names = [name.strip() for name in text.split("=")]
+        if len(names) != 2 or not all(names):
+            raise ValueError("write MODEL=OTHER")
+        if pairs.setdefault(names[0], names[1]) != names[1]:
+            raise ValueError("a model has one fallback. For a second, write A=B and B=C")
+    return pairs
+
+
+def _none_to_itself(fallbacks: dict[str, str]) -> dict[str, str]:
+    if any(model == other for model, other in fallbacks.items()):
+        raise ValueError("a model cannot be its own fallback")
+    return fallbacks
+
+
+_ModelName = Annotated[str, Field(min_length=1, max_length=256)]
+_Fallbacks = Annotated[
+    dict[_ModelName, _ModelName], BeforeValidator(_model_pairs), AfterValidator(_none_to_itself)
+]
 
 
 class HttpSettings(Group, title="HTTP"):
@@ -45,7 +75,7 @@ class GatewaySettings(Group, title="Gateway"):
     """Seconds after which a reply fails, unless its request has a deadline."""
     max_wait: Seconds | None = None
     """Seconds for which a job may wait to start, unless its request has a max_wait."""
-    fallback: Pairs = Field({})
+    fallback: _Fallbacks = Field({})
     """MODEL=OTHER: the model that answers when the first is down, full or past max_wait. Repeatable."""
     response_retention: Seconds | None = None
     """Seconds for which Redis keeps a stored response of /v1/responses, if that is to be longer than the

@@ -89,7 +89,7 @@ async def _create(context: RequestContext, intake: Intake, key: str | None) -> w
                 )
                 model, [reply_id] = await dispatch.detached(submission)
             else:
-                model, [reply_id] = await context.attach(submission, connection, for_model)
+                model, [reply_id] = await context.attach(submission, intake, connection, for_model)
         except ChatWorkerError as error:
             if not isinstance(error, QueueUnavailable):  # Otherwise the turn is left to expire.
                 await stored.release(head)
