@@ -27,6 +27,9 @@ def main() -> int:
         type=lambda path: Path(path).resolve(),
         help="add a worker of the release that is installed there",
     )
+    parser.add_argument(
+        "--partitions", type=int, default=1, help="above 1, Redis is a cluster of three masters with replicas"
+    )
     arguments = parser.parse_args()
     if not 1 <= arguments.faults <= arguments.replies:
         parser.error("--faults must be at least 1, and at most --replies")

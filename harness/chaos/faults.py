@@ -16,7 +16,7 @@ from harness.chaos.traffic import Traffic
 from harness.fleet import Fleet
 from harness.model_server import ModelServer
 from harness.processes import Process
-from harness.redis_servers import RedisSentinel
+from harness.redis_servers import RedisSentinel, ReplicatedCluster
 from harness.tgi_server import Cut, ErrorEvent
 from worker.errors import QueueFull
 from worker.protocol import ErrorResponse
@@ -38,7 +38,7 @@ class Faults:
     def __init__(
         self,
         fleets: Mapping[str, Fleet],
-        redis: RedisSentinel,
+        redis: RedisSentinel | ReplicatedCluster,
         servers: Mapping[str, ModelServer],
         traffic: Traffic,
     ) -> None:
@@ -155,7 +155,7 @@ class Faults:
         self._traffic.full_until = monotonic()
 
     async def restart_redis(self, dice: random.Random) -> None:
-        master = self._redis.master
+        master = self._redis.choose_master(dice)
         master.kill()
         await asyncio.sleep(dice.uniform(0, 1.5 * LEASE))
         await asyncio.to_thread(master.start)
@@ -163,7 +163,7 @@ class Faults:
 
     async def fail_over(self, dice: random.Random) -> None:
         """The old master dies, or goes on taking writes that will be thrown away."""
-        dies, old = dice.random() < 0.5, self._redis.master
+        dies, old = dice.random() < 0.5, self._redis.choose_master(dice)
         self._traffic.begin_failover()
         await asyncio.to_thread(self._redis.fail_over, kill=dies)
         await asyncio.sleep(1.0)

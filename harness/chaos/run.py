@@ -20,8 +20,9 @@ from harness.chaos.readers import PLAIN, THINKING, Readers, key_of
 from harness.chaos.traffic import HANGING_AFTER, TENANTS, Traffic
 from harness.fleet import Fleet, on_tgi
 from harness.gateway import gateway_process
-from harness.redis_servers import RedisSentinel
+from harness.redis_servers import RedisSentinel, ReplicatedCluster
 from harness.waiting import until
+from worker.queue.layout import SIZES_KEY
 
 KEYS_EXPIRE_WITHIN = 10.0
 PROGRESS_EVERY = 20
@@ -82,19 +83,24 @@ def plan_attacks(names: list[str], faults: int) -> dict[int, list[str]]:
     return planned
 
 
-async def run_chaos(*, replies: int, faults: int, seed: int, release: Path | None = None) -> Report:
+async def run_chaos(
+    *, replies: int, faults: int, seed: int, release: Path | None = None, partitions: int = 1
+) -> Report:
     """The seed fixes the faults and their order. Where each one lands is up to the scheduler.
 
     `release` is the absolute path of a folder with the last release's package. One of its workers then
-    stays in the fleet, with tools that ask for no approval.
+    stays in the fleet, with tools that ask for no approval. With several `partitions`, Redis is a cluster.
     """
-    with RedisSentinel(aof=True, down_after=60) as redis, tempfile.NamedTemporaryFile("r") as ledger:
+    deployment = ReplicatedCluster(aof=True) if partitions > 1 else RedisSentinel(aof=True, down_after=60)
+    with deployment as redis, tempfile.NamedTemporaryFile("r") as ledger:
         async with AsyncExitStack() as stack:
             models = {PLAIN: PlainModel(), THINKING: ThinkingModel(dice=random.Random(seed))}
             for model in models.values():
                 await stack.enter_async_context(model)
             fleets = {
-                name: await stack.enter_async_context(Fleet(redis.url, served_name=name, **settings))
+                name: await stack.enter_async_context(
+                    Fleet(redis.url, served_name=name, partitions=partitions, **settings)
+                )
                 for name, settings in _worker_settings(models, ledger.name).items()
             }
             gateway = await _start_gateway(stack, redis)
@@ -110,7 +116,7 @@ async def run_chaos(*, replies: int, faults: int, seed: int, release: Path | Non
                 saving = outer.create_task(traffic.keep_saving())
                 done = await _storm(traffic, harm, enemy, replies, faults, random.Random(seed))
                 await traffic.settle()
-                largest = redis.call("EVAL", _LARGEST_KEY, 0)
+                largest = max(master.call("EVAL", _LARGEST_KEY, 0) for master in redis.masters)
                 await traffic.delete_the_rest()
                 use = {
                     tenant: await usage.audit(gateway, tenant, traffic.finished.values())
@@ -137,10 +143,11 @@ async def run_chaos(*, replies: int, faults: int, seed: int, release: Path | Non
         )
 
 
-def _keys_left(redis: RedisSentinel) -> list[str]:
+def _keys_left(redis: RedisSentinel | ReplicatedCluster) -> list[str]:
+    """Recorded use, and the notes of tools that ask and of partitions, are meant to outlast the workers."""
     names = redis.keys()
-    # The note of which tools ask for approval is meant to outlast the workers, by their retention.
-    return [name for name in names if not (usage.is_recorded_use(name) or name.endswith(":guarded"))]
+    lasting = (":guarded", f"}}:{SIZES_KEY}")
+    return [name for name in names if not (usage.is_recorded_use(name) or name.endswith(lasting))]
 
 
 def _worker_settings(models: dict[str, PlainModel | ThinkingModel], ledger: str) -> dict[str, dict]:
@@ -153,7 +160,9 @@ def _worker_settings(models: dict[str, PlainModel | ThinkingModel], ledger: str)
     }
 
 
-async def _start_gateway(stack: AsyncExitStack, redis: RedisSentinel) -> aiohttp.ClientSession:
+async def _start_gateway(
+    stack: AsyncExitStack, redis: RedisSentinel | ReplicatedCluster
+) -> aiohttp.ClientSession:
     """Start a gateway process with a key for each tenant, and return a session on it."""
     keys = stack.enter_context(tempfile.NamedTemporaryFile("w", buffering=1))  # noqa: SIM115
     for name in (*TENANTS, hostile.TENANT):
