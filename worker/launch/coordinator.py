@@ -1,6 +1,7 @@
 """From settings to the coordinator that hands out jobs."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from worker.coordinators.base import Coordinator
@@ -9,7 +10,7 @@ from worker.errors import ConfigError
 from worker.launch.model import runs_locally
 from worker.queue.checks import RedisReport, check_redis
 from worker.queue.connection.address import RedisAddress
-from worker.queue.connection.servers import Servers
+from worker.queue.connection.servers import Servers, ShardDown
 from worker.queue.layout import Queue
 from worker.queue.partitions import spread
 from worker.settings import Settings
@@ -48,13 +49,12 @@ async def reach_redis(settings: Settings) -> RedisReport:
     servers = Servers(RedisAddress.parse(settings.redis_url(), settings.coordinator_key))
     first = Queue.of_model(settings.served_name or settings.model or "")
     try:
-        try:
-            return await check_redis(servers, first)
-        except ConfigError:
-            others = [queue for queue in spread(first, settings.partitions) if not servers.is_down(queue)]
-            if not (servers.is_down(first) and others):
-                raise
-            return await check_redis(servers, others[0])
+        *others, last = spread(first, settings.partitions)
+        for queue in others:  # A worker can start while some of its partitions' shards are down.
+            with suppress(ShardDown):
+                async with servers.while_up(queue):
+                    return await check_redis(servers, queue)
+        return await check_redis(servers, last)
     finally:
         await servers.close()
 

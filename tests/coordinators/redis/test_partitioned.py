@@ -8,13 +8,25 @@ import pytest
 
 from harness.redis_servers import RedisCluster, RedisServer
 from harness.waiting import DEADLINE, soon, until
+from tests.support import approvals
 from tests.support.queues import QueueRig, claim, events_of, finish, say
+from tests.support.replies import services
+from worker.client import router_of
 from worker.coordinators.base import Interruption, Slots
 from worker.coordinators.redis import partitioned
-from worker.errors import IdempotencyConflict, QueueFull, QueueUnavailable, TooManyOpenReplies
+from worker.errors import (
+    BackendUnavailable,
+    IdempotencyConflict,
+    QueueFull,
+    QueueUnavailable,
+    TooManyOpenReplies,
+)
+from worker.launch.coordinator import reach_redis
 from worker.queue import directory, finished
 from worker.queue.layout import DIRECTORY, Queue
 from worker.queue.partitions import spread
+from worker.reply.runner import Runner
+from worker.settings import Settings
 
 
 @pytest.fixture(autouse=True)
@@ -224,6 +236,39 @@ async def test_jobs_in_retired_partitions_are_served_and_then_those_are_forgotte
     await until(is_forgotten)
 
 
+async def test_replies_pause_with_their_secrets_and_are_approved_in_any_partition(rig):
+    worker, bank = await rig.worker(partitions=3, tools=approvals.TOOLS), approvals.Bank()
+    parts = await services(approvals.model(), toolbox=bank)
+    rig.start(Runner(worker, parts, concurrency=1, drain_timeout=DEADLINE).run())
+    options = {"plugins": approvals.TOOLS, "secrets": {"bank": "open-sesame"}, "max_open": 3}
+    replies = [await rig.submit(approvals.chat(f"refund {number}"), **options) for number in range(3)]
+    requests = [await approvals.pause_of(reply) for reply in replies]
+    assert len(set(map(queue_of, replies))) == (await rig.status()).paused == 3
+    with pytest.raises(TooManyOpenReplies):
+        await rig.submit(max_open=3)
+    for number, (reply, [asked]) in enumerate(zip(replies, requests, strict=True)):
+        queue = queue_of(reply)
+        server, (stored, _) = rig.redis.holder_of(queue.slot), queue.reply_keys(reply.id)
+        assert server.call("HEXISTS", stored, "secrets")
+        await rig.client.approve(reply.id, asked.call_id)
+        assert (await soon(reply.result())).text == f"refund {number} done"
+        assert not server.call("HEXISTS", stored, "secrets")
+
+
+async def test_max_wait_and_failing_fast_hold_in_every_partition(rig):
+    worker, router = await rig.worker(partitions=3), router_of(rig.client)
+    for reply in [await rig.submit(max_wait=0.001) for _ in range(3)]:
+        assert (await events_of(reply))[-1].code == "max_wait_exceeded"
+    assert await router.status_if_down(rig.model) is None
+    worker.pause()
+    for member in worker._members:
+        await member._renew()
+    assert await router.status_if_down(rig.model)
+    for _ in range(3):
+        with pytest.raises(BackendUnavailable):
+            await rig.submit(fail_fast=True)
+
+
 async def test_with_many_partitions_a_worker_keeps_to_a_group_and_still_helps_the_others():
     with RedisServer() as redis:
         async with QueueRig(redis) as rig:
@@ -314,6 +359,22 @@ async def test_losing_a_shard_harms_only_its_own_replies(rig, holding, fault):
         return (await fresh.finished_page(rig.model, after=page.cursor)).replies
 
     assert [reply.id for reply in await until(next_page)] == [harmed.request.id]
+
+
+async def test_a_worker_starts_while_a_shard_is_down_and_serves_it_once_it_is_back(rig):
+    keyed = await rig.submit(idempotency_key="before")
+    shard = rig.redis.holder_of(rig.queue.slot)
+    shard.kill()
+    try:
+        await reach_redis(Settings(coordinator=rig.redis.url, served_name=rig.model, partitions=3))
+        worker = await rig.worker(partitions=3)
+        reply = await (await rig.new_client()).submit("Hi", model=rig.model)
+        job = await claim(worker)
+        assert job.request.id == reply.id
+        await finish(job)
+    finally:
+        shard.start()
+    assert (await claim(worker)).request.id == keyed.id
 
 
 async def test_a_model_without_partitions_costs_a_submit_one_script_and_nothing_else(here):

@@ -45,7 +45,7 @@ class Partition(RedisCoordinator):
     @property
     def is_due(self) -> bool:
         """Whether it may have jobs for this worker."""
-        return self._changed.is_set() and not self._is_fetching
+        return self._changed.is_set() and not self._is_fetching and not self._servers.is_down(self.queue)
 
     @property
     def has_handed_over_jobs(self) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from time import monotonic
 from typing import Any, NoReturn, Self
 
@@ -15,7 +15,7 @@ from worker.coordinators.redis.coordinator import LEAVE_TIMEOUT, LISTING_INTERVA
 from worker.coordinators.redis.partition import Partition
 from worker.errors import ConfigError, QueueUnavailable
 from worker.queue.connection.address import RedisAddress
-from worker.queue.connection.servers import Servers
+from worker.queue.connection.servers import Servers, ShardDown
 from worker.queue.directory import Directory, ask_each
 from worker.queue.layout import Queue, new_worker_id
 from worker.queue.partition_store import PartitionStore
@@ -67,11 +67,11 @@ class PartitionedCoordinator(Coordinator):
     async def __aenter__(self) -> Self:
         try:
             await self._join_own()
-            with suppress(QueueUnavailable):
-                await self._list_model()
+            await self._list_model()
         except BaseException as error:
             await self.__aexit__(type(error), error, None)
             raise
+        self._background.start(self._keep_listing())
         self._background.start(self._keep_looking_round())
         return self
 
@@ -155,7 +155,10 @@ class PartitionedCoordinator(Coordinator):
         self._joining.add(queue)
         try:
             member = Partition(self._url, self._members, self._changed, queue=queue, **self._options)
-            await member.__aenter__()
+            async with self._servers.while_up(queue) if self._size > 1 else nullcontext():
+                await member.__aenter__()
+        except ShardDown as error:
+            raise ConfigError(f"Cannot reach Redis at {self._servers.address}. {error}") from error
         finally:
             self._joining.remove(queue)
         self._members.append(member)
@@ -173,19 +176,23 @@ class PartitionedCoordinator(Coordinator):
                 raise
 
     async def _list_model(self) -> None:
-        await self._directory.list_model(self._model, self._size, LISTING_LIFETIME)
-        if self._model in self._directory.partitioned:
-            await PartitionStore(self._servers, self._first).mark_partitioned(LISTING_LIFETIME)
+        with suppress(QueueUnavailable):
+            await self._directory.list_model(self._model, self._size, LISTING_LIFETIME)
+            if self._model in self._directory.partitioned and not self._servers.is_down(self._first):
+                await PartitionStore(self._servers, self._first).mark_partitioned(LISTING_LIFETIME)
 
-    async def _keep_looking_round(self) -> NoReturn:
+    async def _keep_listing(self) -> NoReturn:
         while True:
             await asyncio.sleep(LISTING_INTERVAL)
+            # Not awaited: while one shard hangs, the listing must not lapse on the others.
+            self._background.start(self._list_model())
+
+    async def _keep_looking_round(self) -> None:
+        while not self._is_draining:
             with suppress(QueueUnavailable):
-                await self._list_model()
-            if not self._is_draining:
-                with suppress(QueueUnavailable):
-                    await self._survey()
-                await self._follow_needs()
+                await self._survey()
+            await self._follow_needs()
+            await asyncio.sleep(LISTING_INTERVAL)
 
     async def _survey(self) -> None:
         """Note which other partitions need help, and have the directory forget those that are done with."""

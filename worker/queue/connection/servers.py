@@ -76,7 +76,7 @@ class Servers:
         self._masters: list[tuple[range, Node]] = []
         self._used: set[Node] = set()
         self._down: set[Node] = set()
-        """The masters of a cluster that failed their last probe."""
+        """The masters of a cluster that failed their last probe. Calls that need one of them still try it."""
         self._while_up: dict[asyncio.Timeout, Queue] = {}
         self._stale = True
         self._closed = False
@@ -195,7 +195,8 @@ class Servers:
 
         while True:
             try:
-                await self._guarded((await self.master(queue)).listen(subscribe, subscribed, on_message))
+                node = await self.master(queue)
+                await self._guarded(node, node.listen(subscribe, subscribed, on_message))
             except QueueUnavailable:
                 pass
             except QueueFull:
@@ -236,9 +237,7 @@ class Servers:
         return None
 
     async def _begin_using(self, node: Node) -> None:
-        if node in self._down:  # `_watch` finds out when it is back, at no cost to calls on other shards.
-            raise ShardDown
-        await self._guarded(self._check(node))
+        await self._guarded(node, self._check(node))
         self._used.add(node)
 
     async def _check(self, node: Node) -> None:
@@ -265,16 +264,21 @@ class Servers:
         """`sending` is the time that a large call needs on top of the timeout."""
 
         async def attempt() -> T:
-            return await self._guarded(call(await self.master(queue)))
+            node = await self.master(queue)
+            return await self._guarded(node, call(node))
 
         return await (attempt() if self.timeout is None else persistently(attempt, self.timeout + sending))
 
-    async def _guarded(self, call: Awaitable[T]) -> T:
-        """Await a call. If Redis fails it, the next one first finds the masters again."""
+    async def _guarded(self, node: Node, call: Awaitable[T]) -> T:
+        """Await a call. If Redis fails it, the next one first finds the masters again.
+
+        For a shard that is down that is left to `_watch`, or each retry would delay the other shards' calls.
+        """
+        was_down = node in self._down
         try:
             return await call
         except QueueUnavailable as error:
-            self._stale = True
+            self._stale = self._stale or not was_down
             # Where INFO is denied, this is the first sign of a cluster.
             self._clustered = self._clustered or isinstance(error.__cause__, MovedError)
             raise
@@ -287,8 +291,16 @@ class Servers:
                 async with self._refreshing:
                     await self._refresh()
                 for node in [*self._used, *self._down]:
-                    with suppress(QueueUnavailable):
-                        await self._check(node)
+                    await self._watch_node(node)
+
+    async def _watch_node(self, node: Node) -> None:
+        """One probe can time out because this process stalled, so only a second marks a master as down."""
+        if node not in self._down:
+            with suppress(QueueUnavailable):
+                await self._probe(node)
+                return
+        with suppress(QueueUnavailable):
+            await self._check(node)
 
     async def _refresh(self) -> None:
         try:
