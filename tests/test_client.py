@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import weakref
+from contextlib import suppress
 
 import pytest
 
@@ -162,3 +163,22 @@ def test_a_task_that_the_end_of_its_loop_cancels_can_still_use_the_client(redis)
 
     asyncio.run(main())
     assert asyncio.run(soon(replies[0].result())).finish_reason == "cancelled"
+
+
+async def test_a_large_submit_is_not_taken_for_an_outage_while_it_is_on_its_way(redis, monkeypatch):
+    monkeypatch.setattr("worker.queue.connection.node.MIN_BYTES_PER_SECOND", 1000)
+
+    async def is_connected():
+        with suppress(QueueUnavailable):
+            return await client.submit("Hi", model="m")
+
+    async with Client(redis.url, timeout=0.2) as client:
+        await until(is_connected)
+        redis.freeze()
+        try:
+            large = asyncio.create_task(client.submit("x" * 10**6, model="m"))
+            with pytest.raises(QueueUnavailable):
+                await client.submit("Hi", model="m")
+        finally:
+            redis.thaw()
+        assert await soon(large)

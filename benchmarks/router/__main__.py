@@ -25,8 +25,9 @@ from harness.waiting import soon, until
 
 SERVERS = 4
 STREAMS, SLOTS = 128, 64
+LARGER_BATCHES = "batch_interval=0.05"
 CHATS, TURNS, TURN_TOKENS = 32, 6, 8
-IDLE_REQUESTS, IDLE_PAUSE = 200, 0.03
+IDLE_REQUESTS, IDLE_PAUSE = 150, 0.03
 KILLED_STREAMS, KILLED_TOKENS = 32, 80
 WHOLE_TEXT = "".join(f" w{number}" for number in range(KILLED_TOKENS))
 
@@ -90,7 +91,7 @@ async def affinity(http: aiohttp.ClientSession, routers: list[Contender]) -> Non
 
 
 async def cpu(http: aiohttp.ClientSession, routers: list[Contender], rounds: int, tokens: int) -> None:
-    """CPU time for a token, a request's start and end included, in interleaved rounds."""
+    """CPU time for a token, a request's start and end included, in interleaved rounds. smg comes last."""
 
     async def stream(router: Contender, tokens: int) -> list[float]:
         await asyncio.sleep(random.random())
@@ -113,16 +114,19 @@ async def cpu(http: aiohttp.ClientSession, routers: list[Contender], rounds: int
         used = router.cpu_seconds()
         costs[router.name].append({it: (used[it] - before[it]) * 1e6 / STREAMS / tokens for it in used})
 
-    totals = [[sum(parts.values()) for parts in samples] for samples in costs.values()]
-    ratios = [our / their for our, their in zip(*totals, strict=True)]
-    shares = [f"{role} {median(it[role] for it in costs['Ours']):.0f}" for role in routers[0].pids]
-    row("CPU a token", f"{median(totals[0]):.0f} µs: {', '.join(shares)}", f"{median(totals[1]):.0f} µs")
-    row("The same, against smg", f"{median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})", "1x")
-    percentiles = [quantiles(samples, n=100) for samples in delays.values()]
-    row(
-        "A token's delay, median / p99",
-        *(f"{it[49] * 1e3:.1f} / {it[98] * 1e3:.1f} ms" for it in percentiles),
-    )
+    def delay(name: str) -> str:
+        percentiles = quantiles(delays[name], n=100)
+        return f"{percentiles[49] * 1e3:.1f} / {percentiles[98] * 1e3:.1f} ms"
+
+    totals = {name: [sum(parts.values()) for parts in samples] for name, samples in costs.items()}
+    for fleet in routers[:-1]:
+        name, option = fleet.name, fleet.name.replace("Ours", "").replace(" ", ", with ")
+        ratios = [ours / theirs for ours, theirs in zip(totals[name], totals["smg"], strict=True)]
+        shares = ", ".join(f"{role} {median(it[role] for it in costs[name]):.0f}" for role in fleet.pids)
+        ours, theirs = median(totals[name]), median(totals["smg"])
+        row(f"CPU a token{option}", f"{ours:.0f} µs: {shares}", f"{theirs:.0f} µs")
+        row("The same, against smg", f"{median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})", "1x")
+        row("Its delay, median / p99", delay(name), delay("smg"))
 
 
 async def first_token(http: aiohttp.ClientSession, routers: list[Contender], server: Contender) -> None:
@@ -188,9 +192,14 @@ async def main(arguments: argparse.Namespace) -> None:
         ]
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
         http = await stack.enter_async_context(session)
+
+        async def cpu_at_two_intervals() -> None:
+            async with contenders.ours(urls, SLOTS, LARGER_BATCHES) as thrifty:
+                await cpu(http, [routers[0], thrifty, routers[1]], arguments.rounds, arguments.tokens)
+
         measures = {
             "affinity": lambda: affinity(http, routers),
-            "cpu": lambda: cpu(http, routers, arguments.rounds, arguments.tokens),
+            "cpu": cpu_at_two_intervals,
             "first-token": lambda: first_token(http, routers, servers[0]),
             "kills": lambda: kills(http, routers, servers),
         }

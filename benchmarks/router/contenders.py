@@ -50,8 +50,8 @@ async def model_server() -> AsyncIterator[Contender]:
 
 
 @asynccontextmanager
-async def ours(servers: list[str], slots: int) -> AsyncIterator[Contender]:
-    """A gateway, Redis, and a worker with so many slots for each server."""
+async def ours(servers: list[str], slots: int, *options: str) -> AsyncIterator[Contender]:
+    """A gateway, Redis, and a worker with so many slots for each server. `options` are the backend's."""
 
     async def restart() -> None:
         gateway = await stack.enter_async_context(gateway_process(redis))
@@ -60,9 +60,10 @@ async def ours(servers: list[str], slots: int) -> AsyncIterator[Contender]:
     async with AsyncExitStack() as stack:
         redis = stack.enter_context(RedisServer())
         settings = {"coordinator": redis.url, "backend": "openai", "concurrency": slots, "wait": False}
+        settings["backend_option"] = options
         workers = [await stack.enter_async_context(worker(backend_url=url, **settings)) for url in servers]
         pids = {"gateway": [], "Redis": [redis.process.pid], "workers": [it.pid for it in workers]}
-        fleet = Contender("Ours", "", pids, restart)
+        fleet = Contender(" ".join(("Ours", *options)), "", pids, restart)
         await asyncio.gather(restart(), *(it.ready() for it in workers))
         yield fleet
 

@@ -240,7 +240,7 @@ async def test_slow_reader_misses_no_notice_and_holds_up_no_other(here, monkeypa
 
 
 async def test_first_reasoning_and_first_text_wait_for_no_timer(here, monkeypatch):
-    monkeypatch.setattr(writer, "GATHER_TIME", 3600)
+    monkeypatch.setattr(writer, "GATHER_TIME", 10**8)
     reply, job = await here.running()
     reader = here.watch(reply)
     await job.commit(token(job, ""))

@@ -65,7 +65,7 @@ class Batcher:
     async def _keep_beating(self) -> None:
         loop = asyncio.get_running_loop()
         while self._sockets:
-            # By the clock, so that the streams from all servers of a pool come in one batch.
+            # By the clock, so that a pool's servers give one batch, and the log's writer is ready for it.
             next_beat = (round(loop.time() / self._interval) + 1) * self._interval
             await asyncio.sleep(next_beat - loop.time())
             for each in self._sockets.values():

@@ -39,7 +39,7 @@ class RemoteSettings(BackendSettings, frozen=True):
 class StreamSettings(RemoteSettings, frozen=True):
     """Those of the backends that read server-sent events."""
 
-    batch_interval: float = Field(0.05, ge=0, le=1)
+    batch_interval: float = Field(0.02, ge=0, le=1)
     """Seconds between the reads of a busy server's streams. With 0, each token is read as it comes."""
 
 

@@ -13,8 +13,10 @@ from worker.queue.records import Append
 from worker.queue.worker_store import WorkerStore
 
 GATHER_TIME = 0.02
-"""The least time between the starts of two writes, unless one is urgent. It is about one frame of a
+"""Each such period of the clock has one write, unless more are urgent. It is about one frame of a
 screen. At half of it, a local engine that shares its cores with Redis and the reader is a tenth slower."""
+READ_TIME = 0.002
+"""A relay reads its streams as a period begins. A write that has waited lets that happen first."""
 MAX_ENTRIES_PER_WRITE = 1000
 MAX_REPLIES_PER_WRITE = 400
 """With three arguments for an entry and two for a reply, these keep a write under the 3,999 that some
@@ -70,13 +72,13 @@ class LogWriter:
             await self._any_pending.wait()
             if loop.time() < next_write and not self._urgent.is_set():
                 with suppress(TimeoutError):
-                    async with asyncio.timeout_at(next_write):
+                    async with asyncio.timeout_at(next_write + READ_TIME):
                         await self._urgent.wait()
             self._any_pending.clear()
             self._urgent.clear()
             leases = [lease for lease in self._pending if lease.state != "closed"]
             self._pending = {}
-            next_write = loop.time() + GATHER_TIME
+            next_write = (loop.time() // GATHER_TIME + 1) * GATHER_TIME
             try:
                 for start in range(0, len(leases), MAX_REPLIES_PER_WRITE):
                     await self._write(leases[start : start + MAX_REPLIES_PER_WRITE])
