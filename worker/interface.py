@@ -247,6 +247,8 @@ class BackendOptions:
     """Sent with every request, under the job's own `extra`."""
     key: str | None = field(default=None, repr=False)
     basic_auth: tuple[str, str] | None = field(default=None, repr=False)
+    write_interval: float = 0
+    """For how many seconds the worker gathers tokens. Reading streams only that often adds no delay."""
 
     device: str = "auto"
     dtype: str = "auto"

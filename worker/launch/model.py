@@ -11,6 +11,7 @@ from loguru import logger
 from worker._util.backoff import jittered_delays
 from worker.backends.base import Backend, BackendOptions
 from worker.backends.registry import create_backend
+from worker.coordinators.redis.writer import GATHER_TIME
 from worker.errors import BackendError, ConfigError
 from worker.interface import Capabilities
 from worker.net.endpoint import parse_url, printable
@@ -44,6 +45,7 @@ def backend_options(settings: Settings) -> BackendOptions:
         extra=settings.backend_extra,
         key=settings.backend_key,
         basic_auth=(settings.backend_user or "", settings.backend_password or "") if has_login else None,
+        write_interval=0 if settings.is_open_assistant else GATHER_TIME,
     )
 
 

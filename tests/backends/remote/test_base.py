@@ -15,8 +15,11 @@ from harness.tgi_server import TgiServer
 from harness.waiting import soon, until
 from tests.backends.helpers import collect, connect
 from tests.backends.helpers import request as stream_request
+from worker.backends.registry import load_kind
 from worker.errors import BackendOverloaded, ChatWorkerError, ConfigError, ContextOverflow, InvalidRequest
+from worker.launch.model import backend_options
 from worker.net.batching import CAN_BATCH, MIN_BATCHED_STREAMS
+from worker.settings import Settings
 
 SERVERS = {"tgi": TgiServer, "lightllm": LightLlmServer, "openai": OpenAiServer}
 NOWHERE = "http://127.0.0.1:1"  # Never connected to.
@@ -221,7 +224,7 @@ async def test_another_model_is_noticed_though_no_check_failed(kind, fields, cha
 async def test_many_streams_are_read_in_batches_from_their_first_tokens_on(kind):
     async with (
         SERVERS[kind](generate=lambda *_: itertools.repeat(" word"), token_delay=0.005) as server,
-        connect(kind, server.url) as backend,
+        connect(kind, server.url, write_interval=0.01) as backend,
         AsyncExitStack() as stack,
     ):
         await backend.ready()
@@ -235,3 +238,12 @@ async def test_many_streams_are_read_in_batches_from_their_first_tokens_on(kind)
         while not backend._http._batcher._sockets:
             assert (await soon(anext(streams[0]))).token.text == " word"
         assert [(await soon(anext(streams[0]))).token.text for _ in range(20)] == [" word"] * 20
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "option", "interval"),
+    [("redis://a", [], 0.02), ("ws://a", [], 0), ("ws://a", ["batch_interval=0.05"], 0.05)],
+)
+def test_streams_wait_only_as_long_as_their_tokens_would_anyway(coordinator, option, interval):
+    settings = Settings(coordinator=coordinator, backend_url=[NOWHERE], backend_option=option)
+    assert load_kind("openai")(backend_options(settings))._http._batcher._interval == interval

@@ -39,8 +39,8 @@ class RemoteSettings(BackendSettings, frozen=True):
 class StreamSettings(RemoteSettings, frozen=True):
     """Those of the backends that read server-sent events."""
 
-    batch_interval: float = Field(0.02, ge=0, le=1)
-    """Seconds between the reads of a busy server's streams. With 0, each token is read as it comes."""
+    batch_interval: float | None = Field(None, ge=0, le=1)
+    """Seconds between the reads of a busy server's streams. By default, the worker's `write_interval`."""
 
 
 def _names(listing: str) -> set[str]:
@@ -74,6 +74,8 @@ class RemoteBackend(Backend):
         self._allowed_extra = settings.allowed_extra
         self._address = locate(options.urls[0], options)
         interval = settings.batch_interval if isinstance(settings, StreamSettings) else 0
+        if interval is None:
+            interval = options.write_interval
         self._http = HttpClient(self._address.endpoint, traced=True, batch_interval=interval)
         self._health_statuses: dict[str, int] = {}
         # Forgotten at any sign of trouble, so that the next check looks at the whole set-up again.
