@@ -94,6 +94,24 @@ async def test_on_a_shared_redis_its_workers_hand_their_replies_over():
             assert (queue.waiting, queue.workers) == (1, [])
 
 
+async def test_sighup_reads_the_keys_again_and_leaves_the_workers_alone(tmp_path):
+    old, new, keys_file = "old-key-0123456789", "new-key-0123456789", tmp_path / "keys.toml"
+    keys_file.write_text(f'[[keys]]\nkey = "{old}"\ntenant = "acme"\n')
+    async with up(keys_file=keys_file) as process, aiohttp.ClientSession(process.url) as http:
+
+        async def status_for(key):
+            body, headers = {"messages": HI, "max_tokens": 1}, {"X-Api-Key": key}
+            async with http.post("/v1/chat/completions", json=body, headers=headers) as response:
+                return response.status
+
+        await process.says("is ready")
+        keys_file.write_text(keys_file.read_text().replace(old, new))
+        process.signal(signal.SIGHUP)
+        await process.says("Keys in force: 1")
+        assert (await status_for(old), await status_for(new)) == (401, 200)
+        assert "being replaced" not in process.log
+
+
 async def test_a_worker_that_is_set_up_wrongly_ends_it_with_its_message():
     outcome = await run_to_end("up", port=0, backend="lorem", backend_option=["speed=3"])
     assert (outcome.returncode, outcome.stdout) == (2, "")

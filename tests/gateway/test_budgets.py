@@ -137,6 +137,13 @@ async def test_the_next_request_is_told_exactly_what_is_left(rig, no_sweeps, mon
     assert left == [1000, 996, 992]
 
 
+async def test_a_small_budget_leaves_room_for_the_chat_template(rig):
+    acme = await holder(rig, tokens_per_day=100)
+    await acme.post(CHAT | {"max_tokens": 47})
+    await finish(rig, 47)
+    assert await acme.statuses(CHAT | {"max_tokens": 45}, CHAT | {"max_tokens": 8}) == [429, 201]
+
+
 async def test_a_request_that_can_never_fit_is_not_to_be_retried(rig):
     acme = await holder(rig, tokens_per_minute=100)
     prompts = {"model": MODEL, "prompt": ["a", "b", "c"], "max_tokens": 40}
@@ -274,7 +281,7 @@ async def test_what_a_model_wrote_before_a_move_is_paid_for(rig, no_sweeps, budg
     spare = await rig.new_worker("spare")
     acme = Holder(rig, key("acme", requests_per_minute=1, tokens_per_day=budget))
     await rig.new_gateway(keys=[acme.key], fallback={MODEL: "spare"})
-    asking, first = await rig.begin(COMPLETIONS, CHAT | {"max_tokens": 50}, headers=acme.headers)
+    asking, first = await rig.begin(COMPLETIONS, TEN, headers=acme.headers)
     await first.say("a", "b")
     await first.fail(BackendUnavailable())
     if status == 200:

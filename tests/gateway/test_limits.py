@@ -1,6 +1,6 @@
 import pytest
 
-from worker.gateway.limits import Demand, Limit, Refusal, Standing, rate_limit_headers, tokens_of
+from worker.gateway.limits import Demand, Estimate, Limit, Refusal, Standing, rate_limit_headers, tokens_of
 from worker.protocol import ImagePart, Message, WorkRequest
 from worker.queue.ledger import Balance, Slot
 
@@ -14,7 +14,8 @@ def balance(minute=(), day=(), reserved=0):
 
 
 def refusal(stands, tokens):
-    return Refusal([Standing(PER_MINUTE, stands), Standing(PER_DAY, stands)], Demand(1, 1, tokens, tokens))
+    demand = Demand(1, 1, Estimate(tokens, tokens, tokens))
+    return Refusal([Standing(PER_MINUTE, stands), Standing(PER_DAY, stands)], demand)
 
 
 @pytest.mark.parametrize(
@@ -42,21 +43,31 @@ def test_the_headers_are_of_the_limit_with_the_least_left():
     }
 
 
-@pytest.mark.parametrize(("most", "likely", "need"), [(40, 10, 40), (240, 40, 50), (320, 80, 80)])
-def test_a_long_prompt_needs_only_its_likely_tokens_or_half_of_the_budget(most, likely, need):
-    assert PER_MINUTE.need(Demand(1, 1, most, likely)) == need
+@pytest.mark.parametrize(
+    ("tokens", "need"),
+    [
+        ((40, 20, 10), 40),
+        ((80, 40, 20), 50),
+        ((160, 80, 40), 80),
+        ((320, 160, 80), 100),
+        ((480, 240, 120), 120),
+    ],
+)
+def test_a_long_prompt_is_refused_for_good_only_if_it_is_unlikely_to_fit(tokens, need):
+    assert PER_MINUTE.need(Demand(1, 1, Estimate(*tokens))) == need
 
 
 def test_all_that_the_model_reads_is_reserved_for():
     def most(*parts, message=None, **parameters):
         chat = [Message(role="user", content="", **message or {}).with_parts(["Hi", *parts])]
-        return tokens_of(WorkRequest(id="a", input=chat, parameters=parameters))[0]
+        return tokens_of(WorkRequest(id="a", input=chat, parameters=parameters)).most
 
     plain, long = most(), "語" * 1000
     assert most(long) > plain + 3000
     assert most(message={"reasoning": long}) == plain + 3000
     assert most(message={"tool_calls": [{"id": "a", "name": "f", "arguments": {"a": long}}]}) > plain + 3000
     assert most(tools=[{"name": "f", "description": long}]) > plain + 3000
+    assert most(grammar={"type": "json", "value": {"description": long}}) > plain + 3000
     assert most(long, plugins=["clock"], plugin_max_depth=2) > plain + 3 * 3000
     assert most(ImagePart.from_bytes(bytes(10**6), "image/png")) == plain + 4096
     assert most(count_only=True) == 0

@@ -18,7 +18,7 @@ DEFAULT_REPLY_TOKENS = 4096
 MAX_RETRY_SECONDS = 60
 """Clients are told not to retry by themselves if they would have to wait longer."""
 
-_LIKELY_BYTES_PER_TOKEN = 4
+_LIKELY_BYTES_PER_TOKEN, _DENSE_BYTES_PER_TOKEN = 4, 2
 # Allowances for what only a worker knows, in tokens.
 _TEMPLATE_TOKENS, _TOKENS_PER_MESSAGE, _TOOL_INSTRUCTION_TOKENS = 32, 8, 256
 _TOKENS_PER_ATTACHMENT, _TOKENS_PER_ROUND = 4096, 1024
@@ -54,15 +54,23 @@ class UserLimits(Rates):
     max_open: Amount | None = None
 
 
+class Estimate(NamedTuple):
+    """The tokens of replies that run to their end, for three guesses at their prompt."""
+
+    most: int
+    """If each byte is a token, and the workers' tools take all their rounds."""
+    cautious: int
+    """With dense text, such as code or JSON, in a long template."""
+    likely: int
+    """With ordinary text."""
+
+
 class Demand(NamedTuple):
     """What a request asks of the limits."""
 
     requests: int
     replies: int
-    most_tokens: int
-    """If each byte of its prompt is a token, and each reply runs to its end."""
-    likely_tokens: int
-    """With a prompt of ordinary text."""
+    tokens: Estimate
 
 
 class Limit(NamedTuple):
@@ -80,8 +88,10 @@ class Limit(NamedTuple):
         """How much of it has to be free."""
         if not self.counts_tokens:
             return demand.replies if self.name == "max_open" else demand.requests
-        # A long prompt would otherwise be refused for good by a budget in which it fits.
-        return min(demand.most_tokens, max(demand.likely_tokens, self.amount // 2))
+        most, cautious, likely = demand.tokens
+        # By `most` alone, a long prompt would be refused for good by a budget in which it fits. A request
+        # that is taken on less reserves over half of the budget, so only one of them is open at a time.
+        return min(most, max(self.amount // 2, min(cautious, self.amount), likely))
 
     def ceiling(self, demand: Demand) -> Ceiling:
         return Ceiling(self.name, self.of_user, self.amount - self.need(demand))
@@ -104,28 +114,31 @@ def default_reply_tokens(limits: Sequence[Limit], configured: int | None, replie
     return max(min(DEFAULT_REPLY_TOKENS, smallest // 4 // replies), 1)
 
 
-def tokens_of(request: WorkRequest) -> tuple[int, int]:
-    """The most tokens that one reply should use, and the likely number if it runs to its end."""
+def tokens_of(request: WorkRequest) -> Estimate:
+    """The tokens of one reply to a request."""
     parameters, chat = request.parameters, request.input
     if parameters.count_only:
-        return 0, 0
+        return Estimate(0, 0, 0)
     if isinstance(chat, str):
         size, allowance = len(chat.encode()), _TOKENS_PER_MESSAGE
     else:
         texts = [it for message in chat for it in (message.content, message.reasoning)]
-        data = [*(message.tool_calls for message in chat), parameters.tools, parameters.chat_template_kwargs]
+        data: list[object] = [message.tool_calls for message in chat]
+        data += [parameters.tools, parameters.grammar, parameters.chat_template_kwargs]
         size = sum(len(text.encode()) for text in (*texts, parameters.tool_prompt or ""))
         size += sum(len(to_json(it)) for it in data if it)
         allowance = _TEMPLATE_TOKENS + _TOKENS_PER_MESSAGE * len(chat)
     attachments = len(media_of(chat))
-    likely = math.ceil(size / _LIKELY_BYTES_PER_TOKEN) + attachments * IMAGE_TOKENS_GUESS
-    most = size + allowance + attachments * _TOKENS_PER_ATTACHMENT
-    if parameters.tools:
-        most += _TOOL_INSTRUCTION_TOKENS
+    allowance += attachments * _TOKENS_PER_ATTACHMENT + (_TOOL_INSTRUCTION_TOKENS if parameters.tools else 0)
+    passes = 1
     if parameters.plugins:  # Each round of calls is followed by a pass that reads the prompt again.
-        most = (parameters.plugin_max_depth + 1) * (most + _TOKENS_PER_ROUND)
+        passes, allowance = parameters.plugin_max_depth + 1, allowance + _TOKENS_PER_ROUND
     completion = parameters.sampling_parameters.max_new_tokens
-    return most + completion, likely + completion
+    return Estimate(
+        most=passes * (size + allowance) + completion,
+        cautious=math.ceil(size / _DENSE_BYTES_PER_TOKEN) + allowance + completion,
+        likely=math.ceil(size / _LIKELY_BYTES_PER_TOKEN) + attachments * IMAGE_TOKENS_GUESS + completion,
+    )
 
 
 class Standing:

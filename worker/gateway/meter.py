@@ -7,7 +7,7 @@ from functools import partial
 
 from worker.errors import ChatWorkerError, QueueUnavailable, TooManyOpenReplies
 from worker.gateway.accounts import Accounts, LedgerAway
-from worker.gateway.limits import Demand, Limit, Refusal, Standing, rate_limit_headers, tokens_of
+from worker.gateway.limits import Demand, Estimate, Limit, Refusal, Standing, rate_limit_headers, tokens_of
 from worker.queue.ledger import Reservation
 from worker.queue.submission import Submission
 
@@ -105,19 +105,18 @@ class Meter:
         if made and made[0].reply_id == submission.ids[0]:
             return made[0].payer
         copies = len(submission.ids)
-        most, likely = tokens_of(submission.request)
+        of_one = tokens_of(submission.request)
         # Later inputs need room too, or the earlier ones would be started in vain.
         later = max(self._replies_to_come - copies, 0)
         for_later = later * submission.request.parameters.sampling_parameters.max_new_tokens
-        demand = Demand(
-            self._requests, copies + later, copies * most + for_later, copies * likely + for_later
-        )
+        of_all = Estimate._make(copies * tokens + for_later for tokens in of_one)
+        demand = Demand(self._requests, copies + later, of_all)
         reservations = Reservation.for_replies(self._account, submission.ids)
         reserve = partial(
             self._accounts.ledger(self._account).reserve,
             reservations,
             user=self._user,
-            tokens=most if self._counts_tokens else 0,
+            tokens=of_one.most if self._counts_tokens else 0,
             requests=0 if made else self._requests,
             ceilings=[limit.ceiling(demand) for limit in self._limits if limit.need(demand)],
             replaces=[*self._replaced, *made],
