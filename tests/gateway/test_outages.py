@@ -1,10 +1,13 @@
 """A caller who waits on its connection hears at once that a model's servers are all down."""
 
+import asyncio
+
 import pytest
 
 from harness.waiting import soon, until
 from tests.gateway.rig import CHAT, MODEL
 from worker.gateway import outages
+from worker.queue.router import Router
 
 ROUTE = "/v1/chat/completions"
 
@@ -14,8 +17,8 @@ def checked(monkeypatch):
     """Waits until the gateway has looked at the fleet twice more."""
     checks, check = [], outages.OutageWatch._check
 
-    async def counted(watch):
-        checks.append(await check(watch))
+    async def counted(*arguments):
+        checks.append(await check(*arguments))
 
     async def twice():
         checks.clear()
@@ -52,6 +55,24 @@ async def test_a_request_waits_until_the_last_worker_has_lost_its_backend(rig, c
 
 
 async def test_the_request_that_finds_the_backend_dead_does_not_wait_for_the_retries(rig):
+    asking, _ = await rig.begin(ROUTE, CHAT)
+    await rig.pause(rig.worker)
+    assert_unavailable(await soon(asking))
+
+
+async def test_a_model_whose_shard_is_silent_delays_no_other_models_refusal(rig, monkeypatch):
+    status_if_down, is_stuck = Router.status_if_down, asyncio.Event()
+
+    async def silent_for_one(router, model):
+        if model == "silent":
+            is_stuck.set()
+            await asyncio.Event().wait()
+        return await status_if_down(router, model)
+
+    monkeypatch.setattr(Router, "status_if_down", silent_for_one)
+    await rig.new_gateway(queue=["silent"])
+    rig.start(rig.ask("POST", ROUTE, CHAT | {"model": "silent"}))
+    await soon(is_stuck.wait())
     asking, _ = await rig.begin(ROUTE, CHAT)
     await rig.pause(rig.worker)
     assert_unavailable(await soon(asking))

@@ -30,7 +30,6 @@ def has_begun(event: ev.Event) -> bool:
 class _Watched:
     """A reply whose caller is waiting."""
 
-    model: str
     start_by: float | None
     has_begun: bool = False
     """As far as is known. Its log is read only during an outage."""
@@ -45,43 +44,46 @@ class OutageWatch:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._watched: dict[str, _Watched] = {}
+        self._watched: dict[str, dict[str, _Watched]] = {}
+        """By model and reply id. Each model has its own task, so that a lost shard delays no other."""
         self._background = Background()
-        self._checking: asyncio.Task[None] | None = None
 
     def add(self, model: str, reply_ids: list[str], max_wait: float | None) -> None:
+        if model not in self._watched:
+            self._watched[model] = {}
+            self._background.start(self._keep_checking(model))
         start_by = None if max_wait is None else monotonic() + max_wait
-        self._watched |= {reply_id: _Watched(model, start_by) for reply_id in reply_ids}
-        if self._checking is None or self._checking.done():
-            self._checking = self._background.start(self._keep_checking())
+        self._watched[model] |= {reply_id: _Watched(start_by) for reply_id in reply_ids}
 
-    def discard(self, reply_ids: list[str]) -> None:
+    def discard(self, model: str, reply_ids: list[str]) -> None:
         for reply_id in reply_ids:
-            self._watched.pop(reply_id, None)
+            self._watched.get(model, {}).pop(reply_id, None)
 
     async def close(self) -> None:
         await self._background.stop()
 
-    async def _keep_checking(self) -> None:
-        while self._watched:
+    async def _keep_checking(self, model: str) -> None:
+        try:
             await asyncio.sleep(CHECK_INTERVAL)
-            with suppress(ChatWorkerError):  # The readers of these replies report Redis's faults.
-                await self._check()
+            while replies := self._watched[model]:
+                with suppress(ChatWorkerError):  # The readers of these replies report Redis's faults.
+                    await self._check(model, replies)
+                await asyncio.sleep(CHECK_INTERVAL)
+        finally:
+            del self._watched[model]
 
-    async def _check(self) -> None:
+    async def _check(self, model: str, replies: dict[str, _Watched]) -> None:
         now = monotonic()
-        for reply_id, watched in list(self._watched.items()):
+        for reply_id, watched in list(replies.items()):
             if watched.start_by is not None and watched.start_by <= now:
                 watched.start_by = None
                 with suppress(ReplyNotFound):
                     await self._client.follow(reply_id).info()  # The queue ends a late job when it is asked.
-        for model in {watched.model for watched in self._watched.values()}:
-            if queue := await router_of(self._client).status_if_down(model):
-                is_gone = all(it.backend_is_gone for it in queue.workers if it.activity != "missing")
-                for reply_id, watched in list(self._watched.items()):
-                    if watched.model == queue.model:
-                        with suppress(ReplyNotFound):
-                            await self._give_up(reply_id, watched, is_gone=is_gone)
+        if queue := await router_of(self._client).status_if_down(model):
+            is_gone = all(it.backend_is_gone for it in queue.workers if it.activity != "missing")
+            for reply_id, watched in list(replies.items()):
+                with suppress(ReplyNotFound):
+                    await self._give_up(reply_id, watched, is_gone=is_gone)
 
     async def _give_up(self, reply_id: str, watched: _Watched, *, is_gone: bool) -> None:
         reply = self._client.follow(reply_id)

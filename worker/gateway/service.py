@@ -152,21 +152,21 @@ class ReplyService:
         """
         ids: list[str] = []
         may_cancel = submission.options.get("idempotency_key") is None
-        meter = submission.meter
+        model, meter = str(submission.model), submission.meter
         left = asyncio.get_running_loop().create_future()
         self._submissions.add(left)
         try:
             for index in range(len(submission.inputs)):
                 ids += await self._submit_metered(submission, index, bound)
             if bound and submission.options.get("fail_fast"):
-                self._watch.add(str(submission.model), ids, submission.options.get("max_wait"))
+                self._watch.add(model, ids, submission.options.get("max_wait"))
             del submission
             yield list(ids)
             may_cancel = False
             if meter is not None and bound:
                 await meter.settle()
         finally:
-            self._watch.discard(ids)
+            self._watch.discard(model, ids)
             if ids and may_cancel:
                 self._background.start(self._cancel_all(ids))
             if meter is not None and bound:
