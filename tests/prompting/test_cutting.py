@@ -77,3 +77,11 @@ def test_a_result_that_is_halved_to_fit_the_context_stays_json():
     [halved] = halve_results([result])
     assert len(halved.content) <= len(result.content) // 2
     assert json.loads(halved.content)["id"] == 7
+
+
+def test_json_on_the_last_line_stays_json_after_its_introduction():
+    rows = json.dumps({"rows": [{"id": number} for number in range(999)], "total": 999})
+    result = cut(f"Found 999 rows.\nThey are sorted.\n{rows}", 300)
+    *introduction, last = result.splitlines()
+    assert (introduction, json.loads(last)["total"]) == (["Found 999 rows.", "They are sorted."], 999)
+    assert len(result) <= 300

@@ -10,8 +10,11 @@ import pytest
 
 from harness.gateway import HI
 from harness.waiting import DEADLINE, until
-from tests.plugins.helpers import module_of
+from tests.plugins.helpers import module_of, request_for
+from tests.support.queues import claim
+from tests.support.replies import answer
 from worker import CallContext, ReplyContext, hook, tool
+from worker.coordinators.memory import MemoryJob
 from worker.errors import ReplyFailed
 from worker.plugins import sources
 from worker.plugins.loading import open_toolbox
@@ -202,3 +205,47 @@ async def test_after_reply_sees_each_final_and_its_failure_changes_nothing(logs)
         await run_reply(plugin)
     assert seen == [("generated_text", "All is well.", 3, "ada"), ("error", "", 0, None)]
     assert sum("The hook sample.broken failed" in line for line in logs) == 2
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "seen"), [("nothing", ["eos_token"]), ("cancel", ["cancelled"]), ("handover", [])]
+)
+async def test_after_reply_sees_only_the_final_that_readers_get(here, meanwhile, seen):
+    """The job ends or moves just before this worker's final event is written."""
+    reply = await here.submit(HI)
+    job, endings = await claim(await here.worker()), []
+
+    def late(write):
+        async def write_late(event):
+            if event.type == "generated_text" and meanwhile == "cancel":
+                await here.client.cancel(reply.id)
+            elif event.type == "generated_text" and meanwhile == "handover":
+                await job.release(force=True)
+            await write(event)
+
+        return write_late
+
+    @hook
+    def after_reply(final):
+        endings.append(final.finish_reason)
+
+    job.send, job.commit = late(job.send), late(job.commit)
+    source = sources.Source(name="audit", kind="python", target="audit", imported=after_reply)
+    async with open_toolbox([source]) as toolbox:
+        await answer(job, ScriptedBackend("Hello."), hooks=toolbox.hooks)
+    assert endings == seen
+
+
+async def test_a_stream_of_data_does_not_hold_progress_back(monkeypatch):
+    monkeypatch.setattr(channel, "PROGRESS_BURST", 0)
+    monkeypatch.setattr(channel, "PROGRESS_INTERVAL", 0.05)
+    monkeypatch.setattr(channel, "MAX_DATA_EVENTS", 10**6)
+    monkeypatch.setattr(channel, "MAX_DATA_BYTES", 10**6)
+    job = MemoryJob(request_for())
+    async with asyncio.timeout(DEADLINE), channel.Channel(job).of_call("call") as context:
+        context.progress("Reading")
+        while not of("progress", job):
+            job.events.clear()
+            context.emit("row", 1)
+            await asyncio.sleep(0)
+        assert of("progress", job)[0].text == "Reading"

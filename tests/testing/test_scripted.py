@@ -1,11 +1,16 @@
 """The test kit, as a plugin's author uses it."""
 
+import json
 import threading
 import time
+from types import ModuleType
 
 import pytest
 
 from harness.waiting import DEADLINE, until
+from tests.plugins.helpers import Host
+from tests.plugins.mcp.scripted_server import ScriptedServer
+from tests.plugins.mcp.scripted_server import tool as listed
 from worker import Question, hook, tool
 from worker.errors import ConfigError, InvalidRequest
 from worker.protocol.state import UNKNOWN_OUTCOME
@@ -41,6 +46,23 @@ async def test_several_plugins_run_together_each_with_its_options(till):
     assert set(reply.results) == {"PAID 5 EUR.", "42"}
     with pytest.raises(ConfigError, match="The plugins are Till, calculator, after_call"):
         await run_reply(plugins, *turns, options={"currency": "eur"})
+
+
+async def test_a_server_of_a_file_takes_options_under_its_own_name(tmp_path):
+    async with Host() as host:
+        entries = {name: {"url": ScriptedServer(listed(name)).on(host, f"/{name}")} for name in ("a", "b")}
+        (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": entries}))
+        for plugin in (path, [path, "clock"]):
+            script = {"options": {"b.approval": True}, "decisions": [deny()]}
+            reply = await run_reply(plugin, call("a"), call("b"), "Done.", **script)
+            assert (reply.results[0], "denied" in reply.results[1]) == ("ok", True)
+
+
+async def test_a_plugin_may_have_more_tools_than_a_request_can_name():
+    tools = [tool(name=f"tool_{number}")(lambda: "ok") for number in range(300)]
+    module = ModuleType("many")
+    vars(module).update({f"tool_{number}": each for number, each in enumerate(tools)})
+    assert (await run_reply(module, call("tool_299"), "Done.")).results == ["ok"]
 
 
 async def test_decisions_settle_parallel_calls_in_order(till):

@@ -13,6 +13,7 @@ from worker.gateway.bodies import Submission
 from worker.gateway.errors import Forbidden, Unauthorized
 from worker.gateway.limits import Amount, Rates, UserLimits
 from worker.protocol import MAX_INT32, OPTIONS, Name, Trait
+from worker.queue.status import QueueStatus
 from worker.settings.sources import with_known_names
 
 MIN_KEY_CHARS = 16
@@ -27,7 +28,7 @@ class Caller(Rates):
     max_open: int | None = Field(None, ge=0, le=2**31 - 1)
     operator: bool = False
     tools: list[Name] | None = None
-    """The worker-side tools that it may ask for. `None` is all of them."""
+    """The names of the workers' tools and plugins that it may ask for. `None` is all of them."""
     plugin_urls: bool = False
     models: list[Name] | None = None
     """The served names that it may ask for. `None` is all of them."""
@@ -37,6 +38,10 @@ class Caller(Rates):
 
     def may_use(self, tool: str) -> bool:
         return self.tools is None or tool in self.tools
+
+    def whole_plugins(self, queue: QueueStatus) -> set[str]:
+        """The plugins that its `tools` lists. A name that a tool has too stands for that tool alone."""
+        return (queue.plugins.keys() - queue.tools) & set(self.tools or ())
 
     def may_use_model(self, model: str) -> bool:
         return self.models is None or model in self.models

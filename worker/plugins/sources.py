@@ -163,7 +163,12 @@ def split_attribute(target: str) -> tuple[str, str | None]:
 
 def read_sources(targets: Iterable[str], options: Mapping[str, str]) -> list[Source]:
     """Pair each value of `--tools` with its `options`, which are named `PLUGIN.OPTION`."""
-    sources = [each for target in dict.fromkeys(targets) for each in Source.parse(target).expand()]
+    return with_options(map(Source.parse, dict.fromkeys(targets)), options)
+
+
+def with_options(given: Iterable[Source], options: Mapping[str, str]) -> list[Source]:
+    """The plugins that some sources stand for, each with its own options. Raises `ConfigError`."""
+    sources = [each for source in given for each in source.expand()]
     names = [source.name for source in sources]
     groups = {source.group for source in sources if source.group and source.group not in names}
     own: dict[str, dict[str, str]] = {name: {} for name in (*names, *groups)}

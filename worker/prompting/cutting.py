@@ -34,12 +34,21 @@ def cut(text: str, characters: int) -> str:
     """
     if len(text) <= characters:
         return text
-    if not text.lstrip().startswith(("{", "[", '"')):
-        return _cut_text(text, characters)
-    with suppress(ValueError, RecursionError):
-        value = json.loads(text, parse_int=_Number, parse_float=_Number, strict=False)
-        return storable(_cut_json(value, characters) or _cut_json(text, characters) or '""')
+    if shorter := _cut_if_json(text, characters):
+        return shorter
+    # An MCP result may be a summary, and then a line with its structured content.
+    start = text.rfind("\n") + 1
+    if 0 < start <= characters // 2 and (shorter := _cut_if_json(text[start:], characters - start)):
+        return text[:start] + shorter
     return _cut_text(text, characters)
+
+
+def _cut_if_json(text: str, characters: int) -> str | None:
+    if text.lstrip().startswith(("{", "[", '"')):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(text, parse_int=_Number, parse_float=_Number, strict=False)
+            return storable(_cut_json(value, characters) or _cut_json(text, characters) or '""')
+    return None
 
 
 def _cut_text(text: str, characters: int) -> str:

@@ -25,6 +25,7 @@ _SAMPLING_HINT = _HINT | Trait.SAMPLING
 _UNIVERSAL = Trait.OPEN | Trait.UNIVERSAL
 _TEMPLATE_HINT = _HINT | Trait.TEMPLATE | Trait.ADDED
 
+MAX_PLUGINS = 256
 MAX_TEMPLATE_ARGUMENT_BYTES = 2**16
 # What transformers, the servers and the templates themselves take for the chat, its tools or its rendering.
 _RESERVED_ARGUMENT = re.compile(
@@ -124,7 +125,7 @@ class GenerationControls(StoredModel):
     """Variables for the model's chat template."""
     extra: JsonObject = declare({}, Trait.HINT, example={})
     """A remote server's own options, by its own names."""
-    plugins: list[_Plugin] = declare([], _UNIVERSAL, max_length=256)
+    plugins: list[_Plugin] = declare([], _UNIVERSAL, max_length=MAX_PLUGINS)
     """The worker's tools that this job may use."""
 
 

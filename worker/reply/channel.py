@@ -164,14 +164,16 @@ class _Outbox:
                 self._loop.call_soon_threadsafe(self._has_news.set)
 
     async def _keep_sending(self) -> None:
+        due = self._loop.time() + PROGRESS_INTERVAL
         while True:
-            try:
-                async with asyncio.timeout(PROGRESS_INTERVAL if self._reports else None):
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(due):
                     await self._has_news.wait()
-            except TimeoutError:
-                await self._send_latest()
             self._has_news.clear()
             await self._send_waiting()
+            if self._loop.time() >= due:
+                due = self._loop.time() + PROGRESS_INTERVAL
+                await self._send_latest()
 
     async def _send_waiting(self) -> None:
         while self._waiting:

@@ -1,6 +1,7 @@
 """Takes one job from its request to its final event: passes of the model, with rounds of calls between."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -90,8 +91,10 @@ class ReplyRun:
         with masking(self._journal.channel.mask.text), observe(self._journal, self._services.model) as record:
             if (final := await self._outcome()) is not None:
                 record(final)
-                await self._job.send(final)
-                await hooks.after_reply(self._services.hooks, final, self._job.request)
+                if not self._services.hooks.after_reply:
+                    await self._job.send(final)
+                elif (ending := await self._commit_final(final)) is not None:
+                    await hooks.after_reply(self._services.hooks, ending, self._job.request)
 
     async def hand_over(self, *, force: bool = False) -> None:
         """Leave the rest to another worker if the coordinator can, once no tool is running."""
@@ -122,6 +125,16 @@ class ReplyRun:
         except BaseException as error:  # A panic in a Rust extension is no `Exception`.
             log_exception("The reply failed", error)
             return self._state.failure(ChatWorkerError())
+
+    async def _commit_final(self, final: Final) -> Final | None:
+        """Store the final event. Returns how the reply really ended, or `None` if the job has moved."""
+        with suppress(JobLost):
+            await self._job.commit(final)
+            return final
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0):  # A cancel that came first is known by now.
+                return self._final_after(await self._job.interrupted())
+        return None
 
     def _final_after(self, interruption: Interruption) -> Final | None:
         if interruption is Interruption.EXPIRED:

@@ -13,10 +13,10 @@ from pydantic_core import to_json
 
 from worker.backends.base import Backend
 from worker.coordinators.memory import MemoryJob
-from worker.errors import BackendError, ConfigError, ReplyFailed
+from worker.errors import BackendError, ReplyFailed
 from worker.interface import Capabilities, GenerateStreamRequest, GenerateStreamResponse, StreamDetails, Token
 from worker.plugins.loading import open_toolbox
-from worker.plugins.sources import Source
+from worker.plugins.sources import Source, with_options
 from worker.plugins.toolbox import LoadedToolbox
 from worker.prompting.prompter import Prompter
 from worker.prompting.template import ChatTemplate
@@ -29,6 +29,7 @@ from worker.protocol import (
     UncheckedCall,
     WorkRequest,
 )
+from worker.protocol.options import MAX_PLUGINS
 from worker.reply.monitor import BackendMonitor
 from worker.reply.run import ReplyServices
 from worker.testing.scripted_job import Mishaps, ScriptedJob
@@ -126,8 +127,8 @@ async def run_reply(
     """Set plugins up, answer `ask` with all of their tools and hooks as a worker would, and tear them down.
 
     `plugin` is a module, a class, a function, or anything that `--tools` takes, and `options` are its
-    options. For a list of plugins, each option is named `PLUGIN.OPTION`. `request` holds other fields of
-    the job, such as `user`, `metadata`, `secrets` and `parameters`.
+    options. For a list of plugins, or one server of an `mcpServers` file, write `PLUGIN.OPTION`. `request`
+    holds other fields of the job, such as `user`, `metadata`, `secrets` and `parameters`.
 
     `decisions` settle the reply's requests to the user, in order. `cancel_after` and `takeover_before` are
     types of events. The user cancels after the first such event; or the worker dies just before it stores
@@ -166,7 +167,10 @@ async def run_reply(
 
 def _request_of(ask: object, fields: Mapping[str, Any], toolbox: LoadedToolbox) -> WorkRequest:
     chat = [{"role": "user", "content": ask}] if isinstance(ask, str) else ask
-    parameters = {"plugins": list(toolbox.tools), "do_sample": False, **fields.get("parameters", {})}
+    names = list(toolbox.tools)
+    if len(names) > MAX_PLUGINS:
+        names = [name for name, tools in toolbox.names_by_plugin().items() if tools]
+    parameters = {"plugins": names, "do_sample": False, **fields.get("parameters", {})}
     return WorkRequest.model_validate({"id": "test", "input": chat, **fields, "parameters": parameters})
 
 
@@ -183,16 +187,16 @@ def _sources_of(plugin: object, options: Mapping[str, object]) -> list[Source]:
         name: str(value) if isinstance(value, str | Path) else to_json(value).decode()
         for name, value in options.items()
     }
-    if not isinstance(plugin, list | tuple):
-        return [replace(_source_of(plugin), options=written)]
-    sources = [_source_of(each) for each in plugin]
-    own: dict[str, dict[str, str]] = {source.name: {} for source in sources}
-    for key, value in written.items():
-        name, _, option = key.partition(".")
-        if name not in own or not option:
-            raise ConfigError(f"The option {key}: write PLUGIN.OPTION. The plugins are {', '.join(own)}.")
-        own[name][option] = value
-    return [replace(source, options=own[source.name]) for source in sources]
+    if isinstance(plugin, list | tuple):
+        return with_options(map(_source_of, plugin), written)
+    source = _source_of(plugin)
+    if not (servers := {each.name for each in source.expand() if each.group}):
+        return [replace(source, options=written)]
+    named = {
+        key if key.partition(".")[0] in {*servers, source.name} else f"{source.name}.{key}": value
+        for key, value in written.items()
+    }
+    return with_options([source], named)
 
 
 def _source_of(plugin: object) -> Source:

@@ -43,7 +43,7 @@ async def with_plugins(rig):
     """A worker that says which plugin each tool comes from."""
     plugins = {"math": ["calculator"], "time": ["clock"]}
     worker = RedisCoordinator(rig.redis.url, model=MODEL, tools=("calculator", "clock"), plugins=plugins)
-    await rig._stack.enter_async_context(worker)
+    return await rig._stack.enter_async_context(worker)
 
 
 async def run_calculator(job):
@@ -158,6 +158,18 @@ async def test_an_mcp_tool_names_a_plugin_within_the_keys_rights_and_its_url_is_
     other = HI | {"tools": [tool | {"server_label": "time"}]}
     error = (await rig.ask("POST", URL, other, headers=bearer(limited))).json["error"]
     assert (error["code"], error["param"]) == ("unknown_tool", "tools.0.server_label")
+
+
+async def test_a_key_that_lists_a_plugin_is_shown_it_and_can_use_it_as_an_mcp_tool(rig):
+    worker = await with_plugins(rig)
+    await rig.new_gateway(keys=[limited := key("a", tools=["math"])])
+    headers = bearer(limited)
+    assert (await rig.ask("GET", "/v1/models", headers=headers)).json["data"][0]["tools"] == ["math"]
+    tool = {"type": "mcp", "server_label": "math", "require_approval": "always"}
+    submitted = await rig.ask("POST", URL, HI | {"tools": [tool], "background": True}, headers=headers)
+    assert submitted.status == 200
+    parameters = (await rig.claim(worker)).request.parameters
+    assert (parameters.plugins, parameters.require_approval) == (["math"], ["math"])
 
 
 async def test_allowed_tools_leaves_the_model_only_those(rig):

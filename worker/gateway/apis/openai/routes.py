@@ -46,7 +46,7 @@ async def show_model(context: RequestContext) -> web.Response:
 
 
 def _model(queue: QueueStatus, caller: Caller) -> Json:
-    tools = sorted(filter(caller.may_use, queue.tools))
+    tools = sorted([*filter(caller.may_use, queue.tools), *caller.whole_plugins(queue)])
     return {"id": queue.model, "object": "model", "created": 0, "owned_by": FINGERPRINT, "tools": tools}
 
 

@@ -1,7 +1,7 @@
 """Turns a request's body into a submission, with the stored responses and the plugins that it names."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from worker.gateway.apis.responses.render import Head
 from worker.gateway.apis.responses.request import ResponseBody
 from worker.gateway.apis.responses.stored import StoredResponses, Summary
 from worker.gateway.apis.responses.tools import needing_approval, offered
-from worker.gateway.auth import ANYONE
+from worker.gateway.auth import ANYONE, Caller
 from worker.gateway.bodies import Json, Submission
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import PreviousResponseNotFound
@@ -59,9 +59,11 @@ async def admit(
     plugins = await _plugins(context, model) if body.wants_plugins else {}
     tools = offered(body.tools, body.tool_choice, plugins)
     thread = await _thread(body.previous_response_id, stored, intake)
-    submission = body.submission(our_chat(items, thread.summary.open_calls), tools)
+    names = _as_listed(tools.labels, plugins, context.caller())
+    submission = body.submission(our_chat(items, thread.summary.open_calls), tools, names)
     submission.options["pause_for"] = [ApprovalRequest.type]  # The API has no item for a tool's question.
     if asking := sorted(needing_approval(body.tools, plugins) & tools.labels.keys()):
+        asking = _as_listed(asking, plugins, context.caller())
         own = submission.options.get("require_approval", [])
         submission.options["require_approval"] = [*own, *asking] if isinstance(own, list) else own
     context.spellings = submission.spellings
@@ -152,8 +154,20 @@ async def _plugins(context: RequestContext, model: str) -> dict[str, list[str]]:
     """The plugins of the model's workers, each with those of its tools that the caller may use."""
     caller = context.caller()
     [queue] = await context.gateway.service.status([model])
-    usable = {label: sorted(filter(caller.may_use, tools)) for label, tools in queue.plugins.items()}
+    whole = caller.whole_plugins(queue)
+    usable = {
+        label: sorted(tools if label in whole else filter(caller.may_use, tools))
+        for label, tools in queue.plugins.items()
+    }
     return {label: tools for label, tools in usable.items() if tools}
+
+
+def _as_listed(names: Collection[str], plugins: Mapping[str, Sequence[str]], caller: Caller) -> list[str]:
+    """Names of tools, with a plugin's name in place of all of its own where the key lists only that."""
+    for label, tools in plugins.items():
+        if set(tools) <= set(names) and not all(map(caller.may_use, tools)):
+            names = [label, *sorted(set(names) - set(tools))]
+    return list(names)
 
 
 async def _resolved(items: Sequence[InputItem], stored: StoredResponses, intake: Intake) -> list[InputItem]:

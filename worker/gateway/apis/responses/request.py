@@ -1,6 +1,6 @@
 """The body of `POST /v1/responses`, as a submission and as what its response repeats. No I/O."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
@@ -118,8 +118,11 @@ class ResponseBody(Options):
     def wants_plugins(self) -> bool:
         return "plugins" in (self.model_extra or {}) or any(isinstance(tool, McpTool) for tool in self.tools)
 
-    def submission(self, chat: list[Json], tools: OfferedTools) -> Submission:
-        """The submission for this body, given the messages that it adds and the tools that it offers."""
+    def submission(self, chat: list[Json], tools: OfferedTools, plugins: Sequence[str]) -> Submission:
+        """The submission for this body, given the messages that it adds and the tools that it offers.
+
+        `plugins` are the names by which the request asks for the workers' tools among those.
+        """
         sampling = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "parallel_tool_calls")
         options, spellings = self.options(
             "input",
@@ -134,8 +137,8 @@ class ResponseBody(Options):
             **{name: (name, getattr(self, name)) for name in sampling},
         )
         options.setdefault("user", self.safety_identifier)
-        if tools.labels:
-            options["plugins"], spellings["plugins"] = [*options.get("plugins", []), *tools.labels], "tools"
+        if plugins:
+            options["plugins"], spellings["plugins"] = [*options.get("plugins", []), *plugins], "tools"
         if self.max_tool_calls is not None and options.get("plugins"):
             # Workers count rounds, so each round may have only one call.
             options["plugin_max_depth"] = min(self.max_tool_calls, _MAX_ROUNDS)
