@@ -27,7 +27,6 @@ class Terminal:
         self.raw = bytearray()
         self._descriptor = descriptor
         self._screen = pyte.HistoryScreen(COLUMNS, ROWS, history=1000)
-        self._screen.write_process_input = self.type  # It answers requests for the cursor's place.
         self._stream = pyte.ByteStream(self._screen)
 
     def read(self):
@@ -75,11 +74,13 @@ async def chat_on_a_terminal(*arguments, cwd, **settings):
     termios.tcsetwinsize(ours, (ROWS, COLUMNS))
     terminal, loop = Terminal(ours), asyncio.get_running_loop()
     loop.add_reader(ours, terminal.read)
-    size = {"LINES": str(ROWS), "COLUMNS": str(COLUMNS)}
+    screen = {"TERM": "xterm-256color", "LINES": str(ROWS), "COLUMNS": str(COLUMNS)}
+    # A request for the cursor's place has a timeout, which a busy machine could miss.
+    screen["PROMPT_TOOLKIT_NO_CPR"] = "1"
     terminal.process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "worker", "chat", *arguments, *as_flags(settings)),
         **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
-        env=clean_environment({"PYTHONPATH": str(ROOT), "TERM": "xterm-256color", **size}),
+        env=clean_environment({"PYTHONPATH": str(ROOT), **screen}),
         cwd=cwd,
     )
     try:

@@ -106,7 +106,8 @@ async def test_calls_are_approved_and_questions_answered(redis, tmp_path):
         await terminal.shows('[approval] refund {"order": 8}')
         await terminal.enter("Too late", APPROVE)
         await terminal.shows("Done: Refunded 7.")
-        assert ("Too late" in "".join(terminal.lines[-4:]), shop.refunded) == (True, [7])
+        await terminal.prompts()
+        assert ("Too late" in " ".join(terminal.lines).partition("Done:")[2], shop.refunded) == (True, [7])
 
         await terminal.enter("book")
         for guests in ("9", "4"):

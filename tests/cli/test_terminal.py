@@ -1,9 +1,13 @@
-"""What the terminal prints of a reply that is reset."""
+"""What the terminal prints of a reply that is reset, and of a table."""
 
+import io
 from dataclasses import replace
+
+from rich.console import Console
 
 from tests.support.cuts import HARDEST, cut_logs
 from worker.cli.terminal import ReplyPrinter
+from worker.cli.terminal.markdown import MarkdownStream
 from worker.protocol import ResetResponse
 from worker.protocol.state import ReplyState
 
@@ -35,3 +39,11 @@ async def test_a_reset_that_retracts_answer_text_says_so_and_keeps_the_settled_t
     again = [out for out, err in outputs if AGAIN in err and "a!b" in out]
     assert again
     assert all(out.partition("a!b")[0].count("Go") == 1 for out in again)
+
+
+async def test_a_table_that_is_too_wide_loses_no_text():
+    console = Console(file=io.StringIO(), width=30)
+    stream = MarkdownStream(console)
+    stream.write(f"| a | b |\n|---|---|\n| {'x' * 50} | {'y' * 50} |")
+    stream.close()
+    assert [console.file.getvalue().count(letter) for letter in "xy"] == [50, 50]

@@ -12,6 +12,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.segment import SegmentLines
 from rich.syntax import Syntax
+from rich.table import Table
 
 MIN_FRAME_SECONDS = 0.06
 _REST_PER_WORK = 5
@@ -42,10 +43,25 @@ class _CodeBlock(markdown.CodeBlock):
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
 
 
+class _Table(markdown.TableElement):
+    """A table that wraps a word that is too long for its column, where rich would cut it short."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
 class _Markdown(markdown.Markdown):
     """Markdown as people expect it of a chat: lines stay lines, and a link shows where it leads."""
 
-    elements: ClassVar = {**markdown.Markdown.elements, "fence": _CodeBlock, "code_block": _CodeBlock}
+    elements: ClassVar = {
+        **markdown.Markdown.elements,
+        "fence": _CodeBlock,
+        "code_block": _CodeBlock,
+        "table_open": _Table,
+    }
 
     def __init__(self, text: str) -> None:
         super().__init__("", hyperlinks=False)

@@ -81,9 +81,9 @@ class ReplyPrinter:
                     self._note("[The answer starts again.]")
             case items.Ended(final=final):
                 self.close()
-                is_watched = isinstance(final, ev.GeneratedTextResponse) and sys.stderr.isatty()
-                if is_watched and final.finish_reason in _ENDINGS:
-                    say(_ENDINGS[final.finish_reason])
+                reason = final.finish_reason if isinstance(final, ev.GeneratedTextResponse) else ""
+                if reason in _ENDINGS and sys.stderr.isatty():
+                    say(_ENDINGS[reason])
             case items.ItemStarted() | items.ItemDone():
                 pass
             case _:

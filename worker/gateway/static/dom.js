@@ -1,3 +1,5 @@
+// What every part of the page shares: building and changing nodes, the clipboard, and the tab's storage.
+
 export const byId = (id) => document.getElementById(id);
 
 /** Strings among the children become text nodes. Nothing on this page is ever parsed as HTML. */

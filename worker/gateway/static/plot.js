@@ -1,3 +1,5 @@
+// Draws the tokens per second of the last half minute, stacked by worker.
+
 import { byId, colour } from "./dom.js";
 
 const WIDTH = 300;
