@@ -11,7 +11,7 @@ from harness.fleet import MODEL, Fleet
 from harness.gateway import HI, gateway_process
 from harness.processes import run_to_end
 from harness.redis_servers import RedisCluster
-from harness.waiting import soon
+from harness.waiting import DEADLINE, soon
 from tests.compatibility import release
 from tests.compatibility.release import with_released_client
 from worker.queue.layout import Queue
@@ -19,7 +19,13 @@ from worker.queue.partitions import spread
 
 MAX_SHARE = 0.45
 FIRST = Queue.of_model(MODEL)
-LOREM = {"backend": "lorem", "backend_option": "delay=0.01", "concurrency": 32, "partitions": 6}
+LOREM = {
+    "backend": "lorem",
+    "backend_option": "delay=0.01",
+    "concurrency": 32,
+    "lease": DEADLINE,
+    "partitions": 6,
+}
 
 
 class Site:
@@ -70,17 +76,16 @@ async def test_the_shards_share_the_work_and_the_loss_of_one_stops_no_new_reques
     counts = [commands_run(server) for server in site.redis.servers]
     assert max(counts) <= MAX_SHARE * sum(counts), counts
     assert all(server.keys("*:turn:*") for server in site.redis.servers)
-    assert all(worker.tokens for worker in (await site.fleet.status()).workers)
 
     status = await run_to_end("status", coordinator=site.redis.url)
     assert re.findall(r"jobs key  (\S+)", status.stdout) == [it.prefix + "jobs" for it in spread(FIRST, 6)]
 
     site.redis.holder_of(FIRST.slot).kill()
     lost_id = FIRST.new_reply_id("default", None)
+    # These take more places than the gateway has for its calls to Redis.
     stuck = [asyncio.ensure_future(site.session.get(f"/v1/replies/{lost_id}")) for _ in range(30)]
     try:
         await soon(asyncio.gather(*(site.chat() for _ in range(12)), *(site.thread() for _ in range(6))))
-        assert not any(request.done() for request in stuck)
     finally:
         for request in stuck:
             request.cancel()

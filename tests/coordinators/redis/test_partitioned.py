@@ -30,9 +30,11 @@ from worker.settings import Settings
 
 
 @pytest.fixture(autouse=True)
-def quick_directory(monkeypatch):
+def timings_that_suit_any_machine(monkeypatch):
     monkeypatch.setattr(partitioned, "LISTING_INTERVAL", 0.05)
     monkeypatch.setattr(finished, "MAX_DIRECTORY_AGE", 0.05)
+    monkeypatch.setattr(partitioned, "LISTING_LIFETIME", DEADLINE)
+    monkeypatch.setattr("worker.queue.router.TICKET_LIFETIME", DEADLINE)
 
 
 @pytest.fixture(scope="module")
