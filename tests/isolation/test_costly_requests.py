@@ -188,7 +188,7 @@ async def test_a_log_of_47_mb_is_fetched_and_taken_over_without_the_loss_of_a_le
         with site.costing_at_most():
             _, progress = await site.ask("hostile", None, f"{REPLIES}/{reply.id}", "GET")
         assert progress["text"] == " word" * 32_000
-        with site.costing_at_most():
+        with site.costing_at_most(1.25):  # A slow relay reads the log's start twice, as it expects the death.
             await doomed._background.stop()  # To Redis, this is kill -9.
             await doomed._servers.close()
             async with aclosing(aiter(site.fleet.client.follow(reply.id, after=f"32001-{attempt}"))) as rest:

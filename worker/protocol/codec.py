@@ -94,6 +94,7 @@ def _encode_plain_token(token: TokenResponse) -> bytes:
 
 def _cut_top_tokens(payload: bytes) -> bytes:
     """A stored token without its `top_tokens`, if those are plainly its last field, to spare parsing."""
-    head, found, rest = payload.partition(b',"top_tokens":[')
-    is_last = found and head.count(b"{") == 1 and b'],"' not in rest
-    return head + b"}" if is_last else payload
+    start = payload.find(b',"top_tokens":[')
+    if start < 0 or payload.rfind(b"{", 0, start) > 0 or payload.find(b"]", start) != len(payload) - 2:
+        return payload
+    return payload[:start] + b"}"
