@@ -158,7 +158,10 @@ class RemoteOptions:
             matches = [tool for tool in tools if tool.spec.name == name]
             matches = matches or [tool for tool in tools if {tool.spec.name, tool.own_name} & {*spellings}]
             if not matches and self._left_out.isdisjoint(spellings):
-                raise self._source.error(f"it has no tool called {name}.")
+                remedy = " List a tool under its own server, as --tool-option SERVER.OPTION=NAMES."
+                raise self._source.error(
+                    f"it has no tool called {name}.{remedy if self._source.group else ''}"
+                )
             found |= {tool.spec.name for tool in matches}
         return [tool for tool in tools if tool.spec.name in found]
 

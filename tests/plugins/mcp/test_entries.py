@@ -155,6 +155,9 @@ async def test_servers_that_share_a_tools_name_each_get_their_own_and_their_opti
 
     with pytest.raises(ConfigError, match="one of the file's servers: wiki, crm"):
         read_sources([path], {"mcp.key": "for-one-of-them"})
+    with pytest.raises(ConfigError, match=r"no tool called only_crm.* --tool-option SERVER\.OPTION"):
+        async with open_toolbox(read_sources([path], {"mcp.approval": "only_crm"})):
+            pass
     with pytest.raises(ConfigError, match="no tool called serach"):
         async with open_toolbox(read_sources([path], {"crm.approval": "serach"})):
             pass

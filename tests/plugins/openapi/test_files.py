@@ -240,6 +240,8 @@ def test_a_syntax_error_names_its_line(text, message):
         ),
         ({"type": "string", "enum": [1, True, "a"]}, {"type": "string", "enum": ["1", "true", "a"]}),
         ({"type": "integer", "enum": ["1", 2]}, {"type": "integer", "enum": [1, 2]}),
+        ({"type": "integer", "default": "3"}, {"type": "integer", "default": 3}),
+        ({"type": "string", "const": 2}, {"type": "string", "const": "2"}),
     ],
 )
 def test_quotes_in_the_wrong_place_change_nothing(written, meant):

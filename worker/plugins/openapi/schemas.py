@@ -203,7 +203,9 @@ class SchemaWriter:
             schema["pattern"] = given["pattern"]
         if isinstance(given.get("enum"), list) and 0 < len(given["enum"]) <= MAX_CHOICES:
             schema["enum"] = [_as_type(choice, kinds) for choice in given["enum"]]
-        schema |= {key: given[key] for key in ("const", "default") if given.get(key) is not None}
+        for key in ("const", "default"):
+            if given.get(key) is not None:
+                schema[key] = _as_type(given[key], kinds)
         return {key: self._literal(value) for key, value in schema.items()}
 
     def _limits(self, given: dict[str, Any]) -> dict[str, int | float]:
