@@ -5,7 +5,13 @@ import pytest
 from harness.gateway import HI, events_of
 from harness.waiting import SECOND, soon, until
 from tests.gateway.rig import CHAT, MODEL, bearer, key
-from worker.errors import BackendError, BackendOverloaded, BackendUnavailable, ContextOverflow
+from worker.errors import (
+    BackendError,
+    BackendOverloaded,
+    BackendUnavailable,
+    ContentFiltered,
+    ContextOverflow,
+)
 from worker.gateway import fallback, metrics
 from worker.gateway.body_room import SMALL_REQUEST_BYTES
 from worker.protocol import ToolCall, ToolCallResponse
@@ -162,6 +168,15 @@ async def test_a_fallback_that_cannot_take_the_request_leaves_the_first_error(ri
     assert (await soon(asking)).json["error"]["code"] == (
         "unknown_tool" if at_submit else "backend_unavailable"
     )
+
+
+async def test_a_fallback_that_has_written_something_ends_the_request_in_its_own_way(rig, spare):
+    await rig.pause(rig.worker)
+    asking = rig.start(rig.ask("POST", ROUTE, CHAT))
+    script = await rig.claim(spare)
+    await script.say("Hel")
+    await script.fail(ContentFiltered())
+    assert (await soon(asking)).json["choices"][0]["finish_reason"] == "content_filter"
 
 
 @pytest.mark.parametrize("spent", [100, 99.999])

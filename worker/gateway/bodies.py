@@ -1,5 +1,6 @@
 """What every request body shares: its JSON, and our options by name. No I/O."""
 
+import hashlib
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -26,12 +27,16 @@ from worker.queue.conversation import ConversationName
 
 MAX_COPIES = 32
 """The most replies for one request, from `n`, `best_of` and a list of prompts."""
+MAX_MESSAGES = 4096
+MAX_CALLS = 8192
+"""The limit for a whole chat. Each call has a message with its result, so no real chat comes near it."""
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 200_000
 MAX_JSON_FIELDS = 8192
 """The limit for one object. Validation reports every bad field, which takes long for many."""
 MAX_DROPPED_NAMES = 32
 _MAX_NAME_CHARS = 64
+_MAX_CALL_ID_CHARS = 256
 _BLOCK_BYTES = 2**16
 
 Json = dict[str, Any]
@@ -51,6 +56,18 @@ _OTHERS_GRAMMARS = (
 def max_items(option: str) -> int:
     """The workers' limit on a list."""
     return int(WorkParameters.model_fields[option].metadata[0].max_length)
+
+
+def short_call_id(call_id: str) -> str:
+    """A call's id, or a digest of it if it is longer than ours may be."""
+    if len(call_id) <= _MAX_CALL_ID_CHARS:
+        return call_id
+    return "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]
+
+
+def given_twice(field: str) -> InvalidRequest:
+    """The error for an option that has different values under two of its names."""
+    return InvalidRequest("the request also gives it under another name", field=field)
 
 
 def count_values(data: bytes | bytearray) -> int:
@@ -159,6 +176,11 @@ class RequestModel(BaseModel):
         _ = model.dropped_options
         return model
 
+    @classmethod
+    def meanings(cls) -> dict[str, str]:
+        """Each field's description, for the `query` of a `Route`."""
+        return {name: str(field.description) for name, field in cls.model_fields.items()}
+
     @cached_property
     def dropped_options(self) -> list[str]:
         """The unknown fields at any depth, each once and without indexes, such as `tools.function.colour`."""
@@ -238,7 +260,7 @@ class Options(RequestModel):
             if ours not in options:
                 spellings[ours] = theirs
             if value is not None and options.setdefault(ours, value) != value:
-                raise InvalidRequest("the request also gives it under another name", field=ours)
+                raise given_twice(ours)
         return options, spellings
 
     def _by_name(self) -> Json:

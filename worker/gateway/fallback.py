@@ -41,6 +41,10 @@ class _Failure(NamedTuple):
     error: ReplyFailed
     has_generated: bool
 
+    def moves_on(self, *, is_fallback: bool) -> bool:
+        """A fallback that will not even begin is passed over, since the request was not written for it."""
+        return self.error.code in _FAULTS_OF_THE_MODEL or (is_fallback and not self.has_generated)
+
 
 Commits = Callable[[Event], bool]
 """Whether an event commits a request to the model that has it."""
@@ -108,7 +112,7 @@ class Dispatch:
     ) -> Queued:
         """Try each model in turn. Without `commits`, a model works as soon as it has queued the request.
 
-        If none works, this raises the first model's error, since the request was not written for the others.
+        If none works, this raises the first model's error.
         """
         deadline, started_at = submission.options["deadline"], monotonic()
         errors: list[ChatWorkerError] = []
@@ -122,7 +126,7 @@ class Dispatch:
                 async with AsyncExitStack() as attempt:
                     queued = await self._submit(attempt, submission, model, fail_fast=True)
                     failure = await _failure(self._gateway.service, queued.ids, commits) if commits else None
-                    if failure and (errors or failure.error.code in _FAULTS_OF_THE_MODEL):
+                    if failure and failure.moves_on(is_fallback=bool(errors)):
                         if submission.meter is not None and not failure.has_generated:
                             submission.meter.replace(queued.ids)
                         raise failure.error

@@ -1,7 +1,7 @@
 """Turns the images and files of a request, in any API, into the parts that are stored.
 
-An API's parser notes each with `image` or `file`, and makes a message of them with `content`. `Intake` then
-has a `MediaLoader` fetch and check them. So no URL is ever stored, and none reaches a model server.
+An API's parser notes each as an `Attachment`. `Intake` then has a `MediaLoader` fetch and check them. So no
+URL is ever stored, and none reaches a model server.
 """
 
 import asyncio
@@ -20,14 +20,9 @@ from worker.protocol.attachments import (
     MAX_CHAT_BYTES,
     Attachment,
     AttachmentLoader,
-    content,
-    file,
-    image,
     too_large,
     too_large_together,
 )
-
-__all__ = ["Attachment", "MediaLoader", "content", "file", "image"]
 
 MAX_FETCHES_AT_ONCE = 4
 """The limit for one request."""

@@ -87,6 +87,6 @@ _SHOW = Route(
     show_usage,
     "Report the key's use and limits",
     response=UsageReport,
-    query={name: str(field.description) for name, field in _Query.model_fields.items()},
+    query=_Query.meanings(),
 )
 API = Api({"/v1/usage": {"GET": _SHOW}})

@@ -13,13 +13,14 @@ from harness.gateway import HI
 from harness.waiting import soon
 from tests.gateway.rig import CHAT, MODEL
 from worker.errors import InvalidRequest
-from worker.gateway.apis.openai.messages import MAX_CALLS
-from worker.gateway.apis.openai.request import MAX_MESSAGES, ChatBody, CompletionBody
+from worker.gateway.apis.openai.request import ChatBody, CompletionBody
 from worker.gateway.bodies import (
+    MAX_CALLS,
     MAX_COPIES,
     MAX_JSON_DEPTH,
     MAX_JSON_FIELDS,
     MAX_JSON_VALUES,
+    MAX_MESSAGES,
     OPTIONS,
     count_values,
     parse_json,
@@ -297,16 +298,8 @@ def test_any_value_in_any_field_gives_a_submission_or_a_refusal(kind, sound, dat
         submission = kind.read(sound | fields).submission()
     except InvalidRequest:
         return
-    assert submission.options.keys() <= {
-        *OPTIONS,
-        "prompt_logprobs",
-        "input_is_ids",
-        "priority",
-        "deadline",
-        "conversation",
-        "user",
-        "metadata",
-    }
+    of_the_job = {"priority", "deadline", "max_wait", "user", "metadata", "secrets", "conversation"}
+    assert submission.options.keys() <= {*OPTIONS, "prompt_logprobs", "input_is_ids", *of_the_job}
 
 
 async def test_a_large_body_is_refused_however_it_is_sent(rig):

@@ -6,14 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from worker.errors import InvalidRequest
-from worker.gateway import images
-from worker.gateway.apis.openai.messages import shortened
-from worker.gateway.bodies import Json, RequestModel
-from worker.protocol import Name
+from worker.gateway.bodies import Json, RequestModel, short_call_id
+from worker.protocol import Name, attachments
 
 T = TypeVar("T")
-Piece = str | images.Attachment
-_CallId = Annotated[str, Field(min_length=1), AfterValidator(shortened)]
+Piece = str | attachments.Attachment
+_CallId = Annotated[str, Field(min_length=1), AfterValidator(short_call_id)]
 
 
 def _as_blocks(content: Any) -> Any:
@@ -103,7 +101,7 @@ class Image(Block):
 
     def pieces(self, field: str) -> Iterator[Piece]:
         source, field = self.source.located(field)
-        yield images.image(source, field=field)
+        yield attachments.image(source, field=field)
 
 
 _TextOrImage = Annotated[
@@ -136,7 +134,7 @@ class Document(Block):
             yield self.source.data
         else:
             source, field = self.source.located(field)
-            yield images.file(source, field=field, media_type=self.source.media_type)
+            yield attachments.file(source, field=field, media_type=self.source.media_type)
 
 
 class SearchResult(Block):

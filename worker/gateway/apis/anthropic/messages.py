@@ -6,11 +6,10 @@ from itertools import groupby
 from typing import ClassVar, Literal
 
 from worker.errors import InvalidRequest
-from worker.gateway import images
 from worker.gateway.apis.anthropic import blocks
 from worker.gateway.apis.anthropic.blocks import AnyBlock, Block, Content, Piece
-from worker.gateway.apis.openai.messages import MAX_CALLS
-from worker.gateway.bodies import Json, RequestModel
+from worker.gateway.bodies import MAX_CALLS, Json, RequestModel
+from worker.protocol import attachments
 
 # Claude Code opens its system prompt with this line. It differs between chats, which would defeat a cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -70,9 +69,9 @@ def _other_turn(role: str, turn: _Turn) -> Iterator[Json]:
     for field, block in turn:
         if isinstance(block, blocks.ToolResult):
             has_results = True
-            content = images.content(list(block.pieces(field)))
+            content = attachments.content(list(block.pieces(field)))
             yield {"role": "tool", "tool_call_id": block.tool_use_id, **content}
         else:
             pieces += block.pieces(field)
     if any(pieces) or not has_results:
-        yield {"role": role, **images.content(pieces)}
+        yield {"role": role, **attachments.content(pieces)}

@@ -9,8 +9,15 @@ from pydantic import Field, field_validator
 from worker.errors import InvalidRequest
 from worker.gateway.apis.anthropic.blocks import Content, Text
 from worker.gateway.apis.anthropic.messages import InputMessage, our_chat
-from worker.gateway.apis.openai.request import MAX_MESSAGES
-from worker.gateway.bodies import Json, Options, RequestModel, Submission, max_items
+from worker.gateway.bodies import (
+    MAX_MESSAGES,
+    Json,
+    Options,
+    RequestModel,
+    Submission,
+    given_twice,
+    max_items,
+)
 from worker.protocol import Name
 
 COUNT_DEADLINE = 30.0
@@ -121,7 +128,7 @@ class _Body(Options):
     def _grammar(self) -> tuple[str, Json | None]:
         field, format = "output_config.format", self.output_config.format
         if self.output_format and format and self.output_format != format:
-            raise InvalidRequest("the request also gives it under another name", field="output_format")
+            raise given_twice("output_format")
         if self.output_format:
             field, format = "output_format", self.output_format
         return field, {"type": "json", "value": format.json_schema} if format else None
@@ -167,7 +174,7 @@ class MessageBody(_Body):
         submission = self._submission(chat, max_new_tokens=("max_tokens", self.max_tokens))
         if self.stop_sequences:
             if self.stop:
-                raise InvalidRequest("the request also gives it under another name", field="stop")
+                raise given_twice("stop")
             submission.options["stop"] = list(filter(None, self.stop_sequences))
             submission.spellings["stop"] = "stop_sequences"
         return submission._replace(stream=self.stream, keeps_filtered=True)

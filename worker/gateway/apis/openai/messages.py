@@ -4,7 +4,6 @@ A history holds whatever models and other services once wrote, and is sent again
 message is refused only if its meaning is unclear. Otherwise one bad turn would end its chat for good.
 """
 
-import hashlib
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal
@@ -13,12 +12,16 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import to_json
 
 from worker.errors import InvalidRequest
-from worker.gateway.bodies import MAX_JSON_VALUES, Json, RequestModel, count_values, parse_json
+from worker.gateway.bodies import (
+    MAX_CALLS,
+    MAX_JSON_VALUES,
+    Json,
+    RequestModel,
+    count_values,
+    parse_json,
+    short_call_id,
+)
 from worker.protocol import Name, attachments
-
-MAX_CALLS = 8192
-"""The limit for a whole chat. Each call has a message with its result, so no real chat comes near it."""
-_MAX_ID_CHARS = 256
 
 
 class CalledFunction(RequestModel):
@@ -141,17 +144,11 @@ def our_chat(messages: Sequence[ChatMessage]) -> list[Json]:
             for number, call in enumerate(message.tool_calls):
                 if not call.id:
                     unnamed.append(f"call_{index}_{number}")
-                calls.append(call.ours(shortened(call.id) or unnamed[-1]))
+                calls.append(call.ours(short_call_id(call.id) or unnamed[-1]))
             ours |= {"tool_calls": calls, "reasoning": message.thought, "server_data": message.server_data}
         if message.tool_call_id:
-            ours["tool_call_id"] = shortened(message.tool_call_id)
+            ours["tool_call_id"] = short_call_id(message.tool_call_id)
         elif role == "tool" and unnamed:
             ours["tool_call_id"] = unnamed.popleft()
         chat.append(ours)
     return chat
-
-
-def shortened(call_id: str) -> str:
-    if len(call_id) <= _MAX_ID_CHARS:
-        return call_id
-    return "call_" + hashlib.sha256(call_id.encode()).hexdigest()[:24]

@@ -8,10 +8,19 @@ from pydantic import Field, field_validator, model_validator
 from worker.errors import InvalidRequest
 from worker.gateway import bodies
 from worker.gateway.apis.openai.messages import ChatMessage, our_chat
-from worker.gateway.bodies import MAX_COPIES, Copies, GrammarFormat, Json, Options, RequestModel, Submission
+from worker.gateway.bodies import (
+    MAX_COPIES,
+    MAX_MESSAGES,
+    Copies,
+    GrammarFormat,
+    Json,
+    Options,
+    RequestModel,
+    Submission,
+    given_twice,
+)
 from worker.protocol import Name
 
-MAX_MESSAGES = 4096
 COMPLETION_TOKENS = 16
 _Prompt = str | list[int]
 _NO_PREFILL = "the model always begins a new turn. Use /v1/completions"
@@ -155,7 +164,7 @@ class ChatBody(OpenAiBody):
         efforts["reasoning_effort"] = self.reasoning_effort
         named = [(field, effort.lower()) for field, effort in efforts.items() if effort]
         if len({effort for _, effort in named}) > 1:
-            raise InvalidRequest("the request also gives it under another name", field=named[-1][0])
+            raise given_twice(named[-1][0])
         turned_on = [(field, "medium") for field, given in switches.items() if given.enabled or given.type]
         return [*named, *turned_on, ("reasoning_effort", None)][0]
 

@@ -50,5 +50,5 @@ ROUTE = Route(
     list_finished,
     "List the tenant's replies that have ended",
     response=shapes.FinishedPage,
-    query={name: str(field.description) for name, field in _Query.model_fields.items()},
+    query=_Query.meanings(),
 )

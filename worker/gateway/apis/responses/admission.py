@@ -8,7 +8,6 @@ from typing import NamedTuple
 from pydantic_core import to_json
 
 from worker.errors import CallNotFound, ContextOverflow, InvalidRequest, ReplyNotFound
-from worker.gateway.apis.openai.request import MAX_MESSAGES
 from worker.gateway.apis.responses import ids
 from worker.gateway.apis.responses.approvals import Approvals, approvals_in
 from worker.gateway.apis.responses.items import InputItem, Reference, our_chat, read_item
@@ -17,7 +16,7 @@ from worker.gateway.apis.responses.request import ResponseBody
 from worker.gateway.apis.responses.stored import StoredResponses, Summary
 from worker.gateway.apis.responses.tools import needing_approval, offered
 from worker.gateway.auth import ANYONE, Caller
-from worker.gateway.bodies import Json, Submission
+from worker.gateway.bodies import MAX_MESSAGES, Json, Submission
 from worker.gateway.context import RequestContext
 from worker.gateway.errors import PreviousResponseNotFound
 from worker.gateway.intake import Intake

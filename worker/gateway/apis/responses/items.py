@@ -7,11 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, StrictBool, Tag, TypeAdapter, model_validator
 
 from worker.errors import InvalidRequest
-from worker.gateway import images
-from worker.gateway.apis.openai.messages import CalledFunction, shortened
+from worker.gateway.apis.openai.messages import CalledFunction
 from worker.gateway.apis.responses import ids
-from worker.gateway.bodies import Json, RequestModel
+from worker.gateway.bodies import Json, RequestModel, short_call_id
 from worker.gateway.sse import to_json
+from worker.protocol import attachments
 from worker.protocol.state import PASS_SEPARATOR, UNKNOWN_OUTCOME
 
 # pydantic-ai sends a reasoning summary back like this, as a message of its own.
@@ -33,7 +33,7 @@ class _Part(RequestModel):
     file_url: str | None = None
     filename: str = ""
 
-    def ours(self, field: str) -> str | images.Attachment:
+    def ours(self, field: str) -> str | attachments.Attachment:
         name = {"refusal": "refusal", "input_image": "image_url", "input_file": "file_data"}.get(
             self.type, "text"
         )
@@ -43,9 +43,9 @@ class _Part(RequestModel):
         if value is None:
             raise InvalidRequest("Field required", field=f"{field}.{name}")
         if self.type == "input_image":
-            return images.image(value, field=f"{field}.{name}", detail=self.detail)
+            return attachments.image(value, field=f"{field}.{name}", detail=self.detail)
         if self.type == "input_file":
-            return images.file(value, field=f"{field}.{name}", filename=self.filename)
+            return attachments.file(value, field=f"{field}.{name}", filename=self.filename)
         return value
 
 
@@ -212,7 +212,7 @@ def our_chat(items: Sequence[InputItem], open_calls: dict[str, str]) -> list[Jso
             case _Reasoning():
                 chat.think("\n\n".join(thought.text for thought in item.content or item.summary))
             case _FunctionCall():
-                calls[item.call_id] = shortened(item.call_id)
+                calls[item.call_id] = short_call_id(item.call_id)
                 chat.call(item.ours(calls[item.call_id]))
             case _FunctionOutput():
                 if item.call_id not in calls:
@@ -220,7 +220,7 @@ def our_chat(items: Sequence[InputItem], open_calls: dict[str, str]) -> list[Jso
                 output = _content(item.output, f"{field}.output")
                 chat.add({"role": "tool", "tool_call_id": calls[item.call_id], **output})
             case _McpCall():
-                call_id = shortened(ids.name_of_item(item.id))
+                call_id = short_call_id(ids.name_of_item(item.id))
                 chat.call(item.ours(call_id))
                 chat.add({"role": "tool", "tool_call_id": call_id, "content": item.result})
     return chat.messages
@@ -265,4 +265,4 @@ class _ChatBuilder:
 def _content(content: str | list[_Part], field: str) -> Json:
     if isinstance(content, str):
         return {"content": content}
-    return images.content([part.ours(f"{field}.{number}") for number, part in enumerate(content)])
+    return attachments.content([part.ours(f"{field}.{number}") for number, part in enumerate(content)])

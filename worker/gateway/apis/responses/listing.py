@@ -16,9 +16,9 @@ from worker.protocol.messages import ImagePart, TextPart
 class PageQuery(RequestModel):
     """Which items to list."""
 
-    after: str | None = None
-    limit: int = Field(20, ge=1, le=100)
-    order: Literal["asc", "desc"] = "desc"
+    after: str | None = Field(None, description="An item's id")
+    limit: int = Field(20, ge=1, le=100, description="From 1 to 100")
+    order: Literal["asc", "desc"] = Field("desc", description="asc or desc")
 
 
 def page(reply_id: str, chat: Sequence[Json], query: PageQuery) -> Json:

@@ -7,10 +7,9 @@ from pydantic import Field, field_validator
 
 from worker.errors import InvalidRequest
 from worker.gateway import bodies
-from worker.gateway.apis.openai.request import MAX_MESSAGES
 from worker.gateway.apis.responses.items import InputItem
 from worker.gateway.apis.responses.tools import FunctionTool, McpTool, OfferedTools, Tool
-from worker.gateway.bodies import Json, Options, RequestModel, Submission
+from worker.gateway.bodies import MAX_MESSAGES, Json, Options, RequestModel, Submission
 from worker.protocol import Name
 
 MAX_ITEMS = 2 * MAX_MESSAGES

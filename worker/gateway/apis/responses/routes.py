@@ -51,8 +51,8 @@ class ResponseEvent(TypedDict):
 class _FetchQuery(RequestModel):
     """Whether to stream a response, and from where."""
 
-    stream: bool = False
-    starting_after: int = Field(-1, ge=-1)
+    stream: bool = Field(False, description="true for its events")
+    starting_after: int = Field(-1, ge=-1, description="The last sequence number received")
 
 
 class _Paused(Exception):
@@ -292,10 +292,7 @@ API = Api(
                 "Fetch a response, or stream its events",
                 response=ResponseObject,
                 events=ResponseEvent,
-                query={
-                    "stream": "true for its events",
-                    "starting_after": "The last sequence number received",
-                },
+                query=_FetchQuery.meanings(),
             ),
             "DELETE": Route(delete, "Stop a response and remove it"),
         },
@@ -306,7 +303,7 @@ API = Api(
             "GET": Route(
                 list_input_items,
                 "List the items that a response answers",
-                query={"after": "An item's id", "limit": "From 1 to 100", "order": "asc or desc"},
+                query=listing.PageQuery.meanings(),
             )
         },
         "/v1/conversations": _refused(NO_CONVERSATIONS, "POST"),
