@@ -104,6 +104,28 @@ async def test_log_that_has_changed_since_it_was_read_ahead_is_read_again(here, 
     assert text_of((await claim(heir)).history) == "ab"
 
 
+async def test_log_that_is_lost_just_after_it_was_found_unchanged_is_not_used(here, monkeypatch):
+    first, job, heir = await seems_gone(here, "a")
+    check, read_requests, checked = heir._store.check, heir._store.read_requests, asyncio.Event()
+
+    async def check_and_lose(reply_ids):
+        statuses = await check(reply_ids)
+        here.redis.call("DEL", here.queue.log_key(job.request.id))  # As in a failover.
+        checked.set()
+        return statuses
+
+    async def read_afterwards(reply_ids):
+        await checked.wait()
+        return await read_requests(reply_ids)
+
+    monkeypatch.setattr(heir._store, "check", check_and_lose)
+    monkeypatch.setattr(heir._store, "read_requests", read_afterwards)
+    await confirm_death(here, first)
+    job = await claim(heir)
+    assert job.history == []
+    await finish(job)
+
+
 async def test_what_was_read_on_a_false_alarm_is_dropped(here):
     first, job, heir = await seems_gone(here, "a")
     first._lease_lock.release()

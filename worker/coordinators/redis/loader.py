@@ -49,18 +49,13 @@ class Loader:
         read, and take the time that those need. No job waits for a long log.
         """
         reply_ids = [lease.claim.reply_id for lease in leases]
-        if preloaded := {reply_id: preloaded[reply_id] for reply_id in reply_ids if reply_id in preloaded}:
-            requests, preloaded = await asyncio.gather(
-                self._store.read_requests(reply_ids), self._still_whole(preloaded)
-            )
-        else:
-            requests = await self._store.read_requests(reply_ids)
+        requests, unchanged = await self._read_requests(reply_ids, preloaded)
         jobs = dict(zip(reply_ids, map(Loaded, leases, requests), strict=True))
         for job in jobs.values():
             if not job.stored.length:
                 yield job
-        whole = [jobs.pop(reply_id) for reply_id in preloaded]
-        for job, log in zip(whole, preloaded.values(), strict=True):
+        whole = [jobs.pop(reply_id) for reply_id in unchanged]
+        for job, log in zip(whole, unchanged.values(), strict=True):
             job.history = log.events
             if job.lease.state == "open":
                 job.lease.resume_after(log.entries)
@@ -83,13 +78,24 @@ class Loader:
         for job in whole:
             yield job
 
-    async def _still_whole(self, logs: Mapping[str, PreloadedLog]) -> dict[str, PreloadedLog]:
-        """Those of the logs that have neither grown nor been rewritten since they were read."""
-        statuses = await self._store.check(list(logs))
-        return {
-            reply_id: log
-            for (reply_id, log), status in zip(logs.items(), statuses, strict=True)
-            if status and log.entries[-1].cursor == (status.length, status.last_attempt)
+    async def _read_requests(
+        self, reply_ids: Sequence[str], preloaded: Mapping[str, PreloadedLog]
+    ) -> tuple[list[StoredRequest], dict[str, PreloadedLog]]:
+        """The requests, and those preloaded logs that have neither grown nor been rewritten since."""
+        known = [reply_id for reply_id in reply_ids if reply_id in preloaded]
+        if not known:
+            return await self._store.read_requests(reply_ids), {}
+        requests, statuses = await asyncio.gather(
+            self._store.read_requests(reply_ids), self._store.check(known)
+        )
+        # A failover can come between the two reads, so they have to agree.
+        lengths = {reply_id: request.length for reply_id, request in zip(reply_ids, requests, strict=True)}
+        return requests, {
+            reply_id: preloaded[reply_id]
+            for reply_id, status in zip(known, statuses, strict=True)
+            if status
+            and status.length == lengths[reply_id]
+            and preloaded[reply_id].entries[-1].cursor == (status.length, status.last_attempt)
         }
 
     def request_of(self, job: Loaded) -> WorkRequest:

@@ -199,11 +199,12 @@ class PartitionedCoordinator(Coordinator):
         partitioning = self._directory.partitioned.get(self._model)
         if partitioning is None or not (others := set(partitioning.known) - self._own):
             return
+        unused_sizes = self._directory.unused_sizes(self._model, FORGET_AFTER)  # As of the same read.
         states = await ask_each(
             self._servers, others, lambda queue: PartitionStore(self._servers, queue).survey(self.worker_id)
         )
         self._needed_at |= {queue: monotonic() for queue, state in states.items() if state == "needy"}
-        for size in self._directory.unused_sizes(self._model, FORGET_AFTER):
+        for size in unused_sizes:
             retired = set(spread(self._first, size)) - {*partitioning.current, *self._own}
             if all(states.get(queue) == "empty" for queue in retired):
                 await self._directory.forget_size(self._model, size)
