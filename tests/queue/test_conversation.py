@@ -6,8 +6,6 @@ from tests.support.replies import request
 from worker.protocol import ImagePart, Message
 from worker.queue.conversation import conversation_of, key_after
 
-QUESTION = "Why is the sky blue, and not violet?"
-
 
 def turn(*texts, name=None, **fields):
     chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
@@ -44,12 +42,6 @@ def test_the_same_words_about_another_image_are_another_chat():
         return turn("Hi", input=[message]).key
 
     assert key_with(b"one") == key_with(b"one") != key_with(b"another")
-
-
-def test_anchor_is_set_once_the_user_has_written_more_than_a_greeting():
-    assert turn("Hi").anchor is None
-    assert turn(QUESTION).anchor == turn(QUESTION, "Because.", "Go on").anchor is not None
-    assert turn("Hi", "Hello", QUESTION).anchor == turn("Hi", "Hello", QUESTION, "Because.", "Go on").anchor
 
 
 def test_a_long_chat_has_few_keys():

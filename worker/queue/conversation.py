@@ -16,7 +16,6 @@ from worker.queue.layout import NAMED, digest
 
 MAX_ANSWERS_BACK = 8
 """A reply that ran tools comes back as several of the assistant's messages, so the last is not enough."""
-MIN_ANCHOR_CHARS = 24
 _KEY_BYTES = 10
 
 ConversationName = Annotated[str, Field(max_length=4096)]
@@ -29,9 +28,10 @@ class Conversation(NamedTuple):
     """Where this turn runs is remembered under this key."""
     earlier: list[str]
     """The keys that the turn before may have had, the likeliest first. Empty for a first turn."""
-    anchor: str | None
-    """Equal between the turns of one chat, to choose a partition by. `None` while the user has written
-    little more than a greeting, which many chats share."""
+
+    @property
+    def is_named(self) -> bool:
+        return self.key.startswith(NAMED)
 
 
 def conversation_of(request: WorkRequest, name: str | None) -> Conversation | None:
@@ -39,8 +39,8 @@ def conversation_of(request: WorkRequest, name: str | None) -> Conversation | No
     if request.parameters.count_only:
         return None
     if name:
-        key = _extended(digest(request.tenant), name)
-        return Conversation(NAMED + key, [NAMED + key], key)
+        key = NAMED + _extended(digest(request.tenant), name)
+        return Conversation(key, [key])
     if isinstance(request.input, str):
         return None
     return _of_chat(digest(request.tenant, request.user or ""), request.input)
@@ -52,16 +52,13 @@ def key_after(key: str, answer: str) -> str:
 
 
 def _of_chat(key: str, chat: Sequence[Message]) -> Conversation:
-    earlier, anchor, written = [], None, 0
+    earlier = []
     for message in chat:
         before, key = key, _with_message(key, message)
         if message.role == "assistant":
             # A client may send an answer back changed, so the key of the chat before it counts too.
             earlier += [before, key]
-        elif message.role == "user" and anchor is None:
-            written += len(message.content)
-            anchor = key if written >= MIN_ANCHOR_CHARS else None
-    return Conversation(key, earlier[::-1][: 2 * MAX_ANSWERS_BACK], anchor)
+    return Conversation(key, earlier[::-1][: 2 * MAX_ANSWERS_BACK])
 
 
 def _with_message(key: str, message: Message) -> str:

@@ -1,8 +1,10 @@
 """The part of the store that only a model with partitions needs."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from worker.queue.layout import ADMITTING_KEY, digest
+from worker.queue.partitions import Sighting
 from worker.queue.store import QueueStore, milliseconds
 
 
@@ -12,6 +14,10 @@ class PartitionStore(QueueStore):
     async def ping(self) -> None:
         """Return once it answers. Unlike PING, this fails where the cluster does not serve its slot."""
         await self._servers.execute(self.queue, ("EXISTS", self.queue.prefix + "state"))
+
+    async def look_for(self, keys: Sequence[str]) -> Sighting:
+        """What it knows of the conversation whose last turn had one of these keys."""
+        return Sighting(*await self._run("look_for", {"keys": keys}))
 
     async def mark_partitioned(self, lifetime: float) -> None:
         """For so many seconds, refuse the submits of clients that know of no partitions."""

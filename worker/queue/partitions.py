@@ -4,9 +4,11 @@ A partition is an ordinary queue. The first is the model's own, which every rele
 """
 
 from binascii import crc_hqx
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
+from typing import NamedTuple
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 
@@ -15,6 +17,9 @@ from worker.queue.layout import Queue, digest
 MAX_PARTITIONS = 256
 MAX_UNGROUPED_PARTITIONS = 16
 GROUP_SIZE = 8
+# A conversation stays in a partition that has up to this factor of the others' mean, and more jobs besides.
+_TOLERATED_LOAD = 1.25
+_TOLERATED_JOBS = 8
 
 
 @lru_cache(maxsize=1024)
@@ -47,6 +52,33 @@ def group_of(partitions: tuple[Queue, ...], lot: int) -> tuple[Queue, ...]:
         return partitions
     groups = len(partitions) // GROUP_SIZE
     return partitions[lot % groups :: groups]
+
+
+class Sighting(NamedTuple):
+    """What one partition knows of a conversation, and how busy it is."""
+
+    jobs: int
+    rank: int = 0
+    """The place of the likeliest key that it knows, from 1. It is 0 if it knows none."""
+    kept_until_ms: int = 0
+    """When it will forget that key, which is later where the key was used last."""
+
+
+def home_partition(sightings: Mapping[Queue, Sighting], *, is_named: bool) -> Queue | None:
+    """The partition that served a conversation's last turn, unless it is much busier than the others.
+
+    A key that several partitions know belongs to several chats, as "Hi" does, and draws none of them. But a
+    conversation with a name has only moved.
+    """
+    best_rank = min((it.rank for it in sightings.values() if it.rank), default=None)
+    found = [queue for queue, it in sightings.items() if it.rank == best_rank]
+    if not found or (len(found) > 1 and not is_named):
+        return None
+    home = max(found, key=lambda queue: sightings[queue].kept_until_ms)
+    others = [it.jobs for queue, it in sightings.items() if queue != home]
+    if others and sightings[home].jobs >= _TOLERATED_LOAD * sum(others) / len(others) + _TOLERATED_JOBS:
+        return None
+    return home
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,22 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from worker._util.background import Background
 from worker.errors import QueueUnavailable
 from worker.queue.connection.servers import Servers, ShardDown
+from worker.queue.conversation import Conversation
 from worker.queue.directory import Directory, ask_each, within_timeout
 from worker.queue.layout import Queue
 from worker.queue.partition_store import PartitionStore
-from worker.queue.partitions import Partitioning, group_of
+from worker.queue.partitions import Partitioning, Sighting, group_of, home_partition
 from worker.queue.status import QueueStatus, merged
 from worker.queue.store import QueueStore, find_queues
 from worker.queue.submission import Submission
 
-MAX_REPEATED_TURNS = 2
-MAX_REMEMBERED_TURNS = 4096
-TURN_MEMORY_SECONDS = 10.0
+MAX_LOOKUP_WAIT = 0.5
+"""For how long a conversation's next turn waits for the partitions to say which had its last."""
 TICKET_LIFETIME = 5.0
 """For how long a client that dies in the middle of a submit holds up its tenant's, near their cap."""
 LINE_INTERVAL = 0.01
@@ -37,19 +36,20 @@ class Router:
         self._background = background
         self._lot = random.getrandbits(32)
         self._turns: Counter[tuple[str, str]] = Counter()
-        """How many things without a conversation were placed, by their kind and model."""
-        self._recent: Counter[tuple[str, int]] = Counter()
-        self._recent_since = -math.inf
+        """How many things were placed in turn, by their kind and model."""
+        self._sought: set[tuple[str, str]] = set()
+        """The conversations whose partitions are being looked for, by their model and likeliest key."""
 
     async def place(self, submission: Submission) -> None:
         """Move a submission to its partition.
 
-        One with an idempotency key stays in the first. Clients of every release then look for it in the
-        same place, whatever the number of partitions was or will be.
+        One with an idempotency key stays in the first. A client of the first release works out the reply's id
+        from the model and the key, and so could find it nowhere else.
         """
         model = submission.place.model
         if submission.place.idempotency_key is None and await self._has_partitions(model, submission.queue):
-            submission.move_to(await self._choose("job", model, self._hash_of(submission)))
+            home = await self._find_home(model, submission.conversation)
+            submission.move_to(home or await self._next_in_turn("job", model))
 
     def only_tag(self, model: str, *, has_key: bool) -> str:
         """The tag of the one queue that such a submit can go to, or nothing if there are several."""
@@ -59,7 +59,7 @@ class Router:
         """An id for a turn of stored responses. Like a reply's it names a queue, which is its thread's."""
         queue = Queue.of_reply(parent) if parent else Queue.of_model(model)
         if not parent and await self._has_partitions(model, queue):
-            queue = await self._choose("thread", model, None)
+            queue = await self._next_in_turn("thread", model)
         return queue.new_reply_id("", None)
 
     async def submit(self, submission: Submission, max_waiting: int) -> list[Any]:
@@ -139,33 +139,39 @@ class Router:
                 await self._directory.refresh()
         return model in self._directory.partitioned
 
-    def _hash_of(self, submission: Submission) -> int | None:
-        """A number that is equal between the turns of a conversation, so that they meet in one partition.
-
-        It is `None` if the same turn keeps coming, since many chats then share an opening or a name.
-        """
-        if submission.conversation is None or (anchor := submission.conversation.anchor) is None:
+    async def _find_home(self, model: str, conversation: Conversation | None) -> Queue | None:
+        """The partition in which a conversation is to go on, if it has one. It has just answered."""
+        if conversation is None or not conversation.earlier:
             return None
-        if (
-            len(self._recent) >= MAX_REMEMBERED_TURNS
-            or monotonic() - self._recent_since > TURN_MEMORY_SECONDS
-        ):
-            self._recent, self._recent_since = Counter(), monotonic()
-        chat = submission.request.input
-        turn = (anchor, 0 if isinstance(chat, str) else len(chat))
-        self._recent[turn] += 1
-        return int(anchor, 16) if self._recent[turn] <= MAX_REPEATED_TURNS else None
+        group = group_of((await self._directory.partitioning(model)).current, self._lot)
+        keys = conversation.earlier
+        sought = (model, keys[0])
+        if sought in self._sought:  # Many chats share this past or name, and a burst would not show as load.
+            return None
+        sightings: dict[Queue, Sighting] = {}
 
-    async def _choose(self, kind: str, model: str, number: int | None) -> Queue:
-        """The partition for this number, or else the next in turn. It has just answered.
+        async def ask(queue: Queue) -> None:
+            with suppress(QueueUnavailable):
+                async with self._servers.while_up(queue):
+                    sightings[queue] = await PartitionStore(self._servers, queue).look_for(keys)
+
+        self._sought.add(sought)
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*map(ask, group)), MAX_LOOKUP_WAIT)
+        finally:
+            self._sought.discard(sought)
+        return home_partition(sightings, is_named=conversation.is_named)
+
+    async def _next_in_turn(self, kind: str, model: str) -> Queue:
+        """The next partition in turn. It has just answered.
 
         A submit that has been sent may have arrived, and so can never go to another partition. That is why
         a partition is asked first.
         """
         current = (await self._directory.partitioning(model)).current
-        if number is None:
-            self._turns[kind, model] += 1
-            number = self._lot + self._turns[kind, model]
+        self._turns[kind, model] += 1
+        number = self._lot + self._turns[kind, model]
 
         async def first_to_answer() -> Queue:
             group = group_of(current, self._lot)

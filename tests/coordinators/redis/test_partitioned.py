@@ -24,6 +24,7 @@ from worker.errors import (
 from worker.launch.coordinator import reach_redis
 from worker.queue import directory, finished
 from worker.queue.layout import DIRECTORY, Queue
+from worker.queue.partition_store import PartitionStore
 from worker.queue.partitions import spread
 from worker.reply.runner import Runner
 from worker.settings import Settings
@@ -33,13 +34,15 @@ from worker.settings import Settings
 def timings_that_suit_any_machine(monkeypatch):
     monkeypatch.setattr(partitioned, "LISTING_INTERVAL", 0.05)
     monkeypatch.setattr(finished, "MAX_DIRECTORY_AGE", 0.05)
+    monkeypatch.setattr("worker.queue.router.MAX_LOOKUP_WAIT", DEADLINE)
     monkeypatch.setattr(partitioned, "LISTING_LIFETIME", DEADLINE)
     monkeypatch.setattr("worker.queue.router.TICKET_LIFETIME", DEADLINE)
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with RedisCluster("cluster-require-full-coverage no", aof=True) as redis:
+    # With `everysec`, a busy disk makes Redis put off its writes, and a kill then loses some.
+    with RedisCluster("cluster-require-full-coverage no", "appendfsync no", aof=True) as redis:
         yield redis
 
 
@@ -85,26 +88,62 @@ async def test_a_client_that_knows_nothing_of_partitions_uses_them_all_equally(r
     assert Counter(map(queue_of, replies)) == dict.fromkeys(spread(rig.queue, 6), 2)
 
 
-async def test_the_turns_of_a_chat_meet_in_one_partition_through_any_client(rig):
-    await rig.worker(partitions=6)
-    other, homes = await rig.new_client(), set()
-    for number in range(12):
-        opening = f"Tell me all about the number {number}, please."
-        turns = [chat(opening), chat(opening, "No.", "Why?"), chat(opening, "No.", "Why?", "Well.", "And?")]
-        clients = (rig.client, other, rig.client)
-        [home] = {
-            queue_of(await it.submit(turn, model=rig.model)) for it, turn in zip(clients, turns, strict=True)
-        }
-        homes.add(home)
-    assert len(homes) > 1
+async def served(rig, worker, input, answer="Hello", client=None, **options):
+    """The partition in which a turn ran."""
+    reply = await (client or rig.client).submit(input, model=rig.model, **options)
+    await finish(await claim(worker), answer)
+    return queue_of(reply)
+
+
+@pytest.mark.parametrize("opening", ["Hi", "Summarize the plot of Hamlet in a few words."])
+async def test_chats_that_open_alike_spread_and_each_keeps_its_partition_through_any_client(rig, opening):
+    worker, other = await rig.worker(partitions=3), await rig.new_client()
+    homes = [await served(rig, worker, chat(opening), f"Answer {number}") for number in range(3)]
+    assert len(set(homes)) == 3
+    for number in (2, 1, 0):
+        said = [opening, f"Answer {number}", "Why?"]
+        assert await served(rig, worker, chat(*said), client=other) == homes[number]
+        assert await served(rig, worker, chat(*said, "changed by the client", "And?")) == homes[number]
+
+
+async def test_quick_turns_of_a_named_conversation_follow_it_to_where_it_last_ran(rig):
+    worker = await rig.worker(partitions=3)
+    [home] = {await served(rig, worker, "Once", conversation="a") for _ in range(4)}
+    for name in "bc":  # At least one of these begins outside the first partition.
+        await served(rig, worker, "Once", conversation=name)
+        await asyncio.sleep(0.005)  # The order goes by Redis's clock, in milliseconds.
+        await served(rig, worker, "Once", conversation=name, idempotency_key=name)
+        assert await served(rig, worker, "Once", conversation=name) == rig.queue
+    assert await served(rig, worker, "Once", conversation="a") == home
+
+
+async def test_chats_that_are_alike_in_several_partitions_are_drawn_to_none(rig):
+    worker = await rig.worker(partitions=3)
+    for turn in (chat("Hi"), chat("Hi", "Hello", "And?")):
+        assert len({await served(rig, worker, turn) for _ in range(3)}) == 3
 
 
 @pytest.mark.parametrize("options", [{}, {"conversation": "one name for all"}])
-async def test_many_chats_with_one_opening_or_one_name_do_not_pile_into_one_partition(rig, options):
-    await rig.worker(partitions=6)
-    opening = chat("Summarize the plot of Hamlet in a few words.")
-    replies = await asyncio.gather(*(rig.submit(opening, **options) for _ in range(26)))
-    assert len(set(map(queue_of, replies))) == 6
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_many_chats_with_one_past_or_one_name_do_not_pile_into_one_partition(rig, options, at_once):
+    await served(rig, await rig.worker(partitions=3), chat("Hi"), **options)
+    submits = [rig.submit(chat("Hi", "Hello", str(number)), **options) for number in range(60)]
+    replies = await asyncio.gather(*submits) if at_once else [await submit for submit in submits]
+    assert max(Counter(map(queue_of, replies)).values()) < 30
+
+
+async def test_next_turn_does_not_wait_for_a_silent_partition(rig, monkeypatch):
+    worker, look = await rig.worker(partitions=3), PartitionStore.look_for
+    home = await served(rig, worker, chat("Hi"))
+
+    async def look_or_hang(store, keys):
+        if store.queue != home:
+            await asyncio.Future()
+        return await look(store, keys)
+
+    monkeypatch.setattr(PartitionStore, "look_for", look_or_hang)
+    monkeypatch.setattr("worker.queue.router.MAX_LOOKUP_WAIT", 0.01)
+    assert await soon(rig.submit(chat("Hi", "Hello", "And?")))
 
 
 async def test_one_worker_takes_jobs_from_every_partition_and_never_more_than_its_slots(rig):
@@ -238,6 +277,25 @@ async def test_jobs_in_retired_partitions_are_served_and_then_those_are_forgotte
     await until(is_forgotten)
 
 
+async def test_a_worker_that_stalls_in_a_survey_forgets_no_partition_that_has_jobs(rig, monkeypatch):
+    monkeypatch.setattr(partitioned, "LISTING_INTERVAL", 10 * DEADLINE)
+    old, new = await rig.worker(partitions=3), await rig.worker(partitions=1)
+    await new._background.stop()
+    for _ in range(3):
+        await rig.submit()
+
+    async def ask_after_a_stall(*arguments):
+        await rig.stop(old)
+        await retire(rig, 3)
+        await new._list_model()
+        return await directory.ask_each(*arguments)
+
+    monkeypatch.setattr(partitioned, "ask_each", ask_after_a_stall)
+    await new._survey()
+    [status] = await (await rig.new_client()).status(rig.model)
+    assert status.waiting == 3
+
+
 async def test_replies_pause_with_their_secrets_and_are_approved_in_any_partition(rig):
     worker, bank = await rig.worker(partitions=3, tools=approvals.TOOLS), approvals.Bank()
     parts = await services(approvals.model(), toolbox=bank)
@@ -332,7 +390,9 @@ async def test_losing_a_shard_harms_only_its_own_replies(rig, holding, fault):
     try:
         fresh = await rig.new_client(timeout=10 * DEADLINE)
         submits = [
-            it.submit("Hi", model=rig.model, tenant=rig.model, max_open=9) for it in (rig.client, fresh) * 2
+            client.submit(input, model=rig.model, tenant=rig.model, max_open=9)
+            for client in (rig.client, fresh)
+            for input in ("Hi", chat("Hi", "Hello", "And?"))
         ]
         replies = await soon(asyncio.gather(*submits))
         assert queue_of(harmed) not in set(map(queue_of, replies))
