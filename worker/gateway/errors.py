@@ -10,8 +10,10 @@ from worker.errors import (
     ContextOverflow,
     InvalidRequest,
     QueueUnavailable,
+    ReplyFailed,
     describe_problems,
 )
+from worker.protocol import ErrorResponse
 
 
 class Unauthorized(ChatWorkerError):
@@ -145,6 +147,11 @@ class ErrorBody(TypedDict):
     """An error in OpenAI's shape, which is the gateway's own too."""
 
     error: ErrorDetails
+
+
+def error_of(event: ErrorResponse) -> ReplyFailed:
+    """The error with which a reply ended."""
+    return ReplyFailed(event.error, code=event.code, retryable=event.retryable, field=event.field)
 
 
 def describe(error: ChatWorkerError, spellings: Mapping[str, str] | None = None) -> Failure:

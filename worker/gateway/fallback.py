@@ -15,6 +15,7 @@ from worker.errors import BackendUnavailable, ChatWorkerError, ReplyFailed
 from worker.gateway import metrics
 from worker.gateway.auth import Caller
 from worker.gateway.bodies import Submission
+from worker.gateway.errors import error_of
 from worker.gateway.outages import has_begun
 from worker.gateway.service import ReplyService
 from worker.gateway.shared import Gateway
@@ -169,9 +170,7 @@ async def _failure(service: ReplyService, reply_ids: list[str], commits: Commits
             async for update in updates:
                 event = update.event
                 if isinstance(event, ErrorResponse):
-                    error = ReplyFailed(
-                        event.error, code=event.code, retryable=event.retryable, field=event.field
-                    )
+                    error = error_of(event)
                 elif commits(event):
                     return None
                 has_generated = has_generated or isinstance(event, TokenResponse | ReasoningResponse)

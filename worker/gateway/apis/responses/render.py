@@ -13,7 +13,7 @@ from typing import Self, assert_never
 
 from pydantic_core import to_json
 
-from worker.errors import ChatWorkerError, ContextOverflow, ReplyDiverged, ReplyFailed
+from worker.errors import ChatWorkerError, ContextOverflow, ReplyDiverged
 from worker.gateway import errors
 from worker.gateway.apis.openai.render import scored_token
 from worker.gateway.apis.responses import ids
@@ -368,11 +368,7 @@ class ResponseRenderer:
         for item in self._shown.values():
             yield from item.close("incomplete")
         self.final = final
-        self.failure = failure_of(final) if isinstance(final, ErrorResponse) else None
-
-
-def failure_of(event: ErrorResponse) -> ReplyFailed:
-    return ReplyFailed(event.error, code=event.code, retryable=event.retryable, field=event.field)
+        self.failure = errors.error_of(final) if isinstance(final, ErrorResponse) else None
 
 
 def _usage(usage: Usage, earlier: Usage) -> Json:

@@ -4,8 +4,9 @@ import zlib
 from collections.abc import Iterable
 
 from worker.errors import ChatWorkerError, ReplyDiverged
-from worker.gateway.apis.responses.render import Head, ResponseRenderer, failure_of
+from worker.gateway.apis.responses.render import Head, ResponseRenderer
 from worker.gateway.bodies import Json
+from worker.gateway.errors import error_of
 from worker.gateway.sse import frame
 from worker.gateway.view import Update
 from worker.protocol import ErrorResponse, ResetResponse
@@ -39,7 +40,7 @@ class ResponseStream:
             self._next = self._checksum = 0
             return []
         if isinstance(event, ErrorResponse) and self._append_only and self._last_sent < 0:
-            raise failure_of(event)
+            raise error_of(event)
         opening = self.renderer.opening() if self._next == 0 else ()
         frames = self._frames([*opening, *self.renderer.events(update)])
         if self.renderer.is_over and self._next <= self._last_sent != self._after:
