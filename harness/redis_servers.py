@@ -133,7 +133,8 @@ class RedisServer:
         if not self._sentinel:
             lines += ['save ""', "repl-diskless-sync-delay 0"]
         if self._aof:
-            lines.append("appendonly yes")
+            # With `everysec`, a busy disk delays writes, and a kill then loses some that were confirmed.
+            lines += ["appendonly yes", "appendfsync no"]
         if self._password:
             lines += [f"requirepass {self._password}", f"masterauth {self._password}"]
         if self._tls:

@@ -17,6 +17,7 @@ MAX_WAITING = 256
 
 _MAX_COPIES = 32
 _WHILE_REDIS_IS_AWAY = {"queue_unavailable", "queue_full", "reply_not_found", "reply_lost"}
+_WHILE_SERVERS_ARE_AWAY = {"backend_unavailable"}
 _TOO_MUCH = {"queue_full", "too_many_open_replies", "gateway_busy"}
 ALLOWED = {
     "deep schema": {"invalid_request"},
@@ -90,9 +91,8 @@ class HostileTenant:
 
     async def _chat(self, text: str, count: int = 1, **options: object) -> list[str]:
         body = {"model": THINKING, "messages": [{"role": "user", "content": text}], **options}
-        body["plugins"] = [
-            ASKS_FIRST
-        ]  # That keeps it from a worker of the last release, which has no limits.
+        # This tool keeps the job from a worker of the last release, which has no limits.
+        body["plugins"] = [ASKS_FIRST]
         return await self._post("/v1/chat/completions", body, count)
 
     async def _post(self, route: str, body: dict, count: int) -> list[str]:
@@ -109,4 +109,5 @@ class HostileTenant:
 
 def unexpected(endings: Counter[tuple[str, str]]) -> list[tuple[str, str]]:
     """The endings that no attack should have, such as an oversized schema that was taken."""
-    return [(name, ending) for name, ending in endings if ending not in ALLOWED[name] | _WHILE_REDIS_IS_AWAY]
+    by_faults = _WHILE_REDIS_IS_AWAY | _WHILE_SERVERS_ARE_AWAY
+    return [(name, ending) for name, ending in endings if ending not in ALLOWED[name] | by_faults]

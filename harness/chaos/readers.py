@@ -23,11 +23,13 @@ EVENTS_PER_CONNECTION = 13
 """A reader of /v1/replies hangs up after so many events, and resumes."""
 
 _RETRY_DELAY = 0.2
-_QUEUE_ERRORS = ("queue_full", "queue_unavailable")
+_SERVERS_DOWN = "backend_unavailable"
+"""A gateway says so at once while no worker has a backend, if nothing has been generated."""
+_REFUSALS = ("queue_full", "queue_unavailable", _SERVERS_DOWN)
 
 
 class Refused(Exception):
-    """The queue was full, or Redis was away. The caller asks again."""
+    """The queue was full, or Redis or the model's servers were away. The caller asks again."""
 
     def __init__(self, code: str) -> None:
         self.code = code
@@ -101,6 +103,8 @@ class Readers:
                 if chunk == "[DONE]":
                     shown.error = None
                 elif "error" in chunk:
+                    if chunk["error"]["code"] == _SERVERS_DOWN and not (shown.text or shown.reasoning):
+                        raise Refused(_SERVERS_DOWN)
                     return Shown(error=chunk["error"]["code"])
                 elif chunk.get("usage"):
                     shown.usage = _usage(chunk)
@@ -207,7 +211,7 @@ class _Page:
 
 async def _failure(response: aiohttp.ClientResponse) -> Shown:
     code = (await response.json())["error"]["code"]
-    if code in _QUEUE_ERRORS:
+    if code in _REFUSALS:
         raise Refused(code)
     return Shown(error=code)
 
