@@ -58,6 +58,15 @@ async def test_an_image_goes_only_to_a_worker_that_takes_images(here):
     assert (await claim(sighted)).request.id == picture.id
 
 
+async def test_a_job_is_not_refused_while_its_only_worker_may_be_about_to_come_back(here):
+    """After Redis was away, every lease has lapsed, and any worker may be the first to renew its own."""
+    blind, sighted = await here.worker(), await here.worker(media=["image"])
+    for worker in (blind, sighted):
+        await here.kill(worker)
+    here.redis.call("ZADD", here.queue.prefix + "workers", "XX", 1, sighted.worker_id)
+    assert await (await here.submit([PICTURE])).position() == 0
+
+
 async def test_once_a_tool_has_returned_an_image_only_a_worker_that_takes_images_goes_on(here):
     worker, reply = await here.worker(media=["image"]), await here.submit()
     job = await claim(worker)

@@ -8,14 +8,17 @@ local request, owner, shared_owner, attachment = ARGV[2], ARGV[3], ARGV[4], ARGV
 local TURNS_PER_PRIORITY = 1e12
 
 -- With no worker to ask, any requirement may be met: the fleet may be about to scale up from zero.
+-- A worker whose lease has lapsed may still come back until it is dismissed, as all do after Redis was away.
 local function unmet()
   if not first_lacking(args.needs, '') then return nil end
   local answer, asked = {'unmet'}, false
-  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', workers, now, '+inf')) do
+  for _, worker in ipairs(redis.call('ZRANGE', workers, 0, -1, 'REV')) do
     local _, activity, offers = read_roster(worker)
     if offers and not first_lacking(args.needs, offers) then return nil end
-    answer[#answer + 1] = offers
-    asked = asked or (offers and activity ~= 'draining')
+    if offers and tonumber(redis.call('ZSCORE', workers, worker)) >= now then
+      answer[#answer + 1] = offers
+      asked = asked or activity ~= 'draining'
+    end
   end
   return asked and answer
 end
