@@ -189,7 +189,7 @@ class ReplyState:
                 before = []
         messages = []
         for passes, (items, logged) in rounds.items():
-            calls = self._in_written_order(logged)
+            calls = self._in_written_order(logged, is_latest=passes == len(self.endings))
             messages.append(self._turn(items, calls, passes))
             messages += [self._result(call, with_images) for call in calls]
         # The last pass's server data goes with one turn only, and that may have been a round's.
@@ -238,17 +238,20 @@ class ReplyState:
         latest = self.attempt.prompt_digest if self.attempt else ""
         return bool(self._first_digest and latest) and latest != self._first_digest
 
-    def _in_written_order(self, logged: list[ToolCall]) -> list[ToolCall]:
-        """A round's calls as the model wrote them. One that waited for approval was logged late."""
-        calls, approved = [], {}
-        for call in logged:
-            request = self.asked[call.id][0].request if call.id in self.asked else None
-            if isinstance(request, ev.ApprovalRequest):
-                approved[request.position] = call
-            else:
-                calls.append(call)
-        for position in sorted(approved):
-            calls.insert(position, approved[position])
+    def _in_written_order(self, logged: list[ToolCall], *, is_latest: bool) -> list[ToolCall]:
+        """A round's calls as the model wrote them. One that waited for approval was logged late.
+
+        In the latest round, others may be waiting still. They are left out, but they count as places.
+        """
+        places = {
+            call_id: first.request.position
+            for call_id, (first, *_) in self.asked.items()
+            if isinstance(first.request, ev.ApprovalRequest)
+        }
+        waiting = [place for call_id, place in places.items() if is_latest and call_id not in self.calls]
+        calls = [call for call in logged if call.id not in places]
+        for call in sorted((call for call in logged if call.id in places), key=lambda call: places[call.id]):
+            calls.insert(places[call.id] - sum(place < places[call.id] for place in waiting), call)
         return calls
 
     def _turn(self, items: Sequence[Item], calls: Sequence[ToolCall], passes: int) -> Message:

@@ -11,7 +11,7 @@ from worker.errors import CallNotFound, DecisionConflict, InvalidRequest, ReplyE
 from worker.plugins.base import Hooks
 from worker.protocol import decode_event, encode_event
 from worker.protocol.decisions import Decision
-from worker.protocol.state import UNKNOWN_OUTCOME
+from worker.protocol.state import UNKNOWN_OUTCOME, ReplyState
 from worker.reply.tools.round import MAX_CALLS_AT_ONCE, MAX_QUESTIONS_PER_CALL
 
 
@@ -89,6 +89,15 @@ async def test_parallel_calls_are_decided_one_by_one(bank):
     job = await run(job, bank)
     # The model reads the results in the order in which it wrote the calls.
     assert job.events[-1].text.endswith("was not made. | balance 2 done | refund 3 done")
+
+
+async def test_a_reply_that_is_cancelled_half_decided_lists_its_calls_as_they_were_written(bank):
+    job = await run(new_job("refund 1", "refund 2", "balance 3"), bank)
+    job.approve(job.pending[1].call_id)
+    job = await run(job, bank)
+    asking, *results = ReplyState("", job.events).success("cancelled").steps
+    assert [call.arguments["amount"] for call in asking.tool_calls] == [2, 3]
+    assert [result.content for result in results] == ["refund 2 done", "balance 3 done"]
 
 
 async def test_more_calls_can_wait_than_can_run_at_once(bank):
