@@ -21,6 +21,7 @@ from worker.errors import (
 )
 from worker.protocol.decisions import Choice, Decision
 from worker.queue.layout import JOB_KEYS, MAX_PAUSED_PER_TENANT, digest
+from worker.queue.pauses import PauseStore
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +130,31 @@ async def test_of_decisions_that_come_at_once_the_first_wins(site, bank):
         type(None) if it == winner else DecisionConflict for it in amounts
     ]
     await site.client.approve(reply.id, call_id, {"amount": winner})
+
+
+async def test_a_repeat_stores_the_decision_again_if_a_failover_has_just_lost_it(site, bank, monkeypatch):
+    runner = await serve(site, bank)
+    reply, call_id = await paused(site, "refund 5")
+    await site.kill(runner.coordinator)
+    await site.client.approve(reply.id, call_id)
+
+    async def store_after_a_failover(*arguments):
+        monkeypatch.undo()
+        site.redis.call("HDEL", site.queue.reply_keys(reply.id)[0], "decisions")
+        return await PauseStore._store(*arguments)
+
+    monkeypatch.setattr(PauseStore, "_store", store_after_a_failover)
+    await site.client.approve(reply.id, call_id)
+    assert await reply.pending() == []
+    await site.client.cancel(reply.id)
+
+
+async def test_redis_parses_no_decisions_for_the_readers_of_a_reply_that_is_not_due(site, bank):
+    await serve(site, bank)
+    reply, _ = await paused(site, "refund 5")
+    site.redis.call("HSET", site.queue.reply_keys(reply.id)[0], "decisions", "parsing this would fail")
+    assert (await reply.info()).state == "paused"
+    await site.client.cancel(reply.id)
 
 
 async def test_a_decision_that_comes_before_the_pause_is_not_lost(site, bank):

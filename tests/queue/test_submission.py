@@ -304,6 +304,19 @@ async def test_withdrawn_job_that_has_begun_is_cancelled_unless_a_repeat_can_fin
         assert await soon(job.interrupted()) is Interruption.CANCELLED
 
 
+async def test_a_withdrawal_counts_only_once_a_replica_has_it():
+    """Otherwise a failover brings back a job that nobody knows of, and that may pause for a day."""
+    with RedisServer() as master, RedisServer(f"replicaof {HOST} {master.port}") as replica:
+        await until(lambda: master.info("replication").get("slave0", {}).get("state") == "online")
+        async with QueueRig(master) as rig:
+            client = await rig.new_client(timeout=0.3 * SECOND)
+            submission = Submission("Hi", {"model": rig.model, "trace": {}})
+            replica.freeze()
+            with pytest.raises(QueueUnavailable):
+                await QueueStore(client._servers, rig.queue).withdraw(submission.ids, submission.nonce, 0)
+            replica.thaw()
+
+
 async def test_submit_that_arrives_after_its_withdrawal_is_refused(here):
     submission = Submission("Hi", {"model": here.model, "trace": {}})
     store = QueueStore(here.client._servers, here.queue)

@@ -74,13 +74,13 @@ class Requests:
     """A reply's requests to its user: those in its log, and the decisions about them by their numbers."""
 
     def __init__(self, state: ReplyState, decisions: Mapping[int, Decision], *, has_ended: bool) -> None:
-        self.state, self._decisions, self._has_ended = state, decisions, has_ended
+        self.state, self.decisions, self._has_ended = state, decisions, has_ended
 
     @property
     def pending(self) -> list[UserRequest]:
         """Those that still wait for a decision."""
         waiting = [] if self._has_ended else self.state.pending
-        return [asked.request for asked in waiting if asked.number not in self._decisions]
+        return [asked.request for asked in waiting if asked.number not in self.decisions]
 
     def accept(self, choice: Choice) -> Asked | None:
         """The request that the choice decides, or `None` if it repeats an earlier one. This can block.
@@ -88,16 +88,13 @@ class Requests:
         Raises `CallNotFound`, `ReplyEnded`, `DecisionConflict` or `InvalidRequest`.
         """
         asked, decision = self._find(choice), choice.decision
-        if (earlier := self._decisions.get(asked.number)) is not None:
+        if (earlier := self.decisions.get(asked.number)) is not None:
             if _effect(earlier, asked.request) != _effect(decision, asked.request):
                 raise DecisionConflict(_EARLIER_OUTCOMES[earlier.outcome])
             return None
         if self._has_ended:
             raise ReplyEnded
-        if (
-            decision.size
-            and sum(it.size for it in (decision, *self._decisions.values())) > MAX_DECISION_BYTES
-        ):
+        if decision.size and sum(it.size for it in (decision, *self.decisions.values())) > MAX_DECISION_BYTES:
             raise InvalidRequest(f"The decisions about one reply may have {MAX_DECISION_BYTES} bytes in all.")
         if decision.outcome == "answered":
             _check(asked.request.schema, decision.answer, field="answer")

@@ -45,7 +45,12 @@ class PauseStore(QueueStore):
         """
         while True:  # It goes round again only after another decision, the reply's end or a failover.
             requests = await self.read_requests_to_user(reply_id)
-            if await self._store(reply_id, await asyncio.to_thread(_accepted, requests, choices)):
+            new = await asyncio.to_thread(_accepted, requests, choices)
+            if not await self._store(reply_id, new):
+                continue
+            # A repeat stores nothing, and what it repeats was perhaps read from a master that is now gone.
+            has_repeats = len(new) < len(choices)
+            if not has_repeats or requests.decisions.items() <= (await self.read_decisions(reply_id)).items():
                 return requests.state
 
     async def _read_state(self, reply_id: str, length: int) -> ReplyState:

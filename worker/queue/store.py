@@ -88,7 +88,8 @@ class QueueStore:
 
     async def withdraw(self, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:
         """Take back a submit that may have arrived, or may still arrive."""
-        await self._run("withdraw", {"ids": reply_ids, "nonce": nonce, "not_after": not_after}, reply_ids)
+        arguments = {"ids": reply_ids, "nonce": nonce, "not_after": not_after}
+        await self._run("withdraw", arguments, reply_ids, durable=True)
 
     async def count_open(self, tenant: str) -> int:
         commands = [

@@ -17,7 +17,8 @@ local function check(id, reply, log)
       end_with_verdict(id, reply, log, is_lost and 'lost' or 'expired')
       job_state, ahead = 'ended', false
     elseif is_paused then
-      deny_overdue(id, reply)
+      -- Every idle reader comes here each second, and the decisions can be large.
+      if (tonumber(redis.call('ZSCORE', wakeups, id)) or 0) <= now then deny_overdue(id, reply) end
       job_state = 'paused'
       if redis.call('HEXISTS', paused, id) == 0 then job_state, ahead = state_of(load_job(id)) end
     end
