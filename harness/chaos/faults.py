@@ -85,7 +85,7 @@ class Faults:
 
     async def add_released_worker(self, package: Path) -> None:
         """No fault touches it, so it is there for any job that the others leave."""
-        worker = await self._fleets[THINKING].start(env={"PYTHONPATH": str(package)})
+        worker = await self._fleets[THINKING].start(env={"PYTHONPATH": str(package)}, partitions=None)
         cap_memory(worker)
         self._released.append(worker)
 
