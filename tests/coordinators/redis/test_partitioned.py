@@ -132,18 +132,12 @@ async def test_many_chats_with_one_past_or_one_name_do_not_pile_into_one_partiti
     assert max(Counter(map(queue_of, replies)).values()) < 30
 
 
-async def test_next_turn_does_not_wait_for_a_silent_partition(rig, monkeypatch):
-    worker, look = await rig.worker(partitions=3), PartitionStore.look_for
-    home = await served(rig, worker, chat("Hi"))
-
-    async def look_or_hang(store, keys):
-        if store.queue != home:
-            await asyncio.Future()
-        return await look(store, keys)
-
-    monkeypatch.setattr(PartitionStore, "look_for", look_or_hang)
+async def test_next_turn_is_queued_although_no_partition_says_who_had_the_last(rig, monkeypatch):
+    await rig.worker(partitions=3)
+    monkeypatch.setattr(PartitionStore, "look_for", lambda *_: asyncio.Future())
     monkeypatch.setattr("worker.queue.router.MAX_LOOKUP_WAIT", 0.01)
-    assert await soon(rig.submit(chat("Hi", "Hello", "And?")))
+    reply = await soon(rig.submit(chat("Hi", "Hello", "And?")))
+    assert await reply.position() == 0
 
 
 async def test_one_worker_takes_jobs_from_every_partition_and_never_more_than_its_slots(rig):
