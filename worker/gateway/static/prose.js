@@ -51,6 +51,7 @@ export class Prose {
     if (/^(p|h\d|ul|ol|blockquote)$/.test(tag)) node.dir = "auto";
     if (isImage) node.className = "image-link";
     if (tag === "ol") node.start = start;
+    if (tag === "code") return withFirstColour(node);
     if (tag === "table") return withFirstColour(scrollable("div", "table", node));
     if (tag !== "pre") return node;
     const bar = element("div", "bar", element("i", "", language), button("Copy", "copy-code"));
