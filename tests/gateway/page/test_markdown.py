@@ -56,7 +56,9 @@ DRAW = """async ([texts, size]) => {
 def outline(html):
     """HTML without what two renderers may do differently."""
     html = re.sub(r"</?(span|div)\b[^>]*>", "", html)
-    html = re.sub(r' (dir|title|target|rel|tabindex|class|style|data-colour)="[^"]*"| start="1"| /(?=>)', "", html)
+    html = re.sub(
+        r' (dir|title|target|rel|tabindex|class|style|data-colour)="[^"]*"| start="1"| /(?=>)', "", html
+    )
     html = re.sub(r"(?<=>)\n(?!\n)|\n(?=<)", "", html).replace("&quot;", '"')
     # A tight list has no paragraphs.
     return re.sub(r"(?<=<li>)<p>|</p>(?=</li>|<ul>|<ol|<pre>)", "", html)
