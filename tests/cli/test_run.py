@@ -93,6 +93,7 @@ async def test_metrics_json_logs_and_status_show_the_work(redis):
         assert f"0/16 slots  pid {process.pid}" in status.stdout
         [queue] = json.loads((await run_to_end("status", "--json", coordinator=redis.url)).stdout)
         assert queue["workers"][0]["activity"] == "ready"
+        assert f"Joined the fleet as worker {queue['workers'][0]['id']}" in process.log
 
 
 async def test_a_signal_during_start_up_ends_it_cleanly(redis):

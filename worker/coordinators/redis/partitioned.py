@@ -71,6 +71,7 @@ class PartitionedCoordinator(Coordinator):
         except BaseException as error:
             await self.__aexit__(type(error), error, None)
             raise
+        logger.info("Joined the fleet as worker {}", self.worker_id)
         self._background.start(self._keep_listing())
         self._background.start(self._keep_looking_round())
         return self
