@@ -69,3 +69,21 @@ async def test_tool_steps_are_shown_apart_from_the_answer():
         outcome = await run_to_end("chat", "6 times 7?", **options)
     assert outcome.stdout == "It is **42**.\n"
     assert outcome.stderr.endswith('[tool] calculator {"expression": "6*7"}\n[result] 42\n')
+
+
+async def test_a_tool_gets_the_secrets_of_the_command_line(tmp_path):
+    def model(inputs, parameters):
+        return ["Done."] if "<tool_response>\n" in inputs else ['{"name": "sign_in", "arguments": {}}']
+
+    plugin = tmp_path / "bank.py"
+    plugin.write_text(
+        "from worker import CallContext, tool\n"
+        "@tool\n"
+        "def sign_in(context: CallContext) -> bool:\n"
+        "    'Sign in.'\n"
+        "    return context.secrets['bank'] == 't0ken=='\n"
+    )
+    async with TgiServer(generate=model) as tgi:
+        options = {"backend_url": tgi.url, "tokenizer": "none", "tools": plugin, "tool_choice": "required"}
+        outcome = await run_to_end("chat", "Hi", secret="bank=t0ken==", **options)
+    assert outcome.stderr.endswith("[result] true\n")

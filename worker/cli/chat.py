@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from worker.cli.flags import with_settings
+from worker.cli.flags import SecretFlag, parse_secrets, with_settings
 from worker.cli.terminal import converse
 from worker.errors import ConfigError
 from worker.launch.process import run_async
@@ -17,10 +17,12 @@ def chat(
     settings: Settings,
     text: Annotated[str | None, typer.Argument(help="One question, whose answer goes to stdout.")] = None,
     stay: Annotated[bool, typer.Option("--stay", help="On a terminal, go on chatting after TEXT.")] = False,
+    secret: SecretFlag = None,
 ) -> None:
     """Chat in the terminal. Without --coordinator it brings its own queue and worker."""
     if settings.tool_choice == "required" and not settings.tools:
         raise ConfigError("--tool-choice required needs --tools.")
+    secrets = parse_secrets(secret)
     on_terminal = sys.stdin.isatty()
     if text is None and not on_terminal:
         text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
@@ -28,4 +30,5 @@ def chat(
     settings = settings.with_defaults(log_level="warning")
     if settings.coordinator is None:
         settings = settings.with_defaults(startup_timeout=5.0)
-    run_async(converse(settings, text, interactive=on_terminal and (stay or text is None)), settings)
+    interactive = on_terminal and (stay or text is None)
+    run_async(converse(settings, text, secrets, interactive=interactive), settings)

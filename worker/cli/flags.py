@@ -10,15 +10,26 @@ import typer
 from pydantic.fields import FieldInfo
 
 from worker.cli.help import show_all_help
+from worker.errors import ConfigError
 from worker.settings import load_settings
 from worker.settings.base import FromJson, Group
 from worker.settings.sources import flag_of, with_dotenv
 from worker.telemetry.logs import configure_logs
 
 CommandFunction = Callable[..., None]
+SecretFlag = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="One of the user's secrets. Repeatable.")
+]
 
 _CONFIG = typer.Option("--config", metavar="FILE", help="A TOML file of settings, named like the flags.")
 _HELP_ALL = typer.Option("--help-all", hidden=True, is_eager=True, callback=show_all_help)
+
+
+def parse_secrets(flags: list[str] | None) -> dict[str, str]:
+    """A request's `secrets`, from the values of `--secret`. Raises `ConfigError`, which quotes no value."""
+    if not all("=" in flag for flag in flags or []):
+        raise ConfigError("--secret: write NAME=VALUE.")
+    return dict(flag.split("=", 1) for flag in flags or [])
 
 
 def with_settings(

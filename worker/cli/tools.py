@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
-from worker.cli.flags import with_settings
+from worker.cli.flags import SecretFlag, parse_secrets, with_settings
 from worker.coordinators.memory import MemoryJob
 from worker.errors import ConfigError, InvalidRequest
 from worker.launch.plugins import open_plugins
@@ -55,9 +55,7 @@ def call_tool(
     arguments: Annotated[str, typer.Argument(metavar="JSON", help="Its arguments, as an object.")] = "{}",
     tenant: Annotated[str, typer.Option(help="The tenant that the tool and hooks see.")] = "default",
     user: Annotated[str | None, typer.Option(help="The user that they see.")] = None,
-    secret: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="One of the user's secrets. Repeatable.")
-    ] = None,
+    secret: SecretFlag = None,
     approve: Annotated[bool, typer.Option("--approve", help="Approve the call, if it needs that.")] = False,
     answer: Annotated[
         list[str] | None, typer.Option(metavar="JSON", help="The answer to its next question. Repeatable.")
@@ -66,7 +64,7 @@ def call_tool(
     """Call a tool as a reply would, and print what the model would read. Exits with 1 if the call fails."""
     # Whoever tries a tool wants its exception's message, and there is no chat here to keep out of the log.
     settings = settings.model_copy(update={"log_level": "trace"})
-    job = _ShownJob(_request_of(tenant, user, secret or []), approves=approve, answers=answer or [])
+    job = _ShownJob(_request_of(tenant, user, parse_secrets(secret)), approves=approve, answers=answer or [])
     if not run_async(_call(settings, name, arguments, job), settings):
         raise typer.Exit(1)
 
@@ -128,10 +126,8 @@ async def _list(settings: Settings, as_json: bool) -> None:
                 print(f"hook {stage.name}: {hook.name}")
 
 
-def _request_of(tenant: str, user: str | None, secrets: Sequence[str]) -> WorkRequest:
-    if not all("=" in secret for secret in secrets):
-        raise ConfigError("--secret: write NAME=VALUE.")
-    caller = {"tenant": tenant, "user": user, "secrets": dict(secret.split("=", 1) for secret in secrets)}
+def _request_of(tenant: str, user: str | None, secrets: dict[str, str]) -> WorkRequest:
+    caller = {"tenant": tenant, "user": user, "secrets": secrets}
     try:
         chat = [{"role": "user", "content": ""}]
         return WorkRequest.model_validate({"id": uuid.uuid4().hex, "input": chat, **caller})

@@ -29,13 +29,18 @@ Enter sends, and Alt-Enter adds a line. Up recalls a message. Ctrl-C stops an an
 To send a line that looks like a command, begin it with a space."""
 
 
-async def converse(settings: Settings, first: str | None, *, interactive: bool) -> None:
-    """Answer the question `first`, if there is one, and with `interactive` go on to read more."""
+async def converse(
+    settings: Settings, first: str | None, secrets: dict[str, str], *, interactive: bool
+) -> None:
+    """Answer the question `first`, if there is one, and with `interactive` go on to read more.
+
+    Every request carries `secrets`, for its tools.
+    """
     if first is not None and not first.strip():
         raise InvalidRequest("There is no question to answer.")
     async with reach_fleet(settings, say=say if sys.stderr.isatty() else lambda _: None) as fleet:
         can_ask = interactive or (sys.stdin.isatty() and sys.stderr.isatty())
-        conversation = _Conversation(fleet, settings, Editor(_COMMANDS) if can_ask else None)
+        conversation = _Conversation(fleet, settings, secrets, Editor(_COMMANDS) if can_ask else None)
         if interactive:
             await fleet.unless_worker_fails(conversation.run(first))
         elif first is not None:
@@ -45,8 +50,11 @@ async def converse(settings: Settings, first: str | None, *, interactive: bool) 
 class _Conversation:
     """A chat's history, to which each question and its answer are added."""
 
-    def __init__(self, fleet: FleetAccess, settings: Settings, editor: Editor | None) -> None:
+    def __init__(
+        self, fleet: FleetAccess, settings: Settings, secrets: dict[str, str], editor: Editor | None
+    ) -> None:
         self._fleet, self._settings, self._editor = fleet, settings, editor
+        self._secrets = secrets
         self._model = fleet.model
         self._history: list[Message | dict[str, Any]] = []
         self._images: list[ImagePart] = []
@@ -75,6 +83,7 @@ class _Conversation:
             max_new_tokens=self._settings.max_tokens,
             plugins=list(self._fleet.tools),
             tool_choice=self._settings.tool_choice,
+            secrets=self._secrets,
             pause_for=("approval_request", "input_request") if self._editor else (),
         )
         await Turn(self._fleet.client, reply, self._editor).run(stoppable=stoppable)
