@@ -82,6 +82,10 @@ async def test_it_departs_from_commonmark_where_that_would_lose_what_the_model_m
         "(See https://a.test/a_b_c.)": '<p>(See <a href="https://a.test/a_b_c">https://a.test/a_b_c</a>.)</p>',
         "|a|\n|-|\n|b|c|": "<table><thead><tr><th>a</th></tr></thead>"
         "<tbody><tr><td>b|c</td></tr></tbody></table>",
+        "|a|b|\n|-|-|\n|`x | y`|p<br>`<br>`|\n|`|`|": "<table><thead><tr><th>a</th><th>b</th></tr></thead>"
+        "<tbody><tr><td><code>x | y</code></td><td>p<br><code>&lt;br&gt;</code></td></tr>"
+        "<tr><td>`</td><td>`</td></tr></tbody></table>",
+        "A <br> tag": "<p>A &lt;br&gt; tag</p>",
     }
     drawn = await (await visit()).evaluate(DRAW, [list(expected), 1])
     assert list(map(outline, drawn)) == list(expected.values())
@@ -109,6 +113,16 @@ async def test_text_becomes_no_markup_script_link_or_remote_image(rig, visit):
         *("p", "span", "a", "div", "i", "button", "pre", "code"),
         *("dir", "title", "class", "href", "target", "rel", "type", "tabindex", "data-colour", "data-action"),
     }
+
+
+async def test_a_call_shows_the_characters_that_would_hide_or_reorder_its_arguments(visit):
+    show = """async (path) => {
+        const step = new (await import("./static/steps.js")).Step();
+        step.add({ type: "approval_request", call: { name: "run", arguments: { path } } });
+        return step.node.firstChild.textContent;
+    }"""
+    shown = await (await visit()).evaluate(show, "é\u202etxt.sh\x9b\U000e0041")
+    assert shown == r'run {"path":"é\u202etxt.sh\u009b\udb40\udc41"}'
 
 
 async def test_runaway_text_is_drawn_without_a_deep_tree_or_a_hang(visit):

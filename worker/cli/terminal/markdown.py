@@ -1,12 +1,9 @@
 """Draws a growing text as Markdown, with rich."""
 
 import asyncio
-import re
 from time import monotonic
 from typing import ClassVar
 
-from markdown_it import MarkdownIt
-from markdown_it.rules_inline import StateInline
 from rich import markdown
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
@@ -14,26 +11,11 @@ from rich.segment import SegmentLines
 from rich.syntax import Syntax
 from rich.table import Table
 
+from worker.cli.terminal.syntax import parse, split_finished
+
 MIN_FRAME_SECONDS = 0.06
 _REST_PER_WORK = 5
 """A frame is followed by a rest this many times as long as it took, since the model may share our cores."""
-_OPERATOR = re.compile(r"(?<=[a-z\d)])(\*(?=[a-z\d(])|\*\*(?=\d))", re.IGNORECASE)
-
-
-def _operator(state: StateInline, silent: bool) -> bool:
-    """Keeps the stars of `17*23 and 2*4`, which CommonMark would take for emphasis, and drop."""
-    found = _OPERATOR.match(state.src, state.pos)
-    if found is None:
-        return False
-    if not silent:
-        state.pending += found[0]
-    state.pos = found.end()
-    return True
-
-
-# rich would drop HTML, and with it the `<String>` of `List<String>`.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
-_PARSER.inline.ruler.before("emphasis", "operator", _operator)
 
 
 class _CodeBlock(markdown.CodeBlock):
@@ -54,7 +36,7 @@ class _Table(markdown.TableElement):
 
 
 class _Markdown(markdown.Markdown):
-    """Markdown as people expect it of a chat: lines stay lines, and a link shows where it leads."""
+    """Markdown in which a link shows where it leads."""
 
     elements: ClassVar = {
         **markdown.Markdown.elements,
@@ -65,10 +47,7 @@ class _Markdown(markdown.Markdown):
 
     def __init__(self, text: str) -> None:
         super().__init__("", hyperlinks=False)
-        self.parsed = _PARSER.parse(text)
-        for token in (child for block in self.parsed for child in block.children or ()):
-            if token.type == "softbreak":
-                token.type = "hardbreak"
+        self.parsed = parse(text)
 
 
 class MarkdownStream:
@@ -119,15 +98,3 @@ class MarkdownStream:
         while lines and not any(segment.text.strip() for segment in lines[0]):
             del lines[0]
         return SegmentLines([[], *lines] if self._has_printed else lines, new_lines=True)
-
-
-def split_finished(text: str) -> tuple[str, str]:
-    """Part a text into the blocks that more text cannot change, and the rest.
-
-    A block is finished once a whole line has begun another. Half a line could yet join it, as the `2` of
-    `2. Next` does.
-    """
-    lines = text.split("\n")
-    tokens = _PARSER.parse("\n".join(lines[:-1]))
-    start = max((token.map[0] for token in tokens if token.level == 0 and token.map), default=0)
-    return "\n".join(lines[:start]), "\n".join(lines[start:])

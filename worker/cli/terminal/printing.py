@@ -1,18 +1,15 @@
 """Prints a reply as it changes."""
 
-import json
-import re
 import sys
 from typing import assert_never
 
 from rich.console import Console
 
+from worker.cli.terminal.escaping import as_json, printable
 from worker.cli.terminal.markdown import MarkdownStream
 from worker.protocol import events as ev
 from worker.protocol import items
 
-# A model's text must not be able to drive the terminal.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MAX_STEP_CHARS = 200
 _ENDINGS = {
     "length": "[Cut off at the token limit, which --max-tokens sets.]",
@@ -25,14 +22,6 @@ aside = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wr
 def say(text: str, style: str = "dim", end: str = "\n") -> None:
     """Print something that is not the answer."""
     aside.print(printable(text), style=style, end=end)
-
-
-def printable(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub("", text)
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 class _PlainStream:

@@ -17,6 +17,8 @@ const RULE = /^\s*([-*_])(?:\s*\1){2,}\s*$/;
 const QUOTE = /^\s*> ?/;
 const ITEM = /^\s*(?:([-*+])|(\d{1,9})([.)]))(?:[ \t]{1,4}|$)/;
 const DELIMITER_CELL = /^:?-+:?$/;
+const PIPE = /(?<!\\)\|/;
+const BREAK_TAG = /(<br ?\/?>)/i;
 
 /** The blocks of the source from the offset `from` on. Each has the offset of its first line as `from`. */
 export function parseMarkdown(source, from = 0) {
@@ -130,7 +132,7 @@ function table(lines, start) {
     children: cellsOf(line, aligns.length).map(({ text, at }, column) => ({
       tag,
       align: aligns[column],
-      children: inline([{ text: text.replaceAll("\\|", "|"), at }]),
+      children: withBreaks(inline([{ text: text.replaceAll("\\|", "|"), at }])),
     })),
   });
   const head = { tag: "thead", children: [row(lines[start], "th")] };
@@ -146,16 +148,31 @@ function alignsBelow(lines, index) {
   return cells.map((cell) => (cell.endsWith(":") ? (cell.startsWith(":") ? "center" : "right") : ""));
 }
 
-/** A row's cells. Any beyond `most` stay in the last one, so that no text is lost. */
+/** A row's cells. If it has more than `most`, pipes in code part none, and any still left over stay in the last. */
 function cellsOf(line, most = Infinity) {
   const row = skip(trim(line), line.text.trimStart().startsWith("|") ? 1 : 0);
-  const texts = row.text.replace(/(?<!\\)\|$/, "").split(/(?<!\\)\|/);
-  if (texts.length > most) texts.push(texts.splice(most - 1).join("|"));
-  let at = row.at;
-  return texts.map((text) => {
-    const cell = { text, at };
-    at += text.length + 1;
+  const text = row.text.replace(/(?<!\\)\|$/, "");
+  let parts = text.split(PIPE);
+  if (parts.length > most) parts = text.replace(/`[^`]+`/g, (code) => " ".repeat(code.length)).split(PIPE);
+  if (parts.length > most) parts.push(parts.splice(most - 1).join("|"));
+  let start = 0;
+  return parts.map(({ length }) => {
+    const cell = { text: text.slice(start, start + length), at: row.at + start };
+    start += length + 1;
     return cell;
+  });
+}
+
+/** A cell has no other way to begin a line than <br>, so models write that. */
+function withBreaks(nodes) {
+  return nodes.flatMap((node) => {
+    if (node.tag) return node.tag === "code" ? node : { ...node, children: withBreaks(node.children) };
+    let at = node.at;
+    return node.text.split(BREAK_TAG).map((text, index) => {
+      const part = index % 2 ? { tag: "br", children: [] } : { text, at };
+      at += text.length;
+      return part;
+    });
   });
 }
 

@@ -12,6 +12,8 @@ const OUTCOMES = {
   timed_out: "Nobody decided in time",
   over_limit: "Too many replies are paused",
 };
+/** The controls that JSON leaves as they are, the marks that reorder text, and the invisible tags. */
+const HIDDEN_CHARACTERS = /[\x7f-\x9f\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}]/gu;
 
 /** One call of a tool. */
 export class Step {
@@ -60,7 +62,7 @@ export class Step {
   }
 
   #showCall(call) {
-    this.#call.replaceChildren(element("b", "", call.name), ` ${JSON.stringify(call.arguments)}`);
+    this.#call.replaceChildren(element("b", "", call.name), ` ${asJson(call.arguments)}`);
   }
 
   #showState(text, fraction) {
@@ -100,6 +102,12 @@ export class Step {
     this.node.classList.add(failed ? "failed" : "done");
     if (images.length) this.node.append(element("div", "pictures", ...images.map(picture)));
   }
+}
+
+/** JSON with hidden characters spelled out, so that the user approves what will really run. */
+function asJson(value) {
+  const spell = (unit) => `\\u${unit.charCodeAt().toString(16).padStart(4, "0")}`;
+  return JSON.stringify(value).replace(HIDDEN_CHARACTERS, (found) => found.split("").map(spell).join(""));
 }
 
 /** What a tool emitted for the interface. Sources become a list of links, and anything else is JSON in a fold. */
