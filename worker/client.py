@@ -128,14 +128,25 @@ class Client:
         A submit that raises, or is cancelled, is taken back as soon as Redis can be reached. The exception
         is one with an `idempotency_key` whose job has begun by then: it runs on, and a repeat finds it.
         """
-        place = {"priority": priority, "deadline": deadline, "idempotency_key": idempotency_key}
-        place["max_wait"] = max_wait
-        owner = {"tenant": tenant, "user": user, "metadata": metadata, "secrets": secrets, "trace": trace}
-        options["pause_for"] = pause_for
         if "copies" in options:
             raise InvalidRequest("call submit_copies for that", field="copies")
         [reply] = await self.submit_copies(
-            input, model=model, copies=1, max_open=max_open, bound=bound, **place, **owner, **options
+            input,
+            model=model,
+            copies=1,
+            tenant=tenant,
+            user=user,
+            metadata=metadata,
+            secrets=secrets,
+            priority=priority,
+            deadline=deadline,
+            max_wait=max_wait,
+            idempotency_key=idempotency_key,
+            max_open=max_open,
+            trace=trace,
+            bound=bound,
+            pause_for=pause_for,
+            **options,
         )
         return reply
 
