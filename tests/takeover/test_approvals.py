@@ -96,10 +96,11 @@ async def test_the_last_release_never_runs_a_call_that_needs_approval(shop):
         await shop.paused("followed"),
     )
 
-    # Its clients cannot see a request, so their replies never pause.
+    # Its clients cannot see a request, so their replies never pause. They leave those of others alone.
     body = """
         reply = await client.submit(given["chat"], model=given["model"], plugins=["refund"])
-        return (await reply.result()).text
+        await client.status()
+        return (await anext(client.finished("saver"))).final.text
     """
     given = {"chat": chat("refund", "unseen"), "model": MODEL}
     assert "this chat cannot ask" in await release.with_released_client(shop.redis.url, body, given)
