@@ -18,7 +18,7 @@ def test_this_format_has_a_dump():
     assert (FOLDER / f"{FORMAT}.json").is_file()
 
 
-@pytest.fixture(params=sorted(FOLDER.glob("cw*.json")), ids=lambda path: path.stem)
+@pytest.fixture(params=sorted(FOLDER.glob("cw[0-9].json")), ids=lambda path: path.stem)
 async def stored(request):
     content = json.loads(request.param.read_text())
     with RedisServer() as redis:
