@@ -24,7 +24,7 @@ from harness.redis_servers import HOST, RedisServer
 from harness.tgi_server import TgiServer
 from harness.waiting import until
 from worker import Reply
-from worker.coordinators.redis.coordinator import DEFAULT_LEASE
+from worker.queue.layout import DEFAULT_LEASE
 
 FAULTS = {"kill -9": signal.SIGKILL, "drain": signal.SIGTERM, "freeze": signal.SIGSTOP}
 ENDLESS = 3000

@@ -7,8 +7,8 @@ import pytest
 from rich.console import Console
 
 from tests.support.cuts import HARDEST, cut_logs
+from worker._util.terminal_text import as_json
 from worker.cli.terminal import ReplyPrinter
-from worker.cli.terminal.escaping import as_json
 from worker.cli.terminal.markdown import MarkdownStream
 from worker.protocol import ResetResponse
 from worker.protocol.state import ReplyState

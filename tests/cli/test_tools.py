@@ -174,3 +174,20 @@ async def test_a_call_that_fails_says_why_and_exits(tmp_path, arguments, status,
     outcome = await run_to_end("tools", "call", *arguments, tools="faulty.py", cwd=tmp_path)
     assert outcome.returncode == status
     assert said in outcome.stdout + outcome.stderr
+
+
+async def test_a_tools_text_and_an_error_cannot_drive_the_terminal(tmp_path):
+    (tmp_path / "loud.py").write_text(
+        "from loguru import logger\nfrom worker import CallContext, tool\n"
+        "@tool\nasync def loud(context: CallContext) -> str:\n"
+        "    'Clears\\x1b[2J the screen.'\n"
+        "    logger.warning('log\\x1b[2J')\n"
+        "    context.progress('step\\x1b[2J')\n"
+        "    context.emit('card', 'value\\x9b[2J')\n"
+        "    return 'result\\x1b[2J'\n"
+    )
+    for arguments, count in ((["list"], 1), (["call", "loud", "{}"], 4), (["call", "\x1b[2J", "{}"], 1)):
+        outcome = await run_to_end("tools", *arguments, "--tools", "loud.py", cwd=tmp_path)
+        shown = outcome.stdout + outcome.stderr
+        assert shown.count("[2J") == count, shown
+        assert shown.replace("\n", "").isprintable(), shown

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
+from worker._util.terminal_text import printable
 from worker.cli.flags import SecretFlag, parse_secrets, with_settings
 from worker.coordinators.memory import MemoryJob
 from worker.errors import ConfigError, InvalidRequest
@@ -69,6 +70,10 @@ def call_tool(
         raise typer.Exit(1)
 
 
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
 class _ShownJob(MemoryJob):
     """A job that prints what is meant for the interface, and whose user decides by flags."""
 
@@ -81,9 +86,9 @@ class _ShownJob(MemoryJob):
         await super().send(event)
         if isinstance(event, ProgressResponse):
             share = "" if event.fraction is None else f" ({event.fraction:.0%})"
-            print(f"[progress] {event.text}{share}", file=sys.stderr)
+            _note(f"[progress] {event.text}{share}")
         elif isinstance(event, DataResponse):
-            print(f"[data] {event.name} {json.dumps(event.value, ensure_ascii=False)}", file=sys.stderr)
+            _note(f"[data] {event.name} {json.dumps(event.value, ensure_ascii=False)}")
 
     commit = send
 
@@ -93,11 +98,11 @@ class _ShownJob(MemoryJob):
             if self._approves:
                 self.approve(asked.call_id)
             else:
-                print(f"{asked.call.name} needs approval. Add --approve to give it.", file=sys.stderr)
+                _note(f"{asked.call.name} needs approval. Add --approve to give it.")
             return self._approves
-        print(f"[question] {asked.question}", file=sys.stderr)
+        _note(f"[question] {asked.question}")
         if not self._answers:
-            print(f"Add --answer JSON, to fit the schema {json.dumps(asked.schema)}.", file=sys.stderr)
+            _note(f"Add --answer JSON, to fit the schema {json.dumps(asked.schema)}.")
             return False
         text = self._answers.pop(0)
         try:
@@ -118,9 +123,9 @@ async def _list(settings: Settings, as_json: bool) -> None:
         for spec in (tool.spec for tool in toolbox.tools.values()):
             notes = ["idempotent"] if spec.idempotent else []
             notes += [f"approval: {_approval(spec)}"] if spec.approval else []
-            print("  ".join([f"{spec.name}({_signature(spec.parameters)})", *notes]))
+            print(printable("  ".join([f"{spec.name}({_signature(spec.parameters)})", *notes])))
             for summary in spec.description.splitlines()[:1]:
-                print(f"    {summary}")
+                print(f"    {printable(summary)}")
         for stage in fields(toolbox.hooks):
             for hook in getattr(toolbox.hooks, stage.name):
                 print(f"hook {stage.name}: {hook.name}")
@@ -149,7 +154,7 @@ async def _call(settings: Settings, name: str, arguments: str, job: _ShownJob) -
                     return False
                 await tool_round.run([UncheckedCall(name=name, arguments=storable(arguments))], rounds=0)
         [result] = journal.state.results.values()
-        print(result.content)
+        print(printable(result.content))
         return not result.failed
 
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from worker._util.terminal_text import printable
 from worker.errors import ChatWorkerError, ConfigError
 
 BAD_CONFIGURATION = 2
@@ -23,7 +24,7 @@ def as_main() -> Iterator[None]:
     try:
         yield
     except ChatWorkerError as error:
-        print(f"chat-worker: {error}", file=sys.stderr)
+        print(printable(f"chat-worker: {error}"), file=sys.stderr)
         sys.exit(BAD_CONFIGURATION if isinstance(error, ConfigError) else 1)
     finally:
         # An engine that is still there was stopped while it loaded. Python would wait for its downloads.

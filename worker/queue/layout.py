@@ -17,6 +17,7 @@ from worker.errors import ReplyNotFound
 
 FORMAT = "cw1"
 """Starts every key and channel. Its number is the format version."""
+DEFAULT_LEASE = 5.0
 DEFAULT_RETENTION = 3600.0
 
 JobState = Literal["waiting", "running", "paused", "ended"]

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from worker.interface import BackendOptions
 from worker.protocol import JsonObject
+from worker.queue.layout import DEFAULT_LEASE, DEFAULT_RETENTION
 from worker.queue.partitions import MAX_PARTITIONS
 from worker.reply.watchdog import Timeouts
 from worker.settings.base import AnyCase, Bytes, Count, FromJson, Group, Items, Pairs, Seconds
@@ -34,13 +35,13 @@ class WorkSettings(Group, title="Work"):
     takeover_margin: Annotated[float, Field(ge=0, le=4)] = 0.5
     """How far a full worker in front of a model server passes --concurrency to take a dead worker's
     replies, as a fraction of it. The local engine never does."""
-    lease: Annotated[Seconds, Field(ge=0.5)] = 5.0
+    lease: Annotated[Seconds, Field(ge=0.5)] = DEFAULT_LEASE
     """Seconds after which a frozen or cut-off worker loses its jobs."""
     drain_timeout: Annotated[float, Field(ge=0, le=86400)] = 120.0
     """Seconds for which a stopping worker goes on with replies that no other worker has room for."""
     approval_timeout: Seconds = 86400.0
     """Seconds for which a paused reply waits for an approval or an answer. Silence is a denial."""
-    retention: Seconds = 3600.0
+    retention: Seconds = DEFAULT_RETENTION
     """Seconds for which Redis keeps a finished reply."""
     partitions: Annotated[int, Field(ge=1, le=MAX_PARTITIONS)] = 1
     """How many queues the model's jobs are spread over. Use a multiple of a Redis Cluster's shards."""

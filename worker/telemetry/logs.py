@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from worker._util.terminal_text import printable
+
 if TYPE_CHECKING:
     from loguru import Message, Record
 
@@ -20,7 +22,7 @@ _mask = ContextVar[Callable[[str], str]]("mask", default=str)
 def configure_logs(level: str, *, as_json: bool) -> None:
     """Send the log to stderr, as text or as a JSON object on each line. A second call replaces the first."""
     logger.remove()
-    logger.configure(patcher=_apply_mask)
+    logger.configure(patcher=_clean)
     # `diagnose` would print the values of variables, keys among them.
     if as_json:
         logger.add(_write_json, level=level.upper(), format="{message}", diagnose=False)
@@ -57,8 +59,8 @@ class _LibraryLog(logging.Handler):
             self.handleError(record)
 
 
-def _apply_mask(record: "Record") -> None:
-    record["message"] = _mask.get()(record["message"])
+def _clean(record: "Record") -> None:
+    record["message"] = printable(_mask.get()(record["message"]))
 
 
 def _line(record: "Record") -> str:

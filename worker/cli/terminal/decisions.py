@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from worker._util.terminal_text import as_json, printable
 from worker.cli.terminal.editor import Editor
-from worker.cli.terminal.escaping import as_json, printable
 from worker.cli.terminal.printing import say
 from worker.client import Client
 from worker.errors import CallNotFound, DecisionConflict, InvalidRequest, ReplyEnded

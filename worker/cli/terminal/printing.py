@@ -5,7 +5,7 @@ from typing import assert_never
 
 from rich.console import Console
 
-from worker.cli.terminal.escaping import as_json, printable
+from worker._util.terminal_text import as_json, printable
 from worker.cli.terminal.markdown import MarkdownStream
 from worker.protocol import events as ev
 from worker.protocol import items

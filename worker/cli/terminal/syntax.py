@@ -8,7 +8,7 @@ from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
-from worker.cli.terminal.escaping import printable
+from worker._util.terminal_text import printable
 
 _BlockRule = Callable[[StateBlock, int, int, bool], bool]
 

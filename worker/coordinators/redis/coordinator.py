@@ -31,7 +31,6 @@ from worker.queue.directory import Directory
 from worker.queue.records import Claim, Verdict
 from worker.queue.worker_store import WorkerStore
 
-DEFAULT_LEASE = 5.0
 HEARTBEAT_INTERVAL = 0.155
 """From start to start. Two are just over the time for which heartbeat.lua has to miss a worker."""
 LISTING_INTERVAL = 1.0
@@ -58,7 +57,7 @@ class RedisCoordinator(Coordinator):
         model: str,
         key: str | None = None,
         concurrency: int = 1,
-        lease: float = DEFAULT_LEASE,
+        lease: float = layout.DEFAULT_LEASE,
         retention: float = layout.DEFAULT_RETENTION,
         tools: Collection[str] = (),
         asking_tools: Collection[str] = (),
