@@ -174,7 +174,7 @@ class Readers:
 
 
 class _Page:
-    """Follows the events of /v1/replies as docs/http-api.md tells a page to, without the worker's code."""
+    """Follows the events of /v1/replies as docs/events.md tells a page to, without the worker's code."""
 
     def __init__(self) -> None:
         self._text = self._reasoning = self._settled_reasoning = ""

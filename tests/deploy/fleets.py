@@ -13,6 +13,7 @@ from tests.deploy.programs import find, output_of
 
 DEPLOY = ROOT / "deploy"
 MANUAL = ROOT / "docs/operating.md"
+MONITORING_PAGE = ROOT / "docs/monitoring.md"
 GATEWAY_KEY = "a-key-for-the-tests"
 SECRET = {
     "redis-password": "a-password-for-the-tests",

@@ -17,6 +17,7 @@ from tests.deploy.fleets import (
     FLEETS,
     GATEWAY_KEY,
     MANUAL,
+    MONITORING_PAGE,
     SECRET,
     container_of,
     manifest,
@@ -224,7 +225,7 @@ def test_a_worker_requests_the_disk_for_its_model():
 
 
 def test_the_manual_and_the_comments_name_only_real_settings():
-    paths = [MANUAL, ROOT / "Dockerfile", *DEPLOY.rglob("*.yaml")]
+    paths = [MANUAL, MONITORING_PAGE, ROOT / "Dockerfile", *DEPLOY.rglob("*.yaml")]
     text = "".join(path.read_text() for path in paths)
     names = set(map(str.lower, re.findall(r"CHAT_WORKER_(\w+)", text)))
     names |= {flag.replace("-", "_") for flag in re.findall(r"(?:`|(?:aise|ower|needs|'s) )--([\w-]+)", text)}

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from prometheus_client.metrics import MetricWrapperBase
 
-from tests.deploy.fleets import DEPLOY, MANUAL, pod_of
+from tests.deploy.fleets import DEPLOY, MONITORING_PAGE, pod_of
 from tests.deploy.programs import find, output_of
 from worker import errors
 from worker.gateway import metrics as gateway_metrics
@@ -125,7 +125,7 @@ def test_the_panels_have_their_own_ids_and_places_and_use_declared_variables():
 
 
 def test_the_manual_lists_every_metric_and_alert():
-    manual = MANUAL.read_text()
+    manual = MONITORING_PAGE.read_text()
     rows = re.findall(r"^\| `(\w+)` \| (counter|gauge|histogram) \|([^|]*)\|", manual, re.MULTILINE)
     listed = {f"chat_worker_{name}": (kind, set(re.findall(r"\w+", labels))) for name, kind, labels in rows}
     assert listed == METRICS

@@ -21,9 +21,7 @@ from worker.queue import checks
 
 
 def documented_acl():
-    [block] = re.findall(
-        r"```text\n(ACL SETUSER .*?)```", (ROOT / "docs/guarantees.md").read_text(), re.DOTALL
-    )
+    [block] = re.findall(r"```text\n(ACL SETUSER .*?)```", (ROOT / "docs/redis.md").read_text(), re.DOTALL)
     return block.split()
 
 

@@ -1,1 +1,1 @@
-"""The Redis queue and reply log, for clients and workers alike. docs/guarantees.md has the layout."""
+"""The Redis queue and reply log, for clients and workers alike. docs/redis.md has the layout."""

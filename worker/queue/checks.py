@@ -53,7 +53,7 @@ async def _check(servers: Servers, queue: Queue) -> RedisReport:
     direct = DIRECT + ", WAIT 0 1" if node.has_replica else DIRECT
     if refused := await _refused(node, queue, IN_SCRIPTS, direct):
         raise ConfigError(
-            f"Redis refuses {refused} Allow what docs/guarantees.md lists under Managed Redis, or use a "
+            f"Redis refuses {refused} Allow what docs/redis.md lists under Managed Redis, or use a "
             "server that has it."
         )
     await _subscribe(servers, queue)
