@@ -1,10 +1,14 @@
+import inspect
 import re
 import shlex
+from typing import get_args
 
 import pytest
 
 from harness.processes import ROOT
 from tests.docs import settings_page
+from worker import Client
+from worker.protocol import OPTION_NAMES, AttemptStarted, Event
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -22,6 +26,18 @@ def test_the_settings_page_is_current():
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_option_is_in_a_table_of_the_options_page():
+    first_cells = re.findall(r"^\| ([^|]*) \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
+    listed = set(re.findall(r"`(\w+)`", " ".join(first_cells)))
+    names = {*OPTION_NAMES, *inspect.signature(Client.submit).parameters}
+    assert names - listed == {"self", "input", "model", "options", "sampling_parameters"}
+
+
+def test_every_event_that_readers_get_is_on_the_events_page():
+    page = (ROOT / "docs/events.md").read_text()
+    assert [kind for kind in get_args(Event) if f"`{kind.type}`" not in page] == [AttemptStarted]
 
 
 @each_page
