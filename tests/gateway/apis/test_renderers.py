@@ -132,7 +132,7 @@ def whole(renderer, log):
 
 
 def fetched(log):
-    return replies.progress(INFO, log[-1] if log else None, ReplyState("r1", log))
+    return replies.progress(INFO, log[-1] if log else None, ReplyState("r1", log), pending=[])
 
 
 def expected_stream(log):
