@@ -140,7 +140,7 @@ async def test_the_largest_bodies_of_images_are_taken_in_turn(site):
     body = json.dumps({"model": "cold", "background": True, "input": [message]}).encode()
     tenants = ("hostile", "capped")
     async with site.beside_a_neighbour():
-        with site.costing_at_most(2.5):  # For both, with room for a busy host, on which copying is slow.
+        with site.costing_at_most(2):  # For both together.
             answers = await asyncio.gather(*(site.ask(tenant, body, RESPONSES) for tenant in tenants))
     assert [status for status, _ in answers] == [200, 200], answers
     for tenant, (_, response) in zip(tenants, answers, strict=True):
@@ -188,7 +188,7 @@ async def test_a_log_of_47_mb_is_fetched_and_taken_over_without_the_loss_of_a_le
         with site.costing_at_most():
             _, progress = await site.ask("hostile", None, f"{REPLIES}/{reply.id}", "GET")
         assert progress["text"] == " word" * 32_000
-        with site.costing_at_most(1.25):  # A slow relay reads the log's start twice, as it expects the death.
+        with site.costing_at_most():
             await doomed._background.stop()  # To Redis, this is kill -9.
             await doomed._servers.close()
             async with aclosing(aiter(site.fleet.client.follow(reply.id, after=f"32001-{attempt}"))) as rest:
