@@ -58,6 +58,7 @@ async def ask(request):
         "messages": [*chat_of(user), {"role": "user", "content": question}],
         "user": user,
         "metadata": {"question": question},
+        "temperature": 0.3,
     }
     if "refund" in question.lower():
         body |= {"plugins": ["refund"], "tool_choice": "required", "plugin_max_depth": 1}
