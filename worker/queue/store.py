@@ -25,8 +25,11 @@ from worker.queue.status import QueueStatus, WorkerStatus
 from worker.queue.submission import MAX_PRIORITY, Submission
 
 MAX_REPLIES_PER_CALL = 256
-MAX_BULK_READS = 2
-"""How many reads of requests and old logs one store has under way. The other connections stay free."""
+MAX_BULK_READS = 4
+"""How many reads of requests and old logs one store has under way. The other connections stay free.
+
+In a drain, each round trip can claim a job that takes two reads. With no room beyond that, a backlog grows.
+"""
 _MAX_REQUESTS_PER_READ = 32
 _MAX_SUBMIT_SECONDS = 86400
 _WORKER_STATUS = TypeAdapter(WorkerStatus)
