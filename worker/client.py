@@ -35,7 +35,7 @@ from worker.queue.layout import VERDICT, JobState, Queue
 from worker.queue.log import Cursor
 from worker.queue.pauses import PauseStore
 from worker.queue.reader import LogReader
-from worker.queue.records import ReplyStatus, Verdict
+from worker.queue.records import ReplyStatus
 from worker.queue.resources import LoopResources
 from worker.queue.router import Router
 from worker.queue.settlement import settle_before_deleting
@@ -326,9 +326,9 @@ def pause_store(client: Client, reply_id: str) -> PauseStore:
     return PauseStore(client._servers, Queue.of_reply(reply_id))
 
 
-async def end_with_verdict(client: Client, reply_id: str, verdict: Verdict) -> None:
-    """For the gateway: end a reply without its worker."""
-    await client._store_of(reply_id).end(reply_id, verdict)
+def store_of(client: Client, reply_id: str) -> QueueStore:
+    """For the gateway: the store of a reply's queue."""
+    return client._store_of(reply_id)
 
 
 async def _withdraw(store: QueueStore, reply_ids: Sequence[str], nonce: str, not_after: int) -> None:

@@ -8,6 +8,7 @@ from harness.waiting import soon, until
 from tests.gateway.rig import CHAT, MODEL
 from worker.gateway import outages
 from worker.queue.router import Router
+from worker.queue.store import QueueStore
 
 ROUTE = "/v1/chat/completions"
 
@@ -76,6 +77,22 @@ async def test_a_model_whose_shard_is_silent_delays_no_other_models_refusal(rig,
     asking, _ = await rig.begin(ROUTE, CHAT)
     await rig.pause(rig.worker)
     assert_unavailable(await soon(asking))
+
+
+async def test_a_reply_that_begins_just_as_it_is_given_up_goes_on(rig, checked, monkeypatch):
+    end, begun = QueueStore.end, []
+
+    async def end_after_a_token(store, *arguments, **options):
+        begun.append(await script.say("Hel"))
+        await end(store, *arguments, **options)
+
+    asking, script = await rig.begin(ROUTE, CHAT)
+    monkeypatch.setattr(QueueStore, "end", end_after_a_token)
+    await rig.pause(rig.worker)
+    await until(lambda: begun)
+    await checked()
+    await script.end()
+    assert (await soon(asking)).json["choices"][0]["message"]["content"] == "Hel"
 
 
 async def test_a_reply_that_has_begun_waits_for_as_long_as_its_workers_expect_their_backend(rig, checked):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from worker._util.background import Background
-from worker.client import Client, end_with_verdict, router_of
+from worker.client import Client, router_of, store_of
 from worker.errors import ChatWorkerError, ReplyNotFound
 from worker.protocol import events as ev
 
@@ -86,10 +86,14 @@ class OutageWatch:
                     await self._give_up(reply_id, watched, is_gone=is_gone)
 
     async def _give_up(self, reply_id: str, watched: _Watched, *, is_gone: bool) -> None:
-        reply = self._client.follow(reply_id)
+        store = store_of(self._client, reply_id)
+        [status] = await store.check([reply_id])
+        if status is None:
+            return
         if not watched.has_begun:
-            async with aclosing(reply.pages(top_tokens=False)) as pages:
+            async with aclosing(self._client.follow(reply_id).pages(top_tokens=False)) as pages:
                 watched.has_begun = any(map(has_begun, await anext(pages, [])))
         # A worker that holds a reply ends it itself, once its retries are over.
-        if not watched.has_begun or (is_gone and (await reply.info()).state == "waiting"):
-            await end_with_verdict(self._client, reply_id, "unavailable")
+        if not watched.has_begun or (is_gone and status.state == "waiting"):
+            # A backend may have come back since, so a reply that has moved on is spared.
+            await store.end(reply_id, "unavailable", if_length=status.length)

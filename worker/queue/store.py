@@ -104,9 +104,15 @@ class QueueStore:
         """For one retention, keep new jobs with these tools from workers that cannot ask for approval."""
         await self._run("guard", {"tools": routing.encode(f"tool:{name}" for name in tools)})
 
-    async def end(self, reply_id: str, verdict: Verdict | Literal["delete"]) -> None:
-        """End a reply without its worker, unless it has ended. `delete` removes it in any state."""
-        await self._run("end", {"id": reply_id, "verdict": verdict}, [reply_id], durable=True)
+    async def end(
+        self, reply_id: str, verdict: Verdict | Literal["delete"], *, if_length: int | None = None
+    ) -> None:
+        """End a reply without its worker, unless it has ended. `delete` removes it in any state.
+
+        With `if_length`, that happens only if its log still has so many entries.
+        """
+        arguments = {"id": reply_id, "verdict": verdict, "if_length": if_length}
+        await self._run("end", arguments, [reply_id], durable=True)
 
     async def check(self, reply_ids: Sequence[str]) -> list[ReplyStatus | None]:
         """How replies stand, or `None` for those that are gone. Ends those that are overdue or lost."""
