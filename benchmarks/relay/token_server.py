@@ -62,7 +62,9 @@ async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             length = int(head.partition(b"content-length:")[2].partition(b"\r")[0] or 0)
             body = json.loads(await reader.readexactly(length) or "{}")
-            if "inputs" in body:
+            if head.startswith(b"post /tokenize"):
+                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n[]")
+            elif "inputs" in body:
                 await stream(writer, body["parameters"]["max_new_tokens"], "paced" in body["inputs"])
             else:
                 status = b"422 Unprocessable Entity" if length else b"200 OK"
