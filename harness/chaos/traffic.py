@@ -56,6 +56,7 @@ class Traffic:
         self._readers = readers
         self._models = models
         self._ledger = ledger
+        self._unfinished_line = ""
         self._runs: Counter[str] = Counter()
         self._unharmed: list[str] = []
         self._numbers = itertools.count()
@@ -169,5 +170,7 @@ class Traffic:
                 await asyncio.sleep(0.2)
 
     def _runs_for(self, prompt: str) -> dict[str, int]:
-        self._runs.update(self._ledger.read().splitlines())
+        # A read can come between the two pages of a line that is being written.
+        *lines, self._unfinished_line = (self._unfinished_line + self._ledger.read()).split("\n")
+        self._runs.update(lines)
         return {name: self._runs[f"{name} {prompt}"] for name in TOOLS}
