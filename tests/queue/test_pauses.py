@@ -20,8 +20,10 @@ from worker.errors import (
     TooManyOpenReplies,
 )
 from worker.protocol.decisions import Choice, Decision
-from worker.queue.layout import JOB_KEYS, MAX_PAUSED_PER_TENANT, digest
+from worker.queue import reader
+from worker.queue.layout import ATTEMPT_ID_LENGTH, JOB_KEYS, MAX_PAUSED_PER_TENANT, digest
 from worker.queue.pauses import PauseStore
+from worker.queue.store import QueueStore
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +149,39 @@ async def test_a_repeat_stores_the_decision_again_if_a_failover_has_just_lost_it
     await site.client.approve(reply.id, call_id)
     assert await reply.pending() == []
     await site.client.cancel(reply.id)
+
+
+@pytest.mark.parametrize("further", [0, 5])
+async def test_a_reader_whose_events_a_failover_lost_is_reset_by_a_shorter_log_that_has_paused(
+    site, bank, further
+):
+    """The log will not grow before its request is decided, and only this reader can show the request."""
+    await serve(site, bank)
+    reply, call_id = await paused(site, "refund 5")
+    await until_state(reply, "paused")
+    length = site.redis.call("XLEN", site.queue.log_key(reply.id))
+    again = site.client.follow(reply.id, after=f"{length + further}-{'a' * ATTEMPT_ID_LENGTH}")
+    watcher = site.watch(again)
+    await until(lambda: "approval_request" in [event.type for event in watcher.events])
+    assert watcher.events[0].from_start
+    await site.client.approve(reply.id, call_id)
+    assert (await watcher.final()).text == "refund 5 done"
+    assert watcher.resets == 1
+
+
+async def test_a_reader_at_the_end_of_a_paused_log_waits_there(site, bank, monkeypatch):
+    monkeypatch.setattr(reader, "SWEEP_INTERVAL", 0.01)
+    await serve(site, bank)
+    reply, call_id = await paused(site, "refund 5")
+    await until_state(reply, "paused")
+    client = await site.new_client()
+    watcher = site.watch(client.follow(reply.id, after=(await reply.snapshot())[-1].cursor))
+    checks, check = [], QueueStore.check
+    monkeypatch.setattr(QueueStore, "check", lambda *arguments: checks.append(1) or check(*arguments))
+    await until(lambda: len(checks) > 5)
+    await site.client.approve(reply.id, call_id)
+    assert (await watcher.final()).text == "refund 5 done"
+    assert watcher.resets == 0
 
 
 async def test_redis_parses_no_decisions_for_the_readers_of_a_reply_that_is_not_due(site, bank):

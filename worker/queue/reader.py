@@ -26,7 +26,7 @@ class _Follower:
     """One reader's place in one log, and the read that it is waiting for."""
 
     reply_id: str
-    after: int = 0
+    cursor: Cursor
     answer: asyncio.Future[list[Entry] | ReplyStatus] | None = None
     may_be_behind: bool = True
     is_new: bool = True
@@ -79,16 +79,16 @@ class LogReader:
 
     async def follow(self, reply_id: str, cursor: Cursor) -> AsyncGenerator[Event, None]:
         """A reply's events after the cursor, up to its final. Raises `ReplyNotFound` once it is gone."""
-        follower = _Follower(reply_id)
+        follower = _Follower(reply_id, cursor)
         if reply_id in self._silent and not cursor.number:
             follower.may_be_behind = follower.is_new = False
         self._followers[reply_id].add(follower)
         dead_end = None
         try:
             while True:
-                news = await self._read(follower, cursor.number)
+                news = await self._read(follower, cursor)
                 if isinstance(news, ReplyStatus):
-                    if cursor == (news.length, news.last_attempt):
+                    if cursor == news.end:
                         return
                 elif cursor.leads_to(news[0]):
                     for entry in news:
@@ -118,9 +118,9 @@ class LogReader:
     async def _final(self, reply_id: str, verdict: Entry) -> Final:
         return (await read_finals(self._store, {reply_id: verdict}))[reply_id]
 
-    def _read(self, follower: _Follower, after: int) -> Awaitable[list[Entry] | ReplyStatus]:
-        """Ask for later entries, or for the status of a reply that has ended without any."""
-        follower.after, follower.is_idle = after, False
+    def _read(self, follower: _Follower, cursor: Cursor) -> Awaitable[list[Entry] | ReplyStatus]:
+        """Ask for later entries. The answer is the reply's status if its log will not lead on from there."""
+        follower.cursor, follower.is_idle = cursor, False
         follower.answer = asyncio.get_running_loop().create_future()
         if self._closed or self._background.failure:
             self._fail_all()
@@ -162,7 +162,7 @@ class LogReader:
                     break
                 if not follower.is_waiting:  # it was answered meanwhile, and will ask again
                     del self._due[follower]
-                elif places.setdefault(follower.reply_id, follower.after) == follower.after:
+                elif places.setdefault(follower.reply_id, number := follower.cursor.number) == number:
                     del self._due[follower]
                     follower.may_be_behind = False
                     batch.append(follower)
@@ -177,7 +177,7 @@ class LogReader:
         unknown = []
         for follower in followers:
             entries = found.get(follower.reply_id)
-            if follower.after != places[follower.reply_id]:
+            if follower.cursor.number != places[follower.reply_id]:
                 self._wake(follower)  # it moved on while this read was under way
             elif entries:
                 follower.may_be_behind |= len(entries) == MAX_ENTRIES_PER_READ
@@ -210,9 +210,10 @@ class LogReader:
                 continue
             if status is None:
                 follower.give(ReplyNotFound())
-            elif status.length > follower.after:
+            elif status.length > follower.cursor.number:
                 self._wake(follower)
-            elif status.state == "ended":
+            elif status.state == "ended" or (status.state == "paused" and follower.cursor != status.end):
+                # A running reply's worker sends again what a failover lost. A paused one has no worker.
                 follower.give(status)
 
 

@@ -27,6 +27,11 @@ class ReplyStatus(NamedTuple):
     tenant: str
     submitted_ms: str
 
+    @property
+    def end(self) -> tuple[int, str]:
+        """The cursor of the log's last entry."""
+        return self.length, self.last_attempt
+
 
 class StoredRequest(NamedTuple):
     """What a worker needs of a reply before it reads the log."""

@@ -95,7 +95,7 @@ class Loader:
             for reply_id, status in zip(known, statuses, strict=True)
             if status
             and status.length == lengths[reply_id]
-            and preloaded[reply_id].entries[-1].cursor == (status.length, status.last_attempt)
+            and preloaded[reply_id].entries[-1].cursor == status.end
         }
 
     def request_of(self, job: Loaded) -> WorkRequest:
