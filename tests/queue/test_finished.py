@@ -6,6 +6,7 @@ import pytest
 
 from harness.waiting import soon
 from worker.queue import finished
+from worker.queue.store import QueueStore
 
 
 async def ended(site, count, **options):
@@ -60,6 +61,22 @@ async def test_a_consumer_that_turns_slow_gives_back_the_rest_of_its_batch(here,
         monkeypatch.setattr(finished, "MAX_BATCH_SECONDS", 0)
         assert await read(slow, 2) == ids[7:9]
         assert await read(other, 6) == ids[9:]
+
+
+@pytest.mark.parametrize("read_before", ["read_endings", "read_ranges", "read_owners"])
+async def test_a_reply_that_is_deleted_while_it_is_loaded_is_left_out(here, monkeypatch, read_before):
+    """Otherwise it would be saved without its text, or under the default tenant."""
+    deleted, kept = await ended(here, 2, tenant="acme")
+
+    async def delete_first(*arguments):
+        monkeypatch.setattr(QueueStore, read_before, original)
+        await here.client.delete(deleted)
+        return await original(*arguments)
+
+    original = getattr(QueueStore, read_before)
+    monkeypatch.setattr(QueueStore, read_before, delete_first)
+    async with aclosing(feed_of(here)) as feed:
+        assert await read(feed, 1) == [kept]
 
 
 async def test_a_count_of_tokens_is_not_listed(anywhere):

@@ -254,10 +254,13 @@ def _parse_cursor(cursor: str) -> dict[Queue, str]:
 async def _load(store: QueueStore, reply_ids: Sequence[str]) -> dict[str, FinishedReply]:
     """Those of these finished replies that are still kept."""
     endings = await store.read_endings(reply_ids)
-    owners = await store.read_owners(list(endings))
     finals = await read_finals(store, {reply_id: ending.last for reply_id, ending in endings.items()})
+    # Last, so that a reply which still has an owner was not deleted between these reads.
+    owners = await store.read_owners(list(endings))
     replies = {}
     for reply_id, ending in endings.items():
+        if not owners[reply_id]:
+            continue
         # Not validated: a request that a worker refused as invalid still has an owner.
         owner: dict[str, Any] = {}
         with suppress(ValueError, TypeError):
