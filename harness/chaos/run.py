@@ -117,11 +117,12 @@ async def run_chaos(
                 done = await _storm(traffic, harm, enemy, replies, faults, random.Random(seed))
                 await traffic.settle()
                 largest = max(master.call("EVAL", _LARGEST_KEY, 0) for master in redis.masters)
-                await traffic.delete_the_rest()
+                await traffic.save_the_rest()
                 use = {
                     tenant: await usage.audit(gateway, tenant, traffic.finished.values())
                     for tenant in (*TENANTS, hostile.TENANT)
                 }
+                await traffic.delete_the_rest()
                 deaths = harm.unplanned_deaths
                 saving.cancel()
         # The workers were killed, so their keys have to expire.

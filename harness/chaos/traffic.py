@@ -12,6 +12,7 @@ from typing import TextIO
 from harness.chaos.judge import ASKS_FIRST, FAILURES, Evidence, Shown, judge, ran_twice
 from harness.chaos.models import TOOLS, PlainModel, ThinkingModel
 from harness.chaos.readers import PLAIN, THINKING, Chat, Readers, Refused
+from harness.chaos.usage import LIMITS
 from harness.waiting import DEADLINE, until
 from worker import Client
 from worker.errors import ChatWorkerError, ReplyNotFound
@@ -102,13 +103,15 @@ class Traffic:
         ran = {line.removeprefix(f"{ASKS_FIRST} ") for line in +self._runs if line.startswith(ASKS_FIRST)}
         self.outcomes.update(["ran unapproved"] * len(ran - self._readers.approved))
 
-    async def delete_the_rest(self) -> None:
-        """Delete the hostile tenant's replies, and any that a gateway gave up on while Redis was away."""
+    async def save_the_rest(self) -> None:
         for model in self._models:  # Once the feed has given this last reply, it has given all.
             last = await self._client.submit(
                 [{"role": "user", "content": "Last"}], model=model, max_new_tokens=1
             )
             await self._saved[last.id]
+
+    async def delete_the_rest(self) -> None:
+        """Delete the replies that no reader has, such as the hostile tenant's."""
         for reply_id in self._saved.keys() - self._deleted:
             await self._client.delete(reply_id)
 
@@ -127,7 +130,8 @@ class Traffic:
         elif not chat.met_failover:
             self._unharmed.append(chat.prompt)
         self.outcomes[outcome] += 1
-        if chat.reply is not None:
+        # A key without limits is not charged for a reply that is deleted while Redis is away.
+        if chat.reply is not None and (reader == "python" or chat.tenant in LIMITS):
             await self._client.delete(chat.reply.id)
             self._deleted.add(chat.reply.id)
         self.open.remove(chat)
