@@ -130,8 +130,10 @@ class Traffic:
         elif not chat.met_failover:
             self._unharmed.append(chat.prompt)
         self.outcomes[outcome] += 1
-        # A key without limits is not charged for a reply that is deleted while Redis is away.
-        if chat.reply is not None and (reader == "python" or chat.tenant in LIMITS):
+        # A deleted reply costs what Redis knows of at that moment. After a failover it may be open again,
+        # and for a key without limits, its reservation may still be on its way.
+        is_charged = reader != "python"
+        if chat.reply and not (is_charged and (chat.met_failover or chat.tenant not in LIMITS)):
             await self._client.delete(chat.reply.id)
             self._deleted.add(chat.reply.id)
         self.open.remove(chat)
