@@ -1,16 +1,18 @@
 import asyncio
+import ssl
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
+import trustme
 import uvloop
 
-from harness.waiting import soon
+from harness.waiting import soon, until
 from worker.errors import StreamBroken
 from worker.net.batching import CAN_BATCH, MIN_BATCHED_STREAMS
 from worker.net.endpoint import Endpoint
 from worker.net.http import HttpClient
 
-pytestmark = pytest.mark.skipif(not CAN_BATCH, reason="streams are batched only on Linux")
+pytestmark = pytest.mark.skipif(not CAN_BATCH, reason="streams are not batched on Windows")
 
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -44,11 +46,12 @@ class Streams:
 
 
 @asynccontextmanager
-async def open_streams(interval):
+async def open_streams(interval, tls=None):
     async with AsyncExitStack() as stack:
         streams = Streams(stack)
-        server = await stack.enter_async_context(await asyncio.start_server(streams.answer, "127.0.0.1", 0))
-        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        server = await asyncio.start_server(streams.answer, "127.0.0.1", 0, ssl=tls)
+        await stack.enter_async_context(server)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         streams.client = HttpClient(Endpoint(url, name="server"), batch_interval=interval)
         stack.push_async_callback(streams.client.close)
         yield streams
@@ -60,10 +63,7 @@ async def streams(request):
         yield streams
 
 
-without_beats = pytest.mark.parametrize("streams", [10**6], indirect=True)
-
-
-@without_beats
+@pytest.mark.parametrize("streams", [10**6], indirect=True)
 async def test_only_a_stream_among_many_waits_for_the_batch(streams):
     early, early_writer = await streams.open(MIN_BATCHED_STREAMS - 1)
     late, late_writer = await streams.open(1)
@@ -79,6 +79,7 @@ def test_each_beat_delivers_what_has_arrived_on_either_event_loop(run):
         async with open_streams(0.01) as streams:
             response, writer = await streams.open(MIN_BATCHED_STREAMS)
             for token in (b"a", b"b", b"c"):
+                streams.client.allow_batching(response)
                 writer.write(chunk(token))
                 assert await soon(response.content.readany()) == token
 
@@ -92,13 +93,13 @@ async def test_a_batched_stream_arrives_whole_and_its_connection_serves_the_next
     received = b""
     while data := await soon(response.content.readany()):
         received += data
+        streams.client.allow_batching(response)
     assert received == b"".join(pieces)
 
     await soon(streams.open(1))
     assert streams.connections == MIN_BATCHED_STREAMS
 
 
-@without_beats
 async def test_a_connection_that_breaks_gives_what_was_held_and_then_fails(streams):
     await streams.open(MIN_BATCHED_STREAMS - 1)
     received = []
@@ -114,6 +115,27 @@ async def test_a_connection_that_breaks_gives_what_was_held_and_then_fails(strea
     with pytest.raises(StreamBroken):
         await soon(read())
     assert received == [b"last words"]
+
+
+async def test_a_stream_whose_reader_is_behind_holds_its_server_back(streams):
+    response, writer = await streams.open(MIN_BATCHED_STREAMS)
+    sent = b"word " * 2**22
+    writer.write(chunk(sent) + chunk(b""))
+    await until(lambda: response not in streams.client._batcher)
+    assert response.content.total_bytes < len(sent) / 10
+    assert await soon(response.read()) == sent
+
+
+async def test_an_encrypted_stream_is_read_as_it_comes(monkeypatch):
+    authority = trustme.CA()
+    ours, theirs = ssl.create_default_context(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.configure_trust(ours)
+    authority.issue_cert("127.0.0.1").configure_cert(theirs)
+    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", ours)
+    async with open_streams(10**6, tls=theirs) as streams:
+        response, writer = await streams.open(MIN_BATCHED_STREAMS)
+        writer.write(chunk(b"secret"))
+        assert await soon(response.content.readany()) == b"secret"
 
 
 async def test_leaving_a_batched_stream_closes_its_connection(streams):

@@ -1,26 +1,38 @@
 """Reads many streams together, on a beat.
 
 Waking up for one token costs more than handling it, and handling it alone costs several times as much as in
-a batch, because the processor's caches have gone cold. So each socket gets a low-water mark, below which the
-kernel does not call it readable. On each beat the marks are taken away for one turn of the event loop.
+a batch, because the processor's caches have gone cold. So the event loop stops watching a batched stream.
+On each beat, one system call finds the sockets that have something, and that is passed on to aiohttp.
 """
 
 import asyncio
-import platform
-import re
+import selectors
 import socket
 import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
 
 from aiohttp import ClientResponse
 
 MIN_BATCHED_STREAMS = 8
 """A stream joins the batch only if so many are open. With fewer, there is little to save."""
-LOW_WATER_BYTES = 2**14
-"""A stream that has this much is read at once, so that batching never limits its rate."""
+MAX_READ_BYTES = 2**16
+"""For one stream and beat. That is hundreds of tokens, so batching does not limit a model's rate."""
+CAN_BATCH = sys.platform != "win32"
+"""There, pausing a transport leaves a read under way."""
 
-_KERNEL_VERSION = [int(number) for number in re.findall(r"\d+", platform.release())[:2]]
-CAN_BATCH = sys.platform == "linux" and _KERNEL_VERSION >= [4, 18]
-"""Other kernels do not report the bytes that are waiting when the mark is lowered."""
+
+@dataclass(slots=True)
+class _Stream:
+    """A batched response's connection."""
+
+    response: ClientResponse
+    transport: asyncio.Transport
+    socket: socket.socket
+    """A descriptor of our own, since the transport can close its one at any time."""
+    is_awaited: bool = False
+    """Its reader has handled all that it was given."""
 
 
 class Batcher:
@@ -28,52 +40,72 @@ class Batcher:
 
     def __init__(self, interval: float) -> None:
         self._interval = interval
-        self._sockets: dict[ClientResponse, socket.socket] = {}
+        self._streams: dict[ClientResponse, _Stream] = {}
+        self._selector: selectors.BaseSelector | None = None
         self._beating: asyncio.Task[None] | None = None
 
     def __contains__(self, response: ClientResponse) -> bool:
-        return response in self._sockets
+        return response in self._streams
 
-    def add(self, response: ClientResponse) -> None:
-        """Batch the rest of a response's body. Call `discard` before releasing the response."""
-        transport = response.connection and response.connection.transport
-        if transport is None or transport.is_closing():
-            return
-        try:
-            # A descriptor of our own, since the transport can close its one at any time.
-            self._sockets[response] = transport.get_extra_info("socket").dup()
-        except OSError:
-            return  # The process is short of descriptors.
-        _set_mark(self._sockets[response], LOW_WATER_BYTES)
-        # At the body's end, aiohttp gives the connection to the next request.
-        response.content.on_eof(lambda: self.discard(response))
-        if self._beating is None or self._beating.done():
-            self._beating = asyncio.create_task(self._keep_beating())
+    def defer(self, response: ClientResponse) -> None:
+        """Leave a response's next read to the beat. Call `discard` before releasing the response."""
+        if stream := self._streams.get(response) or self._add(response):
+            stream.is_awaited = True
+            stream.transport.pause_reading()  # aiohttp resumes it whenever its buffer is emptied.
 
     def discard(self, response: ClientResponse) -> None:
-        if (own := self._sockets.pop(response, None)) is not None:
-            with own:
-                _set_mark(own, 1)
+        """Give a response back to the event loop."""
+        if (stream := self._streams.pop(response, None)) and self._selector:
+            self._selector.unregister(stream.socket)
+            stream.socket.close()
+            stream.transport.resume_reading()
 
     async def close(self) -> None:
-        for response in list(self._sockets):
+        for response in list(self._streams):
             self.discard(response)
+        if self._selector is not None:
+            self._selector.close()
+            self._selector = None
         if self._beating is not None:
             self._beating.cancel()
             await asyncio.wait([self._beating])
 
-    async def _keep_beating(self) -> None:
+    def _add(self, response: ClientResponse) -> _Stream | None:
+        transport = response.connection and response.connection.transport
+        # Only its own transport can decrypt a stream.
+        if transport is None or transport.is_closing() or transport.get_extra_info("sslcontext"):
+            return None
+        try:
+            self._selector = self._selector or selectors.DefaultSelector()
+            stream = _Stream(response, transport, transport.get_extra_info("socket").dup())
+        except OSError:
+            return None  # The process is short of descriptors.
+        stream.socket.setblocking(False)
+        self._selector.register(stream.socket, selectors.EVENT_READ, stream)
+        self._streams[response] = stream
+        # At the body's end, aiohttp gives the connection to the next request.
+        response.content.on_eof(lambda: self.discard(response))
+        if self._beating is None or self._beating.done():
+            self._beating = asyncio.create_task(self._keep_beating(self._selector))
+        return self._streams.get(response)
+
+    async def _keep_beating(self, selector: selectors.BaseSelector) -> None:
         loop = asyncio.get_running_loop()
-        while self._sockets:
+        while self._streams:
             # By the clock, so that a pool's servers give one batch, and the log's writer is ready for it.
             next_beat = (round(loop.time() / self._interval) + 1) * self._interval
             await asyncio.sleep(next_beat - loop.time())
-            for each in self._sockets.values():
-                _set_mark(each, 1)
-            await asyncio.sleep(0)
-            for each in self._sockets.values():
-                _set_mark(each, LOW_WATER_BYTES)
+            for key, _ in selector.select(0):
+                self._read(key.data)
 
-
-def _set_mark(connected: socket.socket, size: int) -> None:
-    connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+    def _read(self, stream: _Stream) -> None:
+        """The event loop deals with anything unusual: an end, an error, or a reader that is behind."""
+        data = b""
+        if stream.is_awaited and not stream.transport.is_closing():
+            with suppress(OSError):
+                data = stream.socket.recv(MAX_READ_BYTES)
+        if data:
+            stream.is_awaited = False
+            cast(asyncio.Protocol, stream.transport.get_protocol()).data_received(data)
+        else:
+            self.discard(stream.response)

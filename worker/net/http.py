@@ -100,9 +100,9 @@ class HttpClient:
             response.release()
 
     def allow_batching(self, response: Response) -> None:
-        """Let the rest of a stream wait a little, if many are open. Call it after each piece with a token."""
-        if self._may_batch and self._open_responses >= MIN_BATCHED_STREAMS and response not in self._batcher:
-            self._batcher.add(response)
+        """Let a stream's next read wait a little, if many are open. Call it after each piece with a token."""
+        if self._may_batch and self._open_responses >= MIN_BATCHED_STREAMS:
+            self._batcher.defer(response)
 
     @asynccontextmanager
     async def websocket(self, route: str, *, max_message_bytes: int) -> AsyncIterator[WebSocket]:

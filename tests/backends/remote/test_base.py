@@ -220,7 +220,7 @@ async def test_another_model_is_noticed_though_no_check_failed(kind, fields, cha
         assert (await collect(backend))[-1].is_end
 
 
-@pytest.mark.skipif(not CAN_BATCH, reason="streams are batched only on Linux")
+@pytest.mark.skipif(not CAN_BATCH, reason="streams are not batched on Windows")
 async def test_many_streams_are_read_in_batches_from_their_first_tokens_on(kind):
     async with (
         SERVERS[kind](generate=lambda *_: itertools.repeat(" word"), token_delay=0.005) as server,
@@ -234,8 +234,8 @@ async def test_many_streams_are_read_in_batches_from_their_first_tokens_on(kind)
         ]
         for stream in streams:
             await soon(anext(stream))
-        assert not backend._http._batcher._sockets
-        while not backend._http._batcher._sockets:
+        assert not backend._http._batcher._streams
+        while not backend._http._batcher._streams:
             assert (await soon(anext(streams[0]))).token.text == " word"
         assert [(await soon(anext(streams[0]))).token.text for _ in range(20)] == [" word"] * 20
 
