@@ -1,7 +1,11 @@
 """The unfinished pass of a reply, as its backend wrote it. No I/O."""
 
+from typing import Any
+
 from worker.interface import Token
 from worker.protocol import AttemptStarted, Event, ReasoningResponse, ResetResponse, TokenResponse
+
+_FIELDS_PER_TOKEN = 4
 
 
 class OpenPass:
@@ -21,17 +25,17 @@ class OpenPass:
 
     def _forget_tokens(self) -> None:
         self.reasoning_events = 0
-        # The garbage collector stops tracking such tuples. An object for each token would slow it down.
-        self._tokens: list[tuple[str, int, bool, bool]] = []
+        # Text, id, `special` and `reasoning` in turn. An object for each token brings garbage collections.
+        self._fields: list[Any] = []
         self._ids_are_foreign = False
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return len(self._fields) // _FIELDS_PER_TOKEN
 
     @property
     def text(self) -> str:
         """The pass's tokens as they were written, markup included."""
-        return "".join(text for text, _, _, is_apart in self._tokens if not is_apart)
+        return "".join(token.text for token in self.tokens() if not token.reasoning)
 
     def apply(self, event: Event) -> None:
         if isinstance(event, TokenResponse):
@@ -39,7 +43,7 @@ class OpenPass:
                 self._begin()
             elif event.generated:
                 text = event.text if event.raw_text is None else event.raw_text
-                self._tokens.append((text, event.token_id, event.special, event.reasoning))
+                self._fields += (text, event.token_id, event.special, event.reasoning)
         elif isinstance(event, ReasoningResponse):
             self.reasoning_events += 1
         elif isinstance(event, ResetResponse):
@@ -49,12 +53,13 @@ class OpenPass:
             if event.constrained and self.thought is None:
                 self.thought, self.thought_tokens = self.text, len(self)
                 self._forget_tokens()
-            self._ids_are_foreign |= bool(self._tokens) and event.fingerprint != self._fingerprint
+            self._ids_are_foreign |= bool(self._fields) and event.fingerprint != self._fingerprint
             self._fingerprint = event.fingerprint
 
     def tokens(self) -> list[Token]:
         """The pass's tokens. They have no ids if a model with another vocabulary wrote some of them."""
+        columns = (self._fields[start::_FIELDS_PER_TOKEN] for start in range(_FIELDS_PER_TOKEN))
         return [
             Token(text=text, id=-1 if self._ids_are_foreign else token_id, special=special, reasoning=thought)
-            for text, token_id, special, thought in self._tokens
+            for text, token_id, special, thought in zip(*columns, strict=True)
         ]
