@@ -1,7 +1,8 @@
 """What the store takes and returns."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypedDict
 
 from pydantic_core import from_json
 
@@ -11,8 +12,8 @@ from worker.queue.layout import JobState
 from worker.queue.log import Entry
 
 Verdict = Literal["cancelled", "expired", "late", "poison", "lost", "unavailable"]
-Afterwards = Literal["open", "offering", "finishing", "releasing"]
-"""What becomes of a lease after an append. `offering` lets the job go only if a peer has room for it."""
+Afterwards = Literal["offering", "finishing", "releasing"]
+"""How an append lets its job go. `offering` does so only if a peer has room for it."""
 
 
 class ReplyStatus(NamedTuple):
@@ -82,22 +83,29 @@ class Claim(NamedTuple):
     """1 if no other job waited, so that the worker is listed as idle and will be called for the next."""
 
 
-class Append(NamedTuple):
-    """The entries that follow the first `before` of a log, as author, kind and payload in turn."""
+class JobChanges(TypedDict, total=False):
+    """What an append changes besides the log. Most change nothing."""
 
-    reply_id: str
-    attempt: str
     afterwards: Afterwards
     needs: str
-    """All that the job requires from now on, or empty if that stays as it is."""
+    """All that the job requires from now on."""
     size: int
-    """The bytes of the whole log to charge to its tenant, or 0 to leave the charge as it is."""
+    """The bytes of the whole log, to charge to its tenant."""
     is_refused: bool
     """The reply ends in an error that no retry would change, so its input is of no more use."""
     homes: dict[str, str]
     """Where the job runs, under keys by which its conversation's next turn may look for that."""
+
+
+@dataclass(slots=True)
+class Append:
+    """The entries that follow the first `before` of a log, as author, kind and payload in turn."""
+
+    reply_id: str
+    attempt: str
     before: int
     fields: list[str | bytes]
+    changes: JobChanges
 
 
 class Heartbeat(NamedTuple):

@@ -59,8 +59,11 @@ class WorkerStore(QueueStore):
 
     async def append(self, appends: Sequence[Append], *, durable: bool) -> list[int | Verdict]:
         """Add entries to logs. Returns for each its length, `CLOSED`, its verdict, or `FENCED`."""
-        heads = [(*append[:-1], len(append.fields) // 3) for append in appends]
-        fields = [field for append in appends for field in append.fields]
+        heads: list[object] = []
+        fields: list[str | bytes] = []
+        for it in appends:
+            heads += (it.reply_id, it.attempt, it.before, len(it.fields) // 3, it.changes or False)
+            fields += it.fields
         reply_ids = [append.reply_id for append in appends]
         return list(await self._run("append", {"appends": heads}, reply_ids, fields, durable=durable))
 

@@ -10,7 +10,7 @@ from worker.coordinators.redis.turn import Turn
 from worker.protocol import ErrorResponse, Event, Final, encode_event, requirements
 from worker.queue import routing
 from worker.queue.log import Entry
-from worker.queue.records import Afterwards, Append, Claim
+from worker.queue.records import Afterwards, Append, Claim, JobChanges
 
 ENTRY_OVERHEAD_BYTES = 32
 MAX_UNCHARGED_BYTES = 2**16
@@ -72,18 +72,19 @@ class Lease:
 
     def next_append(self, max_entries: int) -> Append:
         """The next write: the entries that Redis lacks, up to a limit."""
-        claim, end = self.claim, self.stored + max_entries
-        afterwards: Afterwards = "open"
-        if end >= self.length and self.state != "closed":
-            afterwards = "offering" if self.is_offered and self.state == "open" else self.state
-        needs = self._needs if self._needs_changed_at > self.stored else ""
-        size = 0
-        if afterwards != "open" or self._size - self._charged > MAX_UNCHARGED_BYTES:
-            size = self._charged = self._size
-        fields = self._fields[3 * self.stored : 3 * end]
-        is_refused, homes = self._is_refused, self.turn.new_homes() if self.turn else {}
+        stored, end = self.stored, self.stored + max_entries
+        changes: JobChanges = {}
+        if end >= self.length and self.state != "closed" and (self.state != "open" or self.is_offered):
+            afterwards: Afterwards = "offering" if self.state == "open" else self.state
+            changes = {"afterwards": afterwards, "is_refused": self._is_refused}
+        if changes or self._size - self._charged > MAX_UNCHARGED_BYTES:
+            changes["size"] = self._charged = self._size
+        if self._needs_changed_at > stored:
+            changes["needs"] = self._needs
+        if self.turn and (homes := self.turn.new_homes()):
+            changes["homes"] = homes
         return Append(
-            claim.reply_id, claim.attempt, afterwards, needs, size, is_refused, homes, self.stored, fields
+            self.claim.reply_id, self.claim.attempt, stored, self._fields[3 * stored : 3 * end], changes
         )
 
     @property

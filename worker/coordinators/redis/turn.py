@@ -30,10 +30,7 @@ class Turn:
 
         The server is stored as soon as it is known, for the sake of a reply that is cancelled or taken over.
         """
-        home = self._worker + self.route.server
-        if self._next_key:
-            return {self._key: home, self._next_key: home}
-        if self.route.server == self._stored_server:
+        if self.route.server == self._stored_server and not self._next_key:
             return {}
         self._stored_server = self.route.server
-        return {self._key: home}
+        return dict.fromkeys(filter(None, (self._key, self._next_key)), self._worker + self.route.server)

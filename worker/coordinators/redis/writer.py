@@ -106,7 +106,7 @@ class LogWriter:
             elif isinstance(result, str) or result == FENCED:
                 self._on_end(lease, result if isinstance(result, str) else "")
             else:
-                lease.note_stored(result, was_offered=append.afterwards == "offering")
+                lease.note_stored(result, was_offered=append.changes.get("afterwards") == "offering")
                 if result < lease.length or lease.state != "open" or lease.is_offered:
                     self.schedule(lease, urgent=is_cut_short)
 
