@@ -7,6 +7,7 @@ from worker.errors import BackendError
 
 # A final event repeats the whole reply, escaped.
 MAX_EVENT_BYTES = 4 * 2**20
+_LF, _CR = b"\n\r"
 
 
 class EventTooLarge(BackendError):
@@ -43,20 +44,22 @@ class SseParser:
 
     def feed(self, chunk: bytes) -> list[ServerSentEvent]:
         """The events that this chunk completes. Raises `EventTooLarge`, which ends the stream."""
-        if not chunk:
-            return []
-        # Nearly every chunk of a token stream is one whole event of one line.
-        if (
-            self._between_events
-            and chunk.startswith(b"data:")
-            and chunk.find(b"\n") == len(chunk) - 2 <= self._max_event_bytes
-            and chunk.endswith(b"\n")
-            and b"\r" not in chunk
-        ):
-            return [ServerSentEvent({"data": chunk[5:-2].decode(errors="replace").removeprefix(" ")})]
-        events = self._feed_lines(chunk)
-        self._between_events = not (self._partial_line or self._fields or self._after_cr or self._at_start)
-        return events
+        events = []
+        blocks = chunk.split(b"\n\n")
+        rest = blocks.pop()
+        for block in blocks:
+            # Nearly every event of a token stream is one line.
+            if (
+                self._between_events
+                and block.startswith(b"data:")
+                and len(block) <= self._max_event_bytes
+                and _LF not in block
+                and _CR not in block
+            ):
+                events.append(ServerSentEvent({"data": block[5:].decode(errors="replace").removeprefix(" ")}))
+            else:
+                events += self._feed_lines(block + b"\n\n")
+        return events + self._feed_lines(rest) if rest else events
 
     def _feed_lines(self, chunk: bytes) -> list[ServerSentEvent]:
         if self._after_cr:
@@ -82,6 +85,7 @@ class SseParser:
                 self._add_field(line)
             elif self._fields:
                 events.append(self._take_event())
+        self._between_events = not (self._partial_line or self._fields or self._after_cr or self._at_start)
         return events
 
     def _add_field(self, line: bytes) -> None:
