@@ -1,6 +1,7 @@
 import asyncio
 import ssl
 from contextlib import AsyncExitStack, asynccontextmanager
+from time import monotonic, thread_time
 
 import pytest
 import trustme
@@ -8,6 +9,7 @@ import uvloop
 
 from harness.waiting import soon, until
 from worker.errors import StreamBroken
+from worker.net import batching
 from worker.net.batching import CAN_BATCH, MIN_BATCHED_STREAMS
 from worker.net.endpoint import Endpoint
 from worker.net.http import HttpClient
@@ -55,6 +57,12 @@ async def open_streams(interval, tls=None):
         streams.client = HttpClient(Endpoint(url, name="server"), batch_interval=interval)
         stack.push_async_callback(streams.client.close)
         yield streams
+
+
+@pytest.fixture(autouse=True)
+def rarely_measured(monkeypatch):
+    """The load of the tests' own process is not to stop the batching."""
+    monkeypatch.setattr(batching, "LOAD_PERIOD", 999)
 
 
 @pytest.fixture
@@ -124,6 +132,41 @@ async def test_a_stream_whose_reader_is_behind_holds_its_server_back(streams):
     await until(lambda: response not in streams.client._batcher)
     assert response.content.total_bytes < len(sent) / 10
     assert await soon(response.read()) == sent
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("pieces", [1, 500, 5000])
+def test_a_server_that_hangs_up_after_the_end_loses_nothing_of_a_reader_that_is_behind(run, pieces):
+    async def read_late():
+        async with open_streams(0.01) as streams:
+            response, writer = await streams.open(MIN_BATCHED_STREAMS)
+            other, other_writer = await streams.open(1)
+            writer.write(chunk(b"word " * 20) * pieces + chunk(b""))
+            writer.close()
+            for _ in range(5):  # so many beats
+                streams.client.allow_batching(other)
+                other_writer.write(chunk(b"tick"))
+                await soon(other.content.readany())
+            received = b""
+            while data := await soon(response.content.readany()):
+                received += data
+                streams.client.allow_batching(response)
+            assert received == b"word " * 20 * pieces
+
+    run(read_late())
+
+
+async def test_a_busy_process_stops_batching_and_an_idle_one_starts_again(streams, monkeypatch):
+    clock = {"wall": monotonic(), "cpu": thread_time()}
+    monkeypatch.setattr(batching, "monotonic", lambda: clock["wall"])
+    monkeypatch.setattr(batching, "thread_time", lambda: clock["cpu"])
+    response, writer = await streams.open(MIN_BATCHED_STREAMS)
+    for load, is_batched in ((0.9, False), (0.5, True)):
+        clock.update(wall=clock["wall"] + 1000, cpu=clock["cpu"] + 1000 * load)
+        streams.client.allow_batching(response)
+        assert (response in streams.client._batcher) == is_batched
+        writer.write(chunk(b"word"))
+        assert await soon(response.content.readany()) == b"word"
 
 
 async def test_an_encrypted_stream_is_read_as_it_comes(monkeypatch):

@@ -11,6 +11,7 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic, thread_time
 from typing import cast
 
 from aiohttp import ClientResponse
@@ -19,6 +20,10 @@ MIN_BATCHED_STREAMS = 8
 """A stream joins the batch only if so many are open. With fewer, there is little to save."""
 MAX_READ_BYTES = 2**16
 """For one stream and beat. That is hundreds of tokens, so batching does not limit a model's rate."""
+MAX_LOAD = 0.7
+"""The share of a core above which batching stops. A loop that busy finds many streams ready at each turn
+anyway, so a beat would only delay them."""
+LOAD_PERIOD = 0.5
 CAN_BATCH = sys.platform != "win32"
 """There, pausing a transport leaves a read under way."""
 
@@ -31,8 +36,13 @@ class _Stream:
     transport: asyncio.Transport
     socket: socket.socket
     """A descriptor of our own, since the transport can close its one at any time."""
-    is_awaited: bool = False
-    """Its reader has handled all that it was given."""
+    paused_after: int = -1
+    """How many bytes of the body had come when we paused the transport."""
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the pause is ours. Once more has come, it can be aiohttp's, for a reader that is behind."""
+        return self.response.content.total_bytes == self.paused_after
 
 
 class Batcher:
@@ -43,32 +53,47 @@ class Batcher:
         self._streams: dict[ClientResponse, _Stream] = {}
         self._selector: selectors.BaseSelector | None = None
         self._beating: asyncio.Task[None] | None = None
+        self._load, self._measured_at, self._cpu_time = 0.0, monotonic(), thread_time()
 
     def __contains__(self, response: ClientResponse) -> bool:
         return response in self._streams
 
     def defer(self, response: ClientResponse) -> None:
         """Leave a response's next read to the beat. Call `discard` before releasing the response."""
-        if stream := self._streams.get(response) or self._add(response):
-            stream.is_awaited = True
-            stream.transport.pause_reading()  # aiohttp resumes it whenever its buffer is emptied.
+        if (now := monotonic()) > self._measured_at + LOAD_PERIOD:
+            self._measure_load(now)
+        if self._load > MAX_LOAD:
+            return
+        if (stream := self._streams.get(response) or self._add(response)) and stream.transport.is_reading():
+            stream.transport.pause_reading()
+            stream.paused_after = response.content.total_bytes
 
     def discard(self, response: ClientResponse) -> None:
         """Give a response back to the event loop."""
         if (stream := self._streams.pop(response, None)) and self._selector:
             self._selector.unregister(stream.socket)
             stream.socket.close()
-            stream.transport.resume_reading()
+            if stream.is_held:
+                stream.transport.resume_reading()
 
     async def close(self) -> None:
-        for response in list(self._streams):
-            self.discard(response)
+        self._discard_all()
         if self._selector is not None:
             self._selector.close()
             self._selector = None
         if self._beating is not None:
             self._beating.cancel()
             await asyncio.wait([self._beating])
+
+    def _measure_load(self, now: float) -> None:
+        before, self._cpu_time = self._cpu_time, thread_time()
+        self._load, self._measured_at = (self._cpu_time - before) / (now - self._measured_at), now
+        if self._load > MAX_LOAD:
+            self._discard_all()
+
+    def _discard_all(self) -> None:
+        for response in list(self._streams):
+            self.discard(response)
 
     def _add(self, response: ClientResponse) -> _Stream | None:
         transport = response.connection and response.connection.transport
@@ -101,11 +126,11 @@ class Batcher:
     def _read(self, stream: _Stream) -> None:
         """The event loop deals with anything unusual: an end, an error, or a reader that is behind."""
         data = b""
-        if stream.is_awaited and not stream.transport.is_closing():
+        if stream.is_held and not stream.transport.is_closing():
             with suppress(OSError):
                 data = stream.socket.recv(MAX_READ_BYTES)
         if data:
-            stream.is_awaited = False
+            stream.transport.resume_reading()
             cast(asyncio.Protocol, stream.transport.get_protocol()).data_received(data)
         else:
             self.discard(stream.response)

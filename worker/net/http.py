@@ -24,6 +24,8 @@ from worker.telemetry.traces import trace_headers
 
 CLOSE_TIMEOUT = 0.5
 MAX_BODY_BYTES = 64 * 2**10
+READ_BUFFER_BYTES = 2**14
+"""When a server is ahead of us, its events wait in the socket. Parsed, they take several times the room."""
 
 # Why a server cannot be reached. The first class that fits applies.
 _REASONS = {
@@ -157,6 +159,7 @@ class HttpClient:
                 connector=aiohttp.TCPConnector(limit=0),
                 timeout=aiohttp.ClientTimeout(total=None, connect=self._connect_timeout),
                 proxy=self._proxy,
+                read_bufsize=READ_BUFFER_BYTES,
                 # One user's reply must not set cookies for another's.
                 cookie_jar=aiohttp.DummyCookieJar(),
                 middlewares=[self._must_upgrade],
