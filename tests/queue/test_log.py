@@ -18,8 +18,15 @@ def extended(log, attempt, events):
     for event in events:
         lease.add(event)
     lease.note_stored(0)
-    fields = lease.next_append(lease.length).fields
-    return [Entry(index + 1, *fields[3 * index : 3 * index + 3]) for index in range(lease.length)]
+    append = lease.next_append(lease.length)
+    return [unpacked(number, packed, append.attempt) for number, packed in enumerate(append.entries, 1)]
+
+
+def unpacked(number, packed, attempt):
+    if not packed.startswith(b" "):
+        return Entry(number, attempt, "token", packed)
+    _, author, kind, payload = packed.split(b" ", 3)
+    return Entry(number, author.decode(), kind.decode(), payload)
 
 
 def tokens(texts):

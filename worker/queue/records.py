@@ -99,13 +99,19 @@ class JobChanges(TypedDict, total=False):
 
 @dataclass(slots=True)
 class Append:
-    """The entries that follow the first `before` of a log, as author, kind and payload in turn."""
+    """The entries that follow the first `before` of a log."""
 
     reply_id: str
     attempt: str
     before: int
-    fields: list[str | bytes]
+    entries: list[bytes]
+    """Each is from `pack_entry`, or is the bare payload of a token by `attempt`, as nearly all are."""
     changes: JobChanges
+
+
+def pack_entry(author: str, kind: str, payload: bytes) -> bytes:
+    """An entry as one argument of append.lua."""
+    return f" {author} {kind} ".encode() + payload
 
 
 class Heartbeat(NamedTuple):

@@ -60,12 +60,12 @@ class WorkerStore(QueueStore):
     async def append(self, appends: Sequence[Append], *, durable: bool) -> list[int | Verdict]:
         """Add entries to logs. Returns for each its length, `CLOSED`, its verdict, or `FENCED`."""
         heads: list[object] = []
-        fields: list[str | bytes] = []
+        entries: list[bytes] = []
         for it in appends:
-            heads += (it.reply_id, it.attempt, it.before, len(it.fields) // 3, it.changes or False)
-            fields += it.fields
+            heads += (it.reply_id, it.attempt, it.before, len(it.entries), it.changes or False)
+            entries += it.entries
         reply_ids = [append.reply_id for append in appends]
-        return list(await self._run("append", {"appends": heads}, reply_ids, fields, durable=durable))
+        return list(await self._run("append", {"appends": heads}, reply_ids, entries, durable=durable))
 
     async def heartbeat(
         self, activity: str, about: Mapping[str, object], false_deaths: Mapping[str, int]

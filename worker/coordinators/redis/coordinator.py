@@ -85,6 +85,8 @@ class RedisCoordinator(Coordinator):
         self._asking_tools = asking_tools
         self._writer = LogWriter(self._store, on_end=self._close)
         self._leases: dict[str, Lease] = {}
+        self._deaths: dict[str, int] = {}
+        """By attempt, of the leases whose jobs have had any."""
         self._unstarted: set[Lease] = set()
         """The leases whose jobs are being loaded, or are in `_ready`. Each will need a slot."""
         self._ready: deque[tuple[Lease, Job]] = deque()
@@ -205,14 +207,19 @@ class RedisCoordinator(Coordinator):
         return leases
 
     def _max_deaths(self) -> int | None:
-        return poison.max_deaths_to_claim([lease.claim.deaths for lease in self._all_leases()])
+        return poison.max_deaths_to_claim([n for each in self._whole_worker() for n in each._deaths.values()])
 
-    def _all_leases(self) -> Collection[Lease]:
-        """Those of the whole worker."""
-        return self._leases.values()
+    def _count_all_leases(self) -> int:
+        return sum(len(each._leases) for each in self._whole_worker())
+
+    def _whole_worker(self) -> Sequence["RedisCoordinator"]:
+        """The coordinators that share this one's slots, itself included."""
+        return [self]
 
     def _hold(self, claim: Claim) -> Lease:
         self._leases[claim.attempt] = Lease(claim)
+        if claim.deaths:
+            self._deaths[claim.attempt] = claim.deaths
         return self._leases[claim.attempt]
 
     async def _open(self, leases: list[Lease]) -> None:
@@ -249,7 +256,7 @@ class RedisCoordinator(Coordinator):
     async def _wait_until_it_may_start(self, lease: Lease) -> bool:
         """Let other jobs finish before one that has to run alone. False if it cannot start here."""
         while lease.state == "open" and not (self._draining or self._paused):
-            if not poison.must_run_alone(lease.claim.deaths) or len(self._all_leases()) == 1:
+            if not poison.must_run_alone(lease.claim.deaths) or self._count_all_leases() == 1:
                 return True
             await asyncio.sleep(HEARTBEAT_INTERVAL)
         return False
@@ -279,6 +286,7 @@ class RedisCoordinator(Coordinator):
         """Forget a lease that has ended in Redis. `verdict` is as `LogWriter` gives it."""
         if self._leases.pop(lease.claim.attempt, None) is None:
             return
+        self._deaths.pop(lease.claim.attempt, None)
         why = _INTERRUPTIONS.get(verdict or "", Interruption.LOST)
         if verdict is not None and why is Interruption.LOST and lease.state == "open":
             logger.bind(reply_id=lease.claim.reply_id).warning("The reply is no longer this worker's")

@@ -7,10 +7,10 @@ from typing import Literal
 
 from worker.coordinators.base import Interruption
 from worker.coordinators.redis.turn import Turn
-from worker.protocol import ErrorResponse, Event, Final, encode_event, requirements
+from worker.protocol import ErrorResponse, Event, Final, TokenResponse, encode_event, requirements
 from worker.queue import routing
 from worker.queue.log import Entry
-from worker.queue.records import Afterwards, Append, Claim, JobChanges
+from worker.queue.records import Afterwards, Append, Claim, JobChanges, pack_entry
 
 ENTRY_OVERHEAD_BYTES = 32
 MAX_UNCHARGED_BYTES = 2**16
@@ -38,9 +38,9 @@ class Lease:
         self._committed = 0
         """Entries up to this one count as stored only once a replica has them."""
         self._needs, self._needs_changed_at = claim.needs, 0
-        # Author, kind and payload in turn. An object for each entry would bring long garbage collections.
-        self._fields: list[str | bytes] = []
-        self._next_author = f"{claim.attempt}<"
+        self._entries: list[bytes] = []  # An object for each would bring long garbage collections.
+        self._first_author = f"{claim.attempt}<"
+        """For this attempt's first entry, and empty after it."""
         self._interruption = Interruption.LOST
         self._interrupted = asyncio.Event()
         self._progress = asyncio.Event()
@@ -48,18 +48,20 @@ class Lease:
     def resume_after(self, entries: Sequence[Entry]) -> None:
         """Take the next entries that earlier workers logged."""
         for _, author, kind, payload in entries:
-            self._fields += (author, kind, payload)
+            self._entries.append(pack_entry(author, kind, payload))
             self._size += len(payload) + ENTRY_OVERHEAD_BYTES
         self.length = self.stored = self.length + len(entries)
         if entries:
-            self._next_author = f"{self.claim.attempt}<{entries[-1].attempt}"
+            self._first_author = f"{self.claim.attempt}<{entries[-1].attempt}"
 
     def add(self, event: Event, *, commit: bool = False) -> None:
         payload = encode_event(event)
-        self._fields += (self._next_author, event.type, payload)
         self._size += len(payload) + ENTRY_OVERHEAD_BYTES
         self.length += 1
-        self._next_author = self.claim.attempt
+        if self._first_author or type(event) is not TokenResponse:
+            payload = pack_entry(self._first_author or self.claim.attempt, event.type, payload)
+            self._first_author = ""
+        self._entries.append(payload)
         if required := requirements.of_event(event):
             self._needs, self._needs_changed_at = routing.encode(required, self._needs), self.length
         if commit:
@@ -83,9 +85,7 @@ class Lease:
             changes["needs"] = self._needs
         if self.turn and (homes := self.turn.new_homes()):
             changes["homes"] = homes
-        return Append(
-            self.claim.reply_id, self.claim.attempt, stored, self._fields[3 * stored : 3 * end], changes
-        )
+        return Append(self.claim.reply_id, self.claim.attempt, stored, self._entries[stored:end], changes)
 
     @property
     def awaits_replica(self) -> bool:

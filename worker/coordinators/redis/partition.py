@@ -58,7 +58,7 @@ class Partition(RedisCoordinator):
     @property
     def has_room(self) -> bool:
         """Whether the worker could take a job."""
-        return not self._paused and len(self._all_leases()) < self._concurrency
+        return not self._paused and self._count_all_leases() < self._concurrency
 
     async def fetch(self, slots: Slots) -> bool:
         """Claim jobs for the slots that no partition has a job for. True if more may wait."""
@@ -92,8 +92,8 @@ class Partition(RedisCoordinator):
     def _others(self) -> list["Partition"]:
         return [member for member in self._members if member is not self]
 
-    def _all_leases(self) -> list[Lease]:
-        return [lease for member in (self, *self._others()) for lease in member._leases.values()]
+    def _whole_worker(self) -> list["Partition"]:
+        return [self, *self._others()]
 
     def _max_deaths(self) -> int | None:
         most = super()._max_deaths()

@@ -17,9 +17,9 @@ GATHER_TIME = 0.02
 screen. At half of it, a local engine that shares its cores with Redis and the reader is a tenth slower."""
 READ_TIME = 0.002
 """A relay reads its streams as a period begins. A write that has waited lets that happen first."""
-MAX_ENTRIES_PER_WRITE = 1000
+MAX_ENTRIES_PER_WRITE = 3000
 MAX_REPLIES_PER_WRITE = 400
-"""With three arguments for an entry and two for a reply, these keep a write under the 3,999 that some
+"""With one argument for an entry and two for a reply, these keep a write under the 3,999 that some
 managed services allow."""
 
 
@@ -101,7 +101,7 @@ class LogWriter:
         results = await self._store.append(list(appends.values()), durable=durable)
         for (lease, append), result in zip(appends.items(), results, strict=True):
             if result == CLOSED:
-                lease.note_stored(append.before + len(append.fields) // 3)
+                lease.note_stored(append.before + len(append.entries))
                 self._on_end(lease, None)
             elif isinstance(result, str) or result == FENCED:
                 self._on_end(lease, result if isinstance(result, str) else "")
@@ -116,5 +116,5 @@ def _share_out(leases: list[Lease]) -> dict[Lease, Append]:
     appends, room = {}, MAX_ENTRIES_PER_WRITE
     for index, lease in enumerate(sorted(leases, key=lambda lease: lease.length - lease.stored)):
         appends[lease] = lease.next_append(room // (len(leases) - index))
-        room -= len(appends[lease].fields) // 3
+        room -= len(appends[lease].entries)
     return appends

@@ -23,6 +23,13 @@ local function damaged(id, attempt, reply, log)
   return FENCED
 end
 
+-- The author, kind and payload of one of an `Append`'s entries.
+local function unpack_entry(entry, attempt)
+  local _, last, author, kind = string.find(entry, '^ (%S*) (%S*) ')
+  if not last then return attempt, 'token', entry end
+  return author, kind, string.sub(entry, last + 1)
+end
+
 -- `head` is where its values start in `args.appends`, and `at` where its entries start in ARGV.
 local function append(head, at, reply, log)
   local id, attempt, before, count, changes = unpack(args.appends, head, head + HEAD_LENGTH - 1)
@@ -42,10 +49,9 @@ local function append(head, at, reply, log)
 
   if count > 0 then changed[#changed + 1] = id end
   for number = length + 1, before + count do
-    local entry = at + 3 * (number - before - 1)
-    local is_added = add_entry(log, number, ARGV[entry], ARGV[entry + 1], ARGV[entry + 2])
-    if not is_added then return damaged(id, attempt, reply, log) end
-    if ARGV[entry + 1] == 'token' then tokens = tokens + 1 end
+    local author, kind, payload = unpack_entry(ARGV[at + number - before - 1], attempt)
+    if not add_entry(log, number, author, kind, payload) then return damaged(id, attempt, reply, log) end
+    if kind == 'token' then tokens = tokens + 1 end
   end
   for key, home in pairs(changes.homes or NO_CHANGES) do set_home(key, home) end
   if (changes.size or 0) > 0 then change_charge(id, nil, changes.size + LOG_OVERHEAD_BYTES) end
@@ -66,7 +72,7 @@ local results, at = {}, 2
 for index = 1, #args.appends / HEAD_LENGTH do
   local head = (index - 1) * HEAD_LENGTH + 1
   results[index] = append(head, at, reply_keys(index))
-  at = at + 3 * args.appends[head + 3]
+  at = at + args.appends[head + 3]
 end
 if tokens > 0 and redis.call('EXISTS', state) == 1 then redis.call('HINCRBY', state, 'tokens', tokens) end
 if #changed > 0 then announce(NEWS_CHANNEL, table.concat(changed, ' ')) end
