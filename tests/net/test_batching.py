@@ -161,7 +161,7 @@ async def test_a_busy_process_stops_batching_and_an_idle_one_starts_again(stream
     monkeypatch.setattr(batching, "monotonic", lambda: clock["wall"])
     monkeypatch.setattr(batching, "thread_time", lambda: clock["cpu"])
     response, writer = await streams.open(MIN_BATCHED_STREAMS)
-    for load, is_batched in ((0.9, False), (0.5, True)):
+    for load, is_batched in ((0.5, True), (0.9, False), (0.5, False), (0.2, True)):
         clock.update(wall=clock["wall"] + 1000, cpu=clock["cpu"] + 1000 * load)
         streams.client.allow_batching(response)
         assert (response in streams.client._batcher) == is_batched

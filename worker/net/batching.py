@@ -20,9 +20,8 @@ MIN_BATCHED_STREAMS = 8
 """A stream joins the batch only if so many are open. With fewer, there is little to save."""
 MAX_READ_BYTES = 2**16
 """For one stream and beat. That is hundreds of tokens, so batching does not limit a model's rate."""
-MAX_LOAD = 0.7
-"""The share of a core above which batching stops. A loop that busy finds many streams ready at each turn
-anyway, so a beat would only delay them."""
+STOP_AT_LOAD, RESUME_AT_LOAD = 0.55, 0.45
+"""Shares of a core. A busy loop finds many streams ready at each turn anyway, so a beat only delays them."""
 LOAD_PERIOD = 0.5
 CAN_BATCH = sys.platform != "win32"
 """There, pausing a transport leaves a read under way."""
@@ -53,7 +52,8 @@ class Batcher:
         self._streams: dict[ClientResponse, _Stream] = {}
         self._selector: selectors.BaseSelector | None = None
         self._beating: asyncio.Task[None] | None = None
-        self._load, self._measured_at, self._cpu_time = 0.0, monotonic(), thread_time()
+        self._is_busy = False
+        self._measured_at, self._cpu_time = monotonic(), thread_time()
 
     def __contains__(self, response: ClientResponse) -> bool:
         return response in self._streams
@@ -62,7 +62,7 @@ class Batcher:
         """Leave a response's next read to the beat. Call `discard` before releasing the response."""
         if (now := monotonic()) > self._measured_at + LOAD_PERIOD:
             self._measure_load(now)
-        if self._load > MAX_LOAD:
+        if self._is_busy:
             return
         if (stream := self._streams.get(response) or self._add(response)) and stream.transport.is_reading():
             stream.transport.pause_reading()
@@ -87,8 +87,9 @@ class Batcher:
 
     def _measure_load(self, now: float) -> None:
         before, self._cpu_time = self._cpu_time, thread_time()
-        self._load, self._measured_at = (self._cpu_time - before) / (now - self._measured_at), now
-        if self._load > MAX_LOAD:
+        load, self._measured_at = (self._cpu_time - before) / (now - self._measured_at), now
+        self._is_busy = load > (RESUME_AT_LOAD if self._is_busy else STOP_AT_LOAD)
+        if self._is_busy:
             self._discard_all()
 
     def _discard_all(self) -> None:

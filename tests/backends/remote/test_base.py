@@ -222,7 +222,7 @@ async def test_another_model_is_noticed_though_no_check_failed(kind, fields, cha
 
 @pytest.mark.skipif(not CAN_BATCH, reason="streams are not batched on Windows")
 async def test_many_streams_are_read_in_batches_from_their_first_tokens_on(kind, monkeypatch):
-    monkeypatch.setattr("worker.net.batching.MAX_LOAD", 2)  # The server runs in this process.
+    monkeypatch.setattr("worker.net.batching.STOP_AT_LOAD", 2)  # The server runs in this process.
     async with (
         SERVERS[kind](generate=lambda *_: itertools.repeat(" word"), token_delay=0.005) as server,
         connect(kind, server.url, write_interval=0.01) as backend,
