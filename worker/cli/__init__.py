@@ -1,5 +1,6 @@
 """The `chat-worker` command."""
 
+import gc
 import sys
 
 from worker.launch.entry import as_main
@@ -7,7 +8,11 @@ from worker.launch.entry import as_main
 
 def main() -> None:
     with as_main():
+        gc.disable()  # What the imports make is there to stay, so looking through it is wasted.
         from worker.cli.app import COMMANDS, build_app
 
         named = [word for word in sys.argv[1:2] if word in COMMANDS]
-        build_app(named or COMMANDS)(prog_name="chat-worker")
+        app = build_app(named or COMMANDS)
+        gc.freeze()
+        gc.enable()
+        app(prog_name="chat-worker")

@@ -12,7 +12,6 @@ from loguru import logger
 
 from worker.errors import ConfigError
 from worker.net.endpoint import parse_url
-from worker.plugins import documents
 from worker.plugins.base import Tool
 from worker.plugins.decorators import as_tool_name, unused_name
 
@@ -84,6 +83,8 @@ class Source:
         """The plugins that this source stands for: itself, a file's API, or each MCP server in a file."""
         if self.kind != "file":
             return [self]
+        from worker.plugins import documents
+
         path = Path(self.target).expanduser().absolute()
         try:
             document, _ = documents.read(path, MAX_FILE_BYTES)

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from worker.prompting.hub import explain_loading
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -21,6 +20,8 @@ def load_tokenizer(
     """
     import transformers
     from transformers.utils.hub import cached_file, extract_commit_hash
+
+    from worker.prompting.hub import explain_loading
 
     revision = revision or "main"
 

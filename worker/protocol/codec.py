@@ -6,6 +6,7 @@ those are stored as that release knows them and, if that leaves something out, w
 
 import dataclasses
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import Any, get_args
 
@@ -23,7 +24,7 @@ from worker.protocol.events import (
 from worker.protocol.messages import Message, ToolCall
 from worker.protocol.values import Trait, fields_with
 
-_ADAPTERS: dict[str, TypeAdapter[Any]] = {kind.type: TypeAdapter(kind) for kind in get_args(Event)}
+_KINDS = {kind.type: kind for kind in get_args(Event)}
 _NOT_STORED = {"request_id", "cursor", "worker"}
 _HOLDS_MESSAGES = (GeneratedTextResponse, RewrittenPromptResponse, ToolCallResponse)
 _IN_CALL = dict.fromkeys(fields_with(Trait.ADDED, ToolCall), True)
@@ -36,8 +37,16 @@ _ADDED: dict[str, Any] = {
 }
 
 
-def _token_reader(skipped: set[str]) -> Callable[[bytes], dict[str, Any]]:
+@cache
+def _adapter(kind: str) -> TypeAdapter[Any]:
+    """Made on first use, since that is slow and most processes meet only a few kinds."""
+    return TypeAdapter(_KINDS[kind])
+
+
+@cache
+def _token_reader(top_tokens: bool) -> Callable[[bytes], dict[str, Any]]:
     """What checks the fields that a stored token has. Filling in the rest is cheaper in its constructor."""
+    skipped = _NOT_STORED if top_tokens else {*_NOT_STORED, "top_tokens"}
     types = {
         field.name: field.type for field in dataclasses.fields(TokenResponse) if field.name not in skipped
     }
@@ -45,8 +54,6 @@ def _token_reader(skipped: set[str]) -> Callable[[bytes], dict[str, Any]]:
     return TypeAdapter(shape).validator.validate_json
 
 
-_read_token = _token_reader(_NOT_STORED)
-_read_bare_token = _token_reader({*_NOT_STORED, "top_tokens"})
 _USUAL_FIELDS = {*_NOT_STORED, "text", "log_prob", "token_id"}
 _rare_values = attrgetter(*{field.name for field in dataclasses.fields(TokenResponse)} - _USUAL_FIELDS)
 _RARE_DEFAULTS = _rare_values(TokenResponse(request_id="", text=""))
@@ -56,7 +63,7 @@ def encode_event(event: Event) -> bytes:
     """The event's fields as JSON. Store `event.type` beside them."""
     if type(event) is TokenResponse and _rare_values(event) == _RARE_DEFAULTS:
         return _encode_plain_token(event)
-    adapter = _ADAPTERS[event.type]
+    adapter = _adapter(event.type)
     if not isinstance(event, _HOLDS_MESSAGES):
         return adapter.dump_json(event, exclude=_NOT_STORED, exclude_defaults=True)
     whole = adapter.dump_python(event, exclude=_NOT_STORED, exclude_defaults=True)
@@ -71,14 +78,14 @@ def decode_event(kind: str, payload: bytes, request_id: str, *, top_tokens: bool
     Without `top_tokens` a token's are skipped. They can be most of a log, and add nothing to its state.
     """
     if kind == TokenResponse.type:
-        fields = _read_token(payload) if top_tokens else _read_bare_token(_cut_top_tokens(payload))
+        fields = _token_reader(top_tokens)(payload if top_tokens else _cut_top_tokens(payload))
         return TokenResponse(request_id=request_id, **fields)
-    if (adapter := _ADAPTERS.get(kind)) is None:
+    if kind not in _KINDS:
         return None
     fields = {**from_json(payload), "request_id": request_id}
     if "full" in fields:
         fields |= fields["full"]
-    event: Event = adapter.validate_python(fields)
+    event: Event = _adapter(kind).validate_python(fields)
     return event
 
 
