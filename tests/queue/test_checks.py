@@ -148,18 +148,19 @@ async def test_no_write_has_more_arguments_than_a_serverless_redis_takes(here):
         for reply in await here.client.submit_copies("Hi", model=here.model, copies=100)
     ]
     jobs = [await soon(worker.claim_within(Slots(500))) for _ in replies]
-    sizes, run = [], worker._servers.run
+    trips, run = [], worker._servers.run_each
 
-    def measure(name, queue, keys, arguments, **options):
-        sizes.append(3 + len(keys) + len(arguments))
-        return run(name, queue, keys, arguments, **options)
+    def measure(name, queue, calls, **options):
+        trips.append([3 + len(keys) + len(arguments) for keys, arguments in calls])
+        return run(name, queue, calls, **options)
 
-    worker._servers.run = measure
+    worker._servers.run_each = measure
     for job in jobs:
         for _ in range(1000 if job is jobs[0] else 10):
             await job.send(token(job, "a"))
     await asyncio.gather(*map(finish, jobs))
-    assert 3000 < max(sizes) < 4000
+    assert 3000 < max(map(max, trips)) < 4000
+    assert max(map(len, trips)) == 2
     assert len(await here.client.follow(jobs[0].request.id).snapshot()) == 1001
 
 

@@ -17,7 +17,7 @@ from pydantic_core import to_json
 from worker.protocol.requirements import APPROVALS
 from worker.queue import layout, routing
 from worker.queue.connection.node import COMMAND_TIMEOUT, Command, transfer_time
-from worker.queue.connection.servers import Servers
+from worker.queue.connection.servers import ScriptCall, Servers
 from worker.queue.layout import STEM_LENGTH, Queue, digest
 from worker.queue.log import Entry
 from worker.queue.records import ReplyStatus, StoredEnding, StoredRequest, Verdict
@@ -272,12 +272,17 @@ class QueueStore:
         durable: bool = False,
         timeout: float = COMMAND_TIMEOUT,
     ) -> Any:
-        """Run a script on the keys of the queue and of these replies. Arguments that are `None` are `nil`."""
+        """Run a script, with the arguments that `_call` describes."""
+        call = self._call(arguments, reply_ids, payloads)
+        return _decoded(await self._servers.run(script, self.queue, *call, durable=durable, timeout=timeout))
+
+    def _call(
+        self, arguments: Mapping[str, object], reply_ids: Sequence[str], payloads: Command
+    ) -> ScriptCall:
+        """A call on the keys of the queue and of these replies. Arguments that are `None` are `nil`."""
         keys = [*self.queue.keys, *(key for each in reply_ids for key in self.queue.reply_keys(each))]
         given = {name: value for name, value in arguments.items() if value is not None}
-        values = (to_json(self._common | given), *payloads)
-        result = await self._servers.run(script, self.queue, keys, values, durable=durable, timeout=timeout)
-        return _decoded(result)
+        return ScriptCall(keys, (to_json(self._common | given), *payloads))
 
 
 async def find_queues(servers: Servers, *having: Literal["state", "poisoned", "finished"]) -> set[Queue]:

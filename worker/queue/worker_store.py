@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from itertools import chain
+from typing import Any, NoReturn
 
 from worker.queue import layout
-from worker.queue.connection.servers import Servers
+from worker.queue.connection.servers import ScriptCall, Servers
 from worker.queue.layout import ATTEMPT_ID_LENGTH, Queue
 from worker.queue.records import Append, Claim, Heartbeat, Verdict
 from worker.queue.store import MAX_REPLIES_PER_CALL, Callback, QueueStore, milliseconds
@@ -57,15 +58,23 @@ class WorkerStore(QueueStore):
         arguments = {"id": claim.reply_id, "attempt": claim.attempt, "verdict": verdict}
         await self._run("end", arguments, [claim.reply_id])
 
-    async def append(self, appends: Sequence[Append], *, durable: bool) -> list[int | Verdict]:
-        """Add entries to logs. Returns for each its length, `CLOSED`, its verdict, or `FENCED`."""
+    async def append(self, groups: Sequence[Sequence[Append]], *, durable: bool) -> list[int | Verdict]:
+        """Add entries to logs, in one round trip with a command for each group.
+
+        Returns for each log its length, `CLOSED`, its verdict, or `FENCED`.
+        """
+        calls = [self._append_call(group) for group in groups]
+        answers = await self._servers.run_each("append", self.queue, calls, durable=durable)
+        results: list[Any] = [it.decode() if type(it) is bytes else it for it in chain(*answers)]
+        return results
+
+    def _append_call(self, appends: Sequence[Append]) -> ScriptCall:
         heads: list[object] = []
         entries: list[bytes] = []
         for it in appends:
             heads += (it.reply_id, it.attempt, it.before, len(it.entries), it.changes or False)
             entries += it.entries
-        reply_ids = [append.reply_id for append in appends]
-        return list(await self._run("append", {"appends": heads}, reply_ids, entries, durable=durable))
+        return self._call({"appends": heads}, [append.reply_id for append in appends], entries)
 
     async def heartbeat(
         self, activity: str, about: Mapping[str, object], false_deaths: Mapping[str, int]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from typing import NoReturn
 
 from worker.coordinators.redis.lease import Lease
@@ -17,9 +18,9 @@ GATHER_TIME = 0.02
 screen. At half of it, a local engine that shares its cores with Redis and the reader is a tenth slower."""
 READ_TIME = 0.002
 """A relay reads its streams as a period begins. A write that has waited lets that happen first."""
-MAX_ENTRIES_PER_WRITE = 3000
-MAX_REPLIES_PER_WRITE = 400
-"""With one argument for an entry and two for a reply, these keep a write under the 3,999 that some
+MAX_ENTRIES_PER_COMMAND = 3000
+MAX_REPLIES_PER_COMMAND = 400
+"""With one argument for an entry and two for a reply, these keep a command under the 3,999 that some
 managed services allow."""
 
 
@@ -80,8 +81,7 @@ class LogWriter:
             self._pending = {}
             next_write = (loop.time() // GATHER_TIME + 1) * GATHER_TIME
             try:
-                for start in range(0, len(leases), MAX_REPLIES_PER_WRITE):
-                    await self._write(leases[start : start + MAX_REPLIES_PER_WRITE])
+                await self._write(leases)
                 delays = retry_delays()
             except QueueUnavailable:
                 for lease in leases:
@@ -89,17 +89,19 @@ class LogWriter:
                 await asyncio.sleep(next(delays))
 
     async def _write(self, leases: list[Lease]) -> None:
-        leases = [lease for lease in leases if lease.state != "closed"]
         if not leases:
             return
-        is_cut_short = sum(lease.length - lease.stored for lease in leases) > MAX_ENTRIES_PER_WRITE
-        if is_cut_short:
-            appends = _share_out(leases)
-        else:
-            appends = {lease: lease.next_append(MAX_ENTRIES_PER_WRITE) for lease in leases}
+        groups, is_cut_short = [], False
+        for start in range(0, len(leases), MAX_REPLIES_PER_COMMAND):
+            group = leases[start : start + MAX_REPLIES_PER_COMMAND]
+            if sum(lease.length - lease.stored for lease in group) > MAX_ENTRIES_PER_COMMAND:
+                groups.append(_share_out(group))
+                is_cut_short = True
+            else:
+                groups.append({lease: lease.next_append(MAX_ENTRIES_PER_COMMAND) for lease in group})
         durable = any(lease.awaits_replica for lease in leases)
-        results = await self._store.append(list(appends.values()), durable=durable)
-        for (lease, append), result in zip(appends.items(), results, strict=True):
+        results = await self._store.append([list(appends.values()) for appends in groups], durable=durable)
+        for (lease, append), result in zip(chain(*map(dict.items, groups)), results, strict=True):
             if result == CLOSED:
                 lease.note_stored(append.before + len(append.entries))
                 self._on_end(lease, None)
@@ -112,8 +114,8 @@ class LogWriter:
 
 
 def _share_out(leases: list[Lease]) -> dict[Lease, Append]:
-    """One write's entries. What a lease with few of them leaves of its equal share goes to the others."""
-    appends, room = {}, MAX_ENTRIES_PER_WRITE
+    """One command's entries. What a lease with few of them leaves of its equal share goes to the others."""
+    appends, room = {}, MAX_ENTRIES_PER_COMMAND
     for index, lease in enumerate(sorted(leases, key=lambda lease: lease.length - lease.stored)):
         appends[lease] = lease.next_append(room // (len(leases) - index))
         room -= len(appends[lease].entries)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS
 from redis.exceptions import MovedError
@@ -57,6 +57,13 @@ async def persistently(attempt: Callable[[], Awaitable[T]], timeout: float) -> T
                     failure = error
                 await asyncio.sleep(next(delays))
     raise failure
+
+
+class ScriptCall(NamedTuple):
+    """What one run of a script is given."""
+
+    keys: Sequence[str]
+    arguments: Command
 
 
 class Servers:
@@ -155,27 +162,43 @@ class Servers:
         timeout: float = COMMAND_TIMEOUT,
     ) -> Any:
         """Run lua/NAME.lua. If `durable`, it has only worked once a replica has it too, if there is one."""
+        call = ScriptCall(keys, arguments)
+        [result] = await self.run_each(name, queue, [call], durable=durable, timeout=timeout)
+        return result
+
+    async def run_each(
+        self,
+        name: str,
+        queue: Queue,
+        calls: Sequence[ScriptCall],
+        *,
+        durable: bool = False,
+        timeout: float = COMMAND_TIMEOUT,
+    ) -> list[Any]:
+        """As `run`, for several calls of a script in one round trip."""
         flags = self.address.takes_script_flags
         # Work that was accepted must be able to finish, or a full Redis could never empty.
         script = scripts.load(name, even_when_full=flags and name != "submit")
-        call = (len(keys), *keys, *arguments)
 
-        async def evaluate(node: Node) -> Any:
+        def commands(*head: str) -> list[Command]:
+            return [(*head, len(keys), *keys, *arguments) for keys, arguments in calls]
+
+        async def evaluate(node: Node) -> list[Any]:
             confirm: list[Command] = []
             if durable and node.has_replica:
                 if not node.takes_wait:  # A refusal must come before the write, not after it.
                     await node.execute(("WAIT", 0, 1))
                     node.takes_wait = True
-                confirm = [("EVAL", _TOUCH, 1, keys[0]), ("WAIT", 1, REPLICA_TIMEOUT_MS)]
+                confirm = [("EVAL", _TOUCH, 1, calls[0].keys[0]), ("WAIT", 1, REPLICA_TIMEOUT_MS)]
             try:
-                replies = await node.execute(("EVALSHA", script.sha, *call), *confirm, timeout=timeout)
+                replies = await node.execute(*commands("EVALSHA", script.sha), *confirm, timeout=timeout)
             except ScriptMissing:
-                replies = await node.execute(("EVAL", script.source, *call), *confirm, timeout=timeout)
+                replies = await node.execute(*commands("EVAL", script.source), *confirm, timeout=timeout)
             if confirm and replies[-1] == 0:
                 raise QueueUnavailable("No Redis replica confirmed the write.")
-            return replies[0]
+            return replies[: len(calls)]
 
-        return await self._call(queue, evaluate, sending=transfer_time(arguments))
+        return await self._call(queue, evaluate, sending=sum(transfer_time(it.arguments) for it in calls))
 
     async def listen(
         self,
