@@ -23,6 +23,7 @@ from worker.protocol import TokenResponse
 
 STREAMS = 256
 MEGABYTE = 10**6
+READ_ONE_IN = 4
 
 
 async def cpu(backend: str, rounds: int) -> None:
@@ -68,7 +69,7 @@ async def thousand(
         gc.disable()  # A reader's own pauses are not the worker's.
         readers = asyncio.gather(
             *(
-                arrivals(client, tokens, after=n * gap, follow=n % 4 == 0)
+                arrivals(client, tokens, after=n * gap, follow=n % READ_ONE_IN == 0)
                 for n in range(int((life + hold) / gap))
             )
         )
@@ -79,12 +80,16 @@ async def thousand(
         stolen = getattr(psutil.cpu_times_percent(), "steal", 0)
         cores, memory = (relay.cpu_seconds() - before) / hold, relay.process.memory_info().rss
         times = itertools.chain(*await readers)
-        cuts = statistics.quantiles([read - sent for sent, read in times if 0 < sent - began < hold], n=100)
+        delays = [read - sent for sent, read in times if 0 < sent - began < hold]
         gc.enable()
+    cuts = statistics.quantiles(delays, n=100)
+    # A job that waits in the queue adds to no token's delay, so a worker that falls behind shows only here.
+    served = len(delays) * READ_ONE_IN / hold / TOKENS_PER_SECOND
     print(
-        f"{streams} streams of {tokens} tokens at {TOKENS_PER_SECOND} a second: {cores:.2f} cores, "
-        f"{memory / MEGABYTE:.0f} MB, {cuts[49] * 1e3:.0f} ms added at p50, {cuts[98] * 1e3:.0f} ms at p99"
-        f" (the hypervisor took {stolen:.0f}% of the CPU time)"
+        f"{streams} streams of {tokens} tokens at {TOKENS_PER_SECOND} a second: {served:.0f} served at once, "
+        f"{cores:.2f} cores, {memory / MEGABYTE:.0f} MB, "
+        f"{cuts[49] * 1e3:.0f} ms added at p50, {cuts[98] * 1e3:.0f} ms at p99 "
+        f"(the hypervisor took {stolen:.0f}% of the CPU time)"
     )
 
 
