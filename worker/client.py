@@ -29,7 +29,7 @@ from worker.protocol.decisions import REQUEST_TYPES, Choice, Decision, RequestTy
 from worker.queue.connection.address import RedisAddress
 from worker.queue.connection.servers import Closed, Servers
 from worker.queue.finished import FinishedFeed, FinishedPage, FinishedReply, read_page
-from worker.queue.history import MAX_ENTRIES_PER_PAGE, read_finals, read_shown
+from worker.queue.history import MAX_ENTRIES_PER_PAGE, read_final, read_shown
 from worker.queue.kept import KeptStore
 from worker.queue.layout import VERDICT, JobState, Queue
 from worker.queue.log import Cursor
@@ -408,7 +408,7 @@ class Reply:
             return None
         store = self._client._store_of(self.id)
         for ending in (await store.read_endings([self.id])).values():
-            return (await read_finals(store, {self.id: ending.last}))[self.id]
+            return await read_final(store, self.id, ending.last)
         raise ReplyNotFound
 
     async def is_long_read(self) -> bool:

@@ -9,6 +9,7 @@ from harness.waiting import soon
 from tests.support.queues import claim, finish, say, text_of
 from worker.errors import QueueUnavailable, ReplyNotFound
 from worker.queue import history, log
+from worker.queue.store import QueueStore
 
 TEXTS = [f"{number} " for number in range(1000)]
 
@@ -63,6 +64,23 @@ async def test_final_is_none_while_open_and_then_takes_one_entry(long):
     await long.client.delete(long.reply.id)
     with pytest.raises(ReplyNotFound):
         await long.reply.final()
+
+
+@pytest.mark.parametrize("reader", ["final", "follower"])
+async def test_a_cancelled_reply_that_is_deleted_as_it_is_read_is_not_given_without_its_text(
+    long, reader, monkeypatch
+):
+    async def delete_first(*arguments):
+        monkeypatch.setattr(QueueStore, "read_ranges", read_ranges)
+        await long.client.delete(long.reply.id)
+        return await read_ranges(*arguments)
+
+    last, read_ranges = (await long.reply.snapshot())[-1], QueueStore.read_ranges
+    await long.client.cancel(long.reply.id)
+    monkeypatch.setattr(QueueStore, "read_ranges", delete_first)
+    follower = aiter(long.client.follow(long.reply.id, after=last.cursor))
+    with pytest.raises(ReplyNotFound):
+        await soon(long.reply.final() if reader == "final" else anext(follower))
 
 
 async def test_pages_of_two_versions_of_a_log_are_never_joined(long):

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from worker._util.background import Background
-from worker.errors import QueueUnavailable, ReplyDamaged
+from worker.errors import QueueUnavailable, ReplyDamaged, ReplyNotFound
 from worker.protocol import AttemptStarted, Event, Final
 from worker.protocol.state import ReplyState
 from worker.queue.layout import VERDICT
@@ -71,6 +71,14 @@ async def read_shown(
             if page.entries[-1].kind == VERDICT:
                 events.append(verdict_final(page.entries[-1], state))
             yield [event for event in events if not isinstance(event, AttemptStarted)]
+
+
+async def read_final(store: QueueStore, reply_id: str, last: Entry) -> Final:
+    """The final event of a reply that has ended. Raises `ReplyNotFound` if it is deleted meanwhile."""
+    final = (await read_finals(store, {reply_id: last}))[reply_id]
+    if last.kind == VERDICT and not final.text and await store.check([reply_id]) == [None]:
+        raise ReplyNotFound
+    return final
 
 
 async def read_finals(store: QueueStore, last_entries: Mapping[str, Entry]) -> dict[str, Final]:

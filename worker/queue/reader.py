@@ -11,7 +11,7 @@ from worker._util.background import Background
 from worker.errors import QueueUnavailable, ReplyDamaged, ReplyNotFound
 from worker.protocol import AttemptStarted, Event, Final, ResetResponse
 from worker.queue.connection.servers import Closed
-from worker.queue.history import read_finals
+from worker.queue.history import read_final
 from worker.queue.layout import VERDICT
 from worker.queue.log import Cursor, Entry, event_of
 from worker.queue.records import ReplyStatus
@@ -96,7 +96,7 @@ class LogReader:
                             raise ReplyDamaged
                         cursor = entry.cursor
                         event = (
-                            await self._final(reply_id, entry)
+                            await read_final(self._store, reply_id, entry)
                             if entry.kind == VERDICT
                             else event_of(entry, reply_id)
                         )
@@ -114,9 +114,6 @@ class LogReader:
             self._followers[reply_id].discard(follower)
             if not self._followers[reply_id]:
                 del self._followers[reply_id]
-
-    async def _final(self, reply_id: str, verdict: Entry) -> Final:
-        return (await read_finals(self._store, {reply_id: verdict}))[reply_id]
 
     def _read(self, follower: _Follower, cursor: Cursor) -> Awaitable[list[Entry] | ReplyStatus]:
         """Ask for later entries. The answer is the reply's status if its log will not lead on from there."""
