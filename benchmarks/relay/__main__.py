@@ -13,9 +13,9 @@ from time import monotonic
 import psutil
 import uvloop
 
+from benchmarks.pacing import TOKENS_PER_SECOND
 from benchmarks.relay import contenders
 from benchmarks.relay.contenders import MODEL
-from benchmarks.relay.token_server import TOKENS_PER_SECOND
 from harness.processes import ROOT
 from harness.redis_servers import RedisServer
 from worker import Client

@@ -5,24 +5,21 @@ is a write of its own, as from a real server, and its `logprob` is the time of w
 """
 
 import asyncio
-import itertools
 import json
-import random
 import time
 from collections.abc import Iterator
 
 import uvloop
 
+from benchmarks.pacing import keep_pace, pace
 from harness.models import SMOLLM
 
-TOKENS_PER_SECOND = 20
 _INFO = json.dumps({"model_id": SMOLLM, "version": "3.3.0", "max_total_tokens": 2**20}).encode()
 _EVENT = (
     b'data: {"index":%d,"token":{"id":%d,"text":" word","logprob":-%.6f,"special":false},'
     b'"generated_text":%s,"details":%s}\n\n'
 )
 _DETAILS = b'{"finish_reason":"length","generated_tokens":%d,"seed":null}'
-_PHASES: list[dict[asyncio.WriteTransport, Iterator[bytes]]] = [{} for _ in range(50)]
 
 
 def events(tokens: int) -> Iterator[bytes]:
@@ -35,25 +32,12 @@ def events(tokens: int) -> Iterator[bytes]:
 async def stream(writer: asyncio.StreamWriter, tokens: int, paced: bool) -> None:
     writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
     if paced:
-        random.choice(_PHASES)[writer.transport] = events(tokens)
+        pace(writer.transport, events(tokens))
         return
     for event in events(tokens):
         writer.write(event)
         await writer.drain()
         await asyncio.sleep(0)
-
-
-async def keep_pace() -> None:
-    """One timer for all paced streams, each of which has its own millisecond of the period."""
-    due = time.monotonic()
-    for streams in itertools.cycle(_PHASES):
-        for transport, remaining in list(streams.items()):
-            if transport.is_closing() or (event := next(remaining, None)) is None:
-                del streams[transport]
-            else:
-                transport.write(event)
-        due += 1 / TOKENS_PER_SECOND / len(_PHASES)
-        await asyncio.sleep(due - time.monotonic())
 
 
 async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -11,16 +11,15 @@ The first word of the last user message says what the tokens are:
 """
 
 import asyncio
-import itertools
 import json
-import random
 import time
 from collections.abc import Iterator
 
 import uvloop
 
+from benchmarks.pacing import keep_pace, pace
+
 MODEL = "bench"
-TOKENS_PER_SECOND = 20
 _DOCUMENTS = {
     b"/health": {},
     b"/version": {"version": "0.11.0"},
@@ -36,7 +35,6 @@ _CHUNK = (
 )
 _CHOICE = b'{"index":0,"delta":%b,"logprobs":null,"finish_reason":%b,"token_ids":%b}'
 _USAGE = b',"usage":{"prompt_tokens":10,"completion_tokens":%d,"total_tokens":%d}'
-_PHASES: list[dict[asyncio.WriteTransport, Iterator[bytes]]] = [{} for _ in range(50)]
 
 
 def event(data: bytes) -> bytes:
@@ -65,24 +63,11 @@ def writes(body: dict, port: int) -> Iterator[bytes]:
         data = b""
 
 
-async def keep_pace() -> None:
-    """One timer for all streams."""
-    due = time.monotonic()
-    for streams in itertools.cycle(_PHASES):
-        for transport, remaining in list(streams.items()):
-            if transport.is_closing() or (data := next(remaining, None)) is None:
-                del streams[transport]
-            else:
-                transport.write(data)
-        due += 1 / TOKENS_PER_SECOND / len(_PHASES)
-        await asyncio.sleep(due - time.monotonic())
-
-
 def respond(writer: asyncio.StreamWriter, path: bytes, body: dict) -> None:
     if path == b"/v1/chat/completions" and "messages" in body:
         remaining = writes(body, writer.get_extra_info("sockname")[1])
         writer.write(next(remaining))
-        random.choice(_PHASES)[writer.transport] = remaining
+        pace(writer.transport, remaining)
         return
     refusal = b"400 Bad Request" if path == b"/v1/chat/completions" else b"404 Not Found"
     status, document = b"200 OK" if path in _DOCUMENTS else refusal, json.dumps(_DOCUMENTS.get(path, {}))

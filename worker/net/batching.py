@@ -104,10 +104,10 @@ class Batcher:
         try:
             self._selector = self._selector or selectors.DefaultSelector()
             stream = _Stream(response, transport, transport.get_extra_info("socket").dup())
+            self._selector.register(stream.socket, selectors.EVENT_READ, stream)
         except OSError:
             return None  # The process is short of descriptors.
         stream.socket.setblocking(False)
-        self._selector.register(stream.socket, selectors.EVENT_READ, stream)
         self._streams[response] = stream
         # At the body's end, aiohttp gives the connection to the next request.
         response.content.on_eof(lambda: self.discard(response))

@@ -59,8 +59,8 @@ class Outbox:
 async def _send_together(socket: ClientConnection, frames: list[str]) -> None:
     """Sends frames in one system call, where `socket.send` would make one for each.
 
-    This takes the low-level API of websockets, and the relay benchmark defends it. At 256 streams the whole
-    worker spends 21.8 µs on a token, and a bare loop that only forwards with `socket.send` spends 30.7 µs.
+    This takes the low-level API of websockets. The relay benchmark shows that it pays: flat out, the whole
+    worker spends less on a token than a bare loop that only forwards with `socket.send`.
     """
     async with socket.send_context():
         for frame in frames:
