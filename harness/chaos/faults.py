@@ -20,6 +20,7 @@ from harness.redis_servers import RedisSentinel, ReplicatedCluster
 from harness.tgi_server import Cut, ErrorEvent
 from worker.errors import QueueFull
 from worker.protocol import ErrorResponse
+from worker.queue.connection.servers import REFRESH_INTERVAL
 
 LEASE = 1.0
 WORKERS = {PLAIN: 3, THINKING: 2}
@@ -152,7 +153,8 @@ class Faults:
         await asyncio.to_thread(self._redis.call, "CONFIG SET", "maxmemory", 1)
         await asyncio.sleep(dice.uniform(0.3, 1.0))
         await asyncio.to_thread(self._redis.call, "CONFIG SET", "maxmemory", 0)
-        self._traffic.full_until = monotonic()
+        # Until its next probe, a client works out a tenant's share from the limit that it last saw.
+        self._traffic.full_until = monotonic() + 2 * REFRESH_INTERVAL
 
     async def restart_redis(self, dice: random.Random) -> None:
         master = self._redis.choose_master(dice)

@@ -31,7 +31,8 @@ _REFUSALS = ("queue_full", "queue_unavailable", _SERVERS_DOWN)
 class Refused(Exception):
     """The queue was full, or Redis or the model's servers were away. The caller asks again."""
 
-    def __init__(self, code: str) -> None:
+    def __init__(self, code: str, message: str = "") -> None:
+        super().__init__(message)
         self.code = code
 
 
@@ -81,7 +82,7 @@ class Readers:
                 max_new_tokens=MAX_TOKENS,
             )
         except QueueFull as error:
-            raise Refused(error.code) from None
+            raise Refused(error.code, str(error)) from None
         events = []
         async for event in chat.reply:
             events.append(event)
@@ -210,10 +211,10 @@ class _Page:
 
 
 async def _failure(response: aiohttp.ClientResponse) -> Shown:
-    code = (await response.json())["error"]["code"]
-    if code in _REFUSALS:
-        raise Refused(code)
-    return Shown(error=code)
+    error = (await response.json())["error"]
+    if error["code"] in _REFUSALS:
+        raise Refused(error["code"], error["message"])
+    return Shown(error=error["code"])
 
 
 def _usage(body: dict) -> tuple[int, int]:

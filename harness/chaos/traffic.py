@@ -121,8 +121,8 @@ class Traffic:
                 outcome, details = await self._converse(chat, reader)
         except TimeoutError:
             outcome, details = "hanging", ""
-        except Refused:
-            outcome, details = "turned away", "The queue was full of another tenant's jobs."
+        except Refused as refusal:
+            outcome, details = "turned away", str(refusal)
         except ChatWorkerError as error:
             outcome, details = "failed by a failover" if chat.met_failover else "lost", repr(error)
         if outcome in FAILURES or outcome == "failed by a failover":
