@@ -196,7 +196,8 @@ class ModelServer:
     async def start(self):
         app = web.Application(middlewares=[self._front_door], client_max_size=self.max_body)
         app.add_routes(self._routes())
-        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
+        # A connection that is accepted just as the server stops would otherwise hold that up for a minute.
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=1024).start()
         self.port = self._runner.addresses[0][1]
