@@ -1,7 +1,7 @@
 """One request, with all that its handler can do: check the key, submit, respond or stream."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +24,7 @@ Frames = Callable[[int, Update], Iterable[bytes]]
 NewRenderer = Callable[[str, list[str]], Renderer]
 """Makes a request's renderer, given the model's name and the ids of the replies."""
 Parse = Callable[[Json], tuple[Submission, NewRenderer]]
+_Take = Callable[[int, Update], Iterable[bytes] | None]
 
 
 @dataclass
@@ -55,9 +56,9 @@ class RequestContext:
         with Intake(self.gateway, self.request, self.caller(), may_repeat=may_repeat) as intake:
             submission = await intake.read(parse)
             self.spellings = submission.spellings
+            submission = await intake.admit(submission)
             async with AsyncExitStack() as stack:
-                dispatch = Dispatch(self.gateway, self.caller(), stack, bound=False)
-                queued = await dispatch.detached(await intake.admit(submission))
+                queued = await Dispatch(self.gateway, self.caller(), stack, bound=False).detached(submission)
                 return await self.gateway.service.info(queued.ids[0])
 
     async def attach(
@@ -122,9 +123,7 @@ class RequestContext:
             async with stream:
                 if opening:
                     await stream.write(opening)
-                await self._follow(
-                    ids, lambda index, update: b"".join(frames(index, update)), after, events_only
-                )
+                await self._follow(ids, frames, after, events_only)
         except QueueUnavailable:
             if not (is_resumable and stream.has_begun):
                 raise
@@ -164,28 +163,30 @@ class RequestContext:
             self._stream = sse.EventStream(self.request, self.headers, gateway.options, gateway.outbox)
         return self._stream
 
-    async def _follow(
-        self,
-        ids: list[str],
-        take: Callable[[int, Update], bytes | None],
-        after: str | None = None,
-        events_only: bool = False,
-    ) -> None:
-        """Give `take` the updates of all these replies as they come, and stream whatever it returns."""
+    def _follow(
+        self, ids: list[str], take: _Take, after: str | None = None, events_only: bool = False
+    ) -> Awaitable[None]:
+        """Give `take` the updates of all these replies as they come, and stream any frames it returns."""
+        service = self.gateway.service
+        readings = [
+            self._relay(index, service.updates(reply_id, after, events_only=events_only), take)
+            for index, reply_id in enumerate(ids)
+        ]
+        # A task for each of thousands of streams would cost megabytes.
+        return readings[0] if len(readings) == 1 else _together(readings)
 
-        async def follow_one(index: int) -> None:
-            updates = self.gateway.service.updates(ids[index], after, events_only=events_only)
-            async with aclosing(updates):
-                async for update in updates:
-                    if (data := take(index, update)) and self._stream is not None:
-                        await self._stream.write(data)
+    async def _relay(self, index: int, updates: AsyncGenerator[Update, None], take: _Take) -> None:
+        async with aclosing(updates):
+            async for update in updates:
+                if (data := b"".join(take(index, update) or ())) and self._stream is not None:
+                    await self._stream.write(data)
 
-        if len(ids) == 1:  # A task for each of thousands of streams would cost megabytes.
-            await follow_one(0)
-            return
-        try:
-            async with asyncio.TaskGroup() as group:
-                for index in range(len(ids)):
-                    group.create_task(follow_one(index))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+
+async def _together(readings: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run these at once. The first error stops the others, and is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for reading in readings:
+                group.create_task(reading)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -145,9 +145,8 @@ class Dispatch:
     ) -> Queued:
         if model != submission.model:
             submission = self._for_model(submission, model)
-        submission = submission._replace(options=submission.options | {"fail_fast": fail_fast})
-        ids = await stack.enter_async_context(self._gateway.service.submitted(submission, bound=self._bound))
-        return Queued(model, ids)
+        submitted = self._gateway.service.submitted(submission, bound=self._bound, fail_fast=fail_fast)
+        return Queued(model, await stack.enter_async_context(submitted))
 
 
 def _counted(submission: Submission, queued: Queued) -> Queued:

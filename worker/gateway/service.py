@@ -1,7 +1,7 @@
 """The gateway's way to the fleet: it submits, follows and ends replies on callers' behalf."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from time import monotonic
@@ -142,13 +142,15 @@ class ReplyService:
         await self._limited(self._client.delete(reply_id), on=reply_id)
 
     @asynccontextmanager
-    async def submitted(self, submission: Submission, *, bound: bool) -> AsyncIterator[list[str]]:
+    async def submitted(
+        self, submission: Submission, *, bound: bool, fail_fast: bool
+    ) -> AsyncIterator[list[str]]:
         """Queue an admitted submission, and yield the ids of its replies, input by input.
 
         Unless the block ends well they are cancelled, since their caller gets an error or has left. Only a
         reply with an idempotency key runs on: a repeat will find it, and an earlier request may have made it.
-        `bound` says that nobody will want the inputs once the replies have ended. With the option
-        `fail_fast` as well, they do not wait during the block for a model whose servers are gone.
+        `bound` says that nobody will want the inputs once the replies have ended. With `fail_fast` as
+        well, they do not wait during the block for a model whose servers are gone.
         """
         ids: list[str] = []
         may_cancel = submission.options.get("idempotency_key") is None
@@ -157,8 +159,8 @@ class ReplyService:
         self._submissions.add(left)
         try:
             for index in range(len(submission.inputs)):
-                ids += await self._submit_metered(submission, index, bound)
-            if bound and submission.options.get("fail_fast"):
+                ids += await self._submit_metered(submission, index, bound=bound, fail_fast=fail_fast)
+            if bound and fail_fast:
                 self._watch.add(model, ids, submission.options.get("max_wait"))
             del submission
             yield list(ids)
@@ -193,33 +195,29 @@ class ReplyService:
             except QueueUnavailable:
                 await self._outlast_outage(partial(self.info, reply_id))
 
-    async def _submit_metered(self, submission: Submission, index: int, bound: bool) -> list[str]:
-        send = partial(self._submit, submission, index, bound)
+    def _submit_metered(self, submission: Submission, index: int, **more: object) -> Awaitable[list[str]]:
+        """Queue the copies for one input. `more` are arguments of `Client.submit`."""
+        send = partial(self._submit_in_turn, submission, index, **more)
         if submission.meter is None:
-            return await send()
-        return await submission.meter.submit(
-            send, may_repeat=submission.options.get("idempotency_key") is not None
-        )
+            return send()
+        return submission.meter.submit(send, may_repeat=submission.options.get("idempotency_key") is not None)
 
-    async def _submit(self, submission: Submission, index: int, bound: bool, **more: object) -> list[str]:
-        """Queue the copies for one input. If this raises or is cancelled, the client withdraws them."""
+    def _submit_in_turn(self, submission: Submission, index: int, **more: object) -> Awaitable[list[str]]:
+        """Nothing is made before its turn, since in a burst thousands of requests wait here."""
+        submitting = self._submit(submission, index, more, asked_at=monotonic())
+        return self._limited(submitting, on=self._tag_for(submission))
+
+    async def _submit(self, submission: Submission, index: int, more: Json, asked_at: float) -> list[str]:
+        """If this raises or is cancelled, the client withdraws the replies."""
         model, trace = submission.model, submission.options["trace"]
-        with span(f"submit {model}", {"gen_ai.request.model": model}, kind="server", parent=trace):
+        attributes, waited = {"gen_ai.request.model": model}, monotonic() - asked_at
+        with span(f"submit {model}", attributes, kind="server", parent=trace, began_ago=waited):
             # Only a route that can ask its caller says so.
-            options: Json = (
-                {"pause_for": ()}
-                | submission.options
-                | {
-                    "model": model,
-                    "trace": trace_headers() or trace,
-                    "bound": bound,
-                    **more,
-                }
-            )
-            submitting = self._client.submit_copies(
-                submission.inputs[index], copies=submission.copies, **options
-            )
-            return [reply.id for reply in await self._limited(submitting, on=self._tag_for(submission))]
+            options: Json = {"pause_for": ()} | submission.options | more
+            options |= {"model": model, "trace": trace_headers() or trace, "copies": submission.copies}
+            return [
+                reply.id for reply in await self._client.submit_copies(submission.inputs[index], **options)
+            ]
 
     def _tag_for(self, submission: Submission) -> str:
         has_key = submission.options.get("idempotency_key") is not None

@@ -111,6 +111,7 @@ class EventStream:
         if not self.has_begun:
             self.has_begun = True
             await self.response.prepare(self._request)  # This never waits, so no other write gets ahead.
+            self.response.headers.clear()  # The writer has their bytes, and they take 2 kB.
         if not self._unsent:
             self._outbox.add(self)
         self._unsent += data

@@ -19,6 +19,8 @@ from worker.queue.store import MAX_REPLIES_PER_CALL, QueueStore
 
 SWEEP_INTERVAL = 1.0
 MAX_ENTRIES_PER_READ = 256
+MAX_VERDICTS_AT_ONCE = 32
+"""The final event for a verdict takes the whole log to make, and thousands of replies can end together."""
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +60,7 @@ class LogReader:
         self._silent: set[str] = set()
         """Replies that this process has just submitted, and whose logs nothing has been written to."""
         self._any_due = asyncio.Event()
+        self._verdicts = asyncio.Semaphore(MAX_VERDICTS_AT_ONCE)
         self._closed = False
         self._background = Background(on_failure=self._fail_all)
         self._background.start(store.listen_for_news(self._wake_all, self._hear))
@@ -83,6 +86,7 @@ class LogReader:
         if reply_id in self._silent and not cursor.number:
             follower.may_be_behind = follower.is_new = False
         self._followers[reply_id].add(follower)
+        event: Event | None
         dead_end = None
         try:
             while True:
@@ -95,11 +99,11 @@ class LogReader:
                         if entry is not news[0] and not cursor.leads_to(entry):
                             raise ReplyDamaged
                         cursor = entry.cursor
-                        event = (
-                            await read_final(self._store, reply_id, entry)
-                            if entry.kind == VERDICT
-                            else event_of(entry, reply_id)
-                        )
+                        if entry.kind == VERDICT:
+                            async with self._verdicts:
+                                event = await read_final(self._store, reply_id, entry)
+                        else:
+                            event = event_of(entry, reply_id)
                         if event is not None and not isinstance(event, AttemptStarted):
                             yield event
                         if isinstance(event, Final):
