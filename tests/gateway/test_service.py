@@ -1,13 +1,20 @@
 import asyncio
+import time
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from harness.redis_servers import RedisServer
 from harness.waiting import soon, until
+from tests.gateway.rig import CHAT
 from tests.support.queues import QueueRig, say
 from worker.errors import QueueUnavailable
+from worker.gateway.call_lines import CallLines
 from worker.gateway.service import MAX_CALLS_AT_ONCE, ReplyService
 from worker.queue.store import QueueStore
+from worker.telemetry import traces
 
 
 class SlowClient:
@@ -71,3 +78,30 @@ async def test_few_long_logs_are_read_at_once_and_other_calls_pass_them(monkeypa
             go_on.set()
             for last, state in await soon(reads):
                 assert (last if is_cancelled else state.success("length")).text == "x" * 300
+
+
+async def test_the_span_of_a_submit_joins_its_caller_to_the_job_and_covers_the_wait(rig, monkeypatch):
+    is_waiting, go_on, run = asyncio.Event(), asyncio.Event(), CallLines.run
+
+    async def held(lines, call, *places, **where):
+        if call.__name__ == "_submit":
+            is_waiting.set()
+            await go_on.wait()
+        return await run(lines, call, *places, **where)
+
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(traces, "_TRACER", provider.get_tracer("test"))
+    monkeypatch.setattr(CallLines, "run", held)
+    await rig.new_gateway()
+    headers = {"traceparent": f"00-{1:032x}-{2:016x}-01"}
+    answering = rig.start(rig.answered("/v1/chat/completions", CHAT, "Hi", headers=headers))
+    await soon(is_waiting.wait())
+    await rig.ask("GET", "/health")
+    turn = time.time_ns()
+    go_on.set()
+    _, request = await soon(answering)
+    [span] = [span for span in exporter.get_finished_spans() if span.name.startswith("submit ")]
+    assert (span.context.trace_id, span.parent.span_id) == (1, 2)
+    assert f"-{span.context.span_id:016x}-" in request.trace["traceparent"]
+    assert span.start_time < turn

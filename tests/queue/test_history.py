@@ -5,10 +5,11 @@ from contextlib import aclosing
 
 import pytest
 
-from harness.waiting import soon
+from harness.waiting import soon, until
 from tests.support.queues import claim, finish, say, text_of
 from worker.errors import QueueUnavailable, ReplyNotFound
 from worker.queue import history, log
+from worker.queue import reader as log_reader
 from worker.queue.store import QueueStore
 
 TEXTS = [f"{number} " for number in range(1000)]
@@ -81,6 +82,28 @@ async def test_a_cancelled_reply_that_is_deleted_as_it_is_read_is_not_given_with
     follower = aiter(long.client.follow(long.reply.id, after=last.cursor))
     with pytest.raises(ReplyNotFound):
         await soon(long.reply.final() if reader == "final" else anext(follower))
+
+
+async def test_few_logs_are_added_up_at_once_when_many_replies_are_cancelled(here, monkeypatch):
+    reading, most, go_on = set(), [], asyncio.Event()
+
+    async def held(store, reply_id, last):
+        reading.add(reply_id)
+        most.append(len(reading))
+        await go_on.wait()
+        final = await history.read_final(store, reply_id, last)
+        reading.remove(reply_id)
+        return final
+
+    monkeypatch.setattr(log_reader, "read_final", held)
+    replies = [await here.submit() for _ in range(3 * log_reader.MAX_VERDICTS_AT_ONCE)]
+    for reply in replies:
+        await here.client.cancel(reply.id)
+    finals = here.start(asyncio.gather(*(anext(aiter(reply)) for reply in replies)))
+    await until(lambda: len(reading) >= log_reader.MAX_VERDICTS_AT_ONCE)
+    go_on.set()
+    assert {final.finish_reason for final in await soon(finals)} == {"cancelled"}
+    assert max(most) == log_reader.MAX_VERDICTS_AT_ONCE
 
 
 async def test_pages_of_two_versions_of_a_log_are_never_joined(long):

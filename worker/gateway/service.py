@@ -215,9 +215,8 @@ class ReplyService:
             # Only a route that can ask its caller says so.
             options: Json = {"pause_for": ()} | submission.options | more
             options |= {"model": model, "trace": trace_headers() or trace, "copies": submission.copies}
-            return [
-                reply.id for reply in await self._client.submit_copies(submission.inputs[index], **options)
-            ]
+            replies = await self._client.submit_copies(submission.inputs[index], **options)
+            return [reply.id for reply in replies]
 
     def _tag_for(self, submission: Submission) -> str:
         has_key = submission.options.get("idempotency_key") is not None
