@@ -12,6 +12,7 @@ from harness.gateway import HI
 from harness.waiting import DEADLINE, soon, until
 from worker import Client
 from worker.coordinators.redis.coordinator import RedisCoordinator
+from worker.coordinators.redis.partitioned import PartitionedCoordinator
 from worker.gateway.auth import ApiKey
 from worker.gateway.options import GatewayOptions
 from worker.gateway.server import listen
@@ -91,11 +92,10 @@ class Rig:
         options = GatewayOptions(**{"port": 0, "shutdown_timeout": 0.01, "header_delay": DEADLINE} | options)
         self.url = (await self._stack.enter_async_context(listen(own, options, supervisor))).url
 
-    async def new_worker(self, model=MODEL, media=()):
+    async def new_worker(self, model=MODEL, **options):
         tools = ("calculator", "clock")
-        worker = RedisCoordinator(
-            self.redis.url, model=model, concurrency=64, lease=DEADLINE, tools=tools, media=media
-        )
+        kind = PartitionedCoordinator if "partitions" in options else RedisCoordinator
+        worker = kind(self.redis.url, model=model, concurrency=64, lease=DEADLINE, tools=tools, **options)
         await self._stack.enter_async_context(worker)
 
         async def is_listed():
@@ -107,7 +107,8 @@ class Rig:
     async def pause(self, worker):
         """Have a worker say that its backend is down."""
         worker.pause()
-        await worker._renew()
+        for member in worker._members if isinstance(worker, PartitionedCoordinator) else [worker]:
+            await member._renew()
 
     async def claim(self, worker=None, **attempt):
         script = ClaimedJob(await soon((worker or self.worker).claim()))

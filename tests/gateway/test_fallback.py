@@ -15,6 +15,7 @@ from worker.errors import (
 from worker.gateway import fallback, metrics
 from worker.gateway.body_room import SMALL_REQUEST_BYTES
 from worker.protocol import ToolCall, ToolCallResponse
+from worker.queue.layout import Queue
 
 ROUTE, SPARE = "/v1/chat/completions", "spare"
 BOUND = {
@@ -87,6 +88,24 @@ async def test_what_makes_a_request_move(rig, spare, trouble):
         error = BackendOverloaded("Busy.") if trouble == "overloaded" else BackendError("It failed.")
         await (await rig.claim()).fail(error)
     assert (await answer_by(rig, spare, asking))[0].json["model"] == SPARE
+
+
+@pytest.mark.parametrize("trouble", ["down", "broken"])
+async def test_requests_move_between_models_with_partitions(rig, trouble):
+    first, second = [await rig.new_worker(name, partitions=4) for name in ("first", "second")]
+    await rig.new_gateway(fallback={"first": "second"})
+    if trouble == "down":
+        await rig.pause(first)
+    queues = set()
+    for _ in range(8):
+        asking = rig.start(rig.ask("POST", ROUTE, CHAT | {"model": "first"}))
+        if trouble == "broken":
+            await (await rig.claim(first)).fail(BackendError("It failed."))
+        answer, script = await answer_by(rig, second, asking)
+        assert (answer.json["model"], answer.headers["X-Reply-Id"]) == ("second", script.id)
+        queues.add(Queue.of_reply(script.id))
+    assert len(queues) > 1
+    assert (await rig.open_jobs("first"), await rig.open_jobs("second")) == (0, 0)
 
 
 @pytest.mark.parametrize("route", BOUND)
