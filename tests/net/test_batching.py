@@ -129,7 +129,7 @@ async def test_a_stream_whose_reader_is_behind_holds_its_server_back(streams):
     response, writer = await streams.open(MIN_BATCHED_STREAMS)
     sent = b"word " * 2**22
     writer.write(chunk(sent) + chunk(b""))
-    await until(lambda: response not in streams.client._batcher)
+    await until(lambda: response not in streams.client._batcher._streams)
     assert response.content.total_bytes < len(sent) / 10
     assert await soon(response.read()) == sent
 
@@ -164,7 +164,7 @@ async def test_a_busy_process_stops_batching_and_an_idle_one_starts_again(stream
     for load, is_batched in ((0.5, True), (0.9, False), (0.5, False), (0.2, True)):
         clock.update(wall=clock["wall"] + 1000, cpu=clock["cpu"] + 1000 * load)
         streams.client.allow_batching(response)
-        assert (response in streams.client._batcher) == is_batched
+        assert (response in streams.client._batcher._streams) == is_batched
         writer.write(chunk(b"word"))
         assert await soon(response.content.readany()) == b"word"
 
@@ -191,4 +191,4 @@ async def test_leaving_a_batched_stream_closes_its_connection(streams):
 @pytest.mark.parametrize("streams", [0], indirect=True)
 async def test_an_interval_of_0_turns_batching_off(streams):
     response, _ = await streams.open(MIN_BATCHED_STREAMS)
-    assert response not in streams.client._batcher
+    assert response not in streams.client._batcher._streams

@@ -55,9 +55,6 @@ class Batcher:
         self._is_busy = False
         self._measured_at, self._cpu_time = monotonic(), thread_time()
 
-    def __contains__(self, response: ClientResponse) -> bool:
-        return response in self._streams
-
     def defer(self, response: ClientResponse) -> None:
         """Leave a response's next read to the beat. Call `discard` before releasing the response."""
         if (now := monotonic()) > self._measured_at + LOAD_PERIOD:

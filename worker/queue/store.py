@@ -126,7 +126,7 @@ class QueueStore:
         keys = ("deadlines", "start_by", "wakeups")
         commands = [("ZRANGEBYSCORE", self.queue.prefix + key, *limits) for key in keys]
         overdue = [each for found in await self._servers.execute(self.queue, *commands) for each in found]
-        return bool(overdue and await self.check(_decoded(overdue)))
+        return bool(overdue and await self.check(decoded(overdue)))
 
     async def read_requests(self, reply_ids: Sequence[str]) -> list[StoredRequest]:
         """Each reply's request. Copies of one request get the same bytes, which are read once."""
@@ -143,10 +143,10 @@ class QueueStore:
             StoredRequest(
                 request=shared[reply_id[:STEM_LENGTH]] if copy else request,
                 copy=int(copy) if copy else None,
-                birth=_decoded(birth or b""),
+                birth=decoded(birth or b""),
                 length=length,
                 secrets=secrets,
-                pause_for=_decoded(pause_for or b"").split(),
+                pause_for=decoded(pause_for or b"").split(),
                 decisions=decisions,
             )
             for reply_id, (request, copy, birth, secrets, pause_for, decisions), length in rows
@@ -213,12 +213,12 @@ class QueueStore:
         """Up to `count` finished replies past an entry of their stream. Returns their ids, by entry."""
         command = ("XRANGE", self.queue.prefix + "finished", f"({after}", "+", "COUNT", count)
         [entries] = await self._servers.execute(self.queue, command)
-        return {entry: reply_id for entry, (_, reply_id, *_) in _decoded(entries)}
+        return {entry: reply_id for entry, (_, reply_id, *_) in decoded(entries)}
 
     async def read_tenants(self, reply_ids: Sequence[str]) -> list[str | None]:
         """Each reply's tenant, or `None` if the reply is gone."""
         commands = [("HGET", self.queue.reply_keys(reply_id)[0], "tenant") for reply_id in reply_ids]
-        return list(_decoded(await self._read_in_bulk(commands)))
+        return list(decoded(await self._read_in_bulk(commands)))
 
     async def acknowledge(self, group: str, receipts: Sequence[str]) -> None:
         await self._servers.execute(self.queue, ("XACK", self.queue.prefix + "finished", group, *receipts))
@@ -274,7 +274,7 @@ class QueueStore:
     ) -> Any:
         """Run a script, with the arguments that `_call` describes."""
         call = self._call(arguments, reply_ids, payloads)
-        return _decoded(await self._servers.run(script, self.queue, *call, durable=durable, timeout=timeout))
+        return decoded(await self._servers.run(script, self.queue, *call, durable=durable, timeout=timeout))
 
     def _call(
         self, arguments: Mapping[str, object], reply_ids: Sequence[str], payloads: Command
@@ -311,8 +311,8 @@ def milliseconds(seconds: float) -> int:
     return max(1, round(seconds * 1000))
 
 
-def _decoded(reply: Any) -> Any:
+def decoded(reply: Any) -> Any:
     """A script's result with text in place of bytes."""
     if isinstance(reply, list):
-        return [_decoded(item) for item in reply]
+        return [decoded(item) for item in reply]
     return reply.decode() if isinstance(reply, bytes) else reply

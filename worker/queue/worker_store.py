@@ -3,13 +3,13 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from worker.queue import layout
 from worker.queue.connection.servers import ScriptCall, Servers
 from worker.queue.layout import ATTEMPT_ID_LENGTH, Queue
 from worker.queue.records import Append, Claim, Heartbeat, Verdict
-from worker.queue.store import MAX_REPLIES_PER_CALL, Callback, QueueStore, milliseconds
+from worker.queue.store import MAX_REPLIES_PER_CALL, Callback, QueueStore, decoded, milliseconds
 
 HOME_WAIT = 0.2
 """For how many seconds other workers pass over a job, so that it runs where its conversation last did."""
@@ -65,8 +65,7 @@ class WorkerStore(QueueStore):
         """
         calls = [self._append_call(group) for group in groups]
         answers = await self._servers.run_each("append", self.queue, calls, durable=durable)
-        results: list[Any] = [it.decode() if type(it) is bytes else it for it in chain(*answers)]
-        return results
+        return list(chain(*decoded(answers)))
 
     def _append_call(self, appends: Sequence[Append]) -> ScriptCall:
         heads: list[object] = []

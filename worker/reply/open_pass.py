@@ -1,5 +1,6 @@
 """The unfinished pass of a reply, as its backend wrote it. No I/O."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from worker.interface import Token
@@ -35,7 +36,7 @@ class OpenPass:
     @property
     def text(self) -> str:
         """The pass's tokens as they were written, markup included."""
-        return "".join(token.text for token in self.tokens() if not token.reasoning)
+        return "".join(text for text, _, _, is_reasoning in self._rows() if not is_reasoning)
 
     def apply(self, event: Event) -> None:
         if isinstance(event, TokenResponse):
@@ -58,8 +59,11 @@ class OpenPass:
 
     def tokens(self) -> list[Token]:
         """The pass's tokens. They have no ids if a model with another vocabulary wrote some of them."""
-        columns = (self._fields[start::_FIELDS_PER_TOKEN] for start in range(_FIELDS_PER_TOKEN))
         return [
             Token(text=text, id=-1 if self._ids_are_foreign else token_id, special=special, reasoning=thought)
-            for text, token_id, special, thought in zip(*columns, strict=True)
+            for text, token_id, special, thought in self._rows()
         ]
+
+    def _rows(self) -> Iterator[tuple[Any, ...]]:
+        columns = (self._fields[start::_FIELDS_PER_TOKEN] for start in range(_FIELDS_PER_TOKEN))
+        return zip(*columns, strict=True)
