@@ -1,7 +1,6 @@
 """One request, with all that its handler can do: check the key, submit, respond or stream."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
+from worker._util.together import run_together
 from worker.client import ReplyInfo
 from worker.errors import ChatWorkerError, QueueUnavailable
 from worker.gateway import errors, metrics, sse
@@ -173,20 +173,10 @@ class RequestContext:
             for index, reply_id in enumerate(ids)
         ]
         # A task for each of thousands of streams would cost megabytes.
-        return readings[0] if len(readings) == 1 else _together(readings)
+        return readings[0] if len(readings) == 1 else run_together(readings)
 
     async def _relay(self, index: int, updates: AsyncGenerator[Update, None], take: _Take) -> None:
         async with aclosing(updates):
             async for update in updates:
                 if (data := b"".join(take(index, update) or ())) and self._stream is not None:
                     await self._stream.write(data)
-
-
-async def _together(readings: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """Run these at once. The first error stops the others, and is raised."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for reading in readings:
-                group.create_task(reading)
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None

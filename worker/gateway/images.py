@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from yarl import URL
 
+from worker._util.together import run_together
 from worker.errors import InvalidRequest, ToolError
 from worker.gateway.options import GatewayOptions
 from worker.net.policy import Policy
@@ -77,11 +78,8 @@ class MediaLoader:
                 raise too_large_together(link.field)
 
         try:
-            async with asyncio.timeout(self._timeout), asyncio.TaskGroup() as group:
-                for link in links:
-                    group.create_task(fetch(link))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            async with asyncio.timeout(self._timeout):
+                await run_together(map(fetch, links))
         except TimeoutError:
             late = next((link for link in links if link not in fetched), links[-1])
             raise _not_fetched(late, f"It did not arrive within {self._timeout:g} s.") from None
