@@ -10,8 +10,8 @@ import aiohttp
 
 from harness.gateway import HI
 from harness.waiting import DEADLINE, soon, until
+from tests.support.queues import new_coordinator
 from worker import Client
-from worker.coordinators.redis.coordinator import RedisCoordinator
 from worker.coordinators.redis.partitioned import PartitionedCoordinator
 from worker.gateway.auth import ApiKey
 from worker.gateway.options import GatewayOptions
@@ -94,8 +94,7 @@ class Rig:
 
     async def new_worker(self, model=MODEL, **options):
         tools = ("calculator", "clock")
-        kind = PartitionedCoordinator if "partitions" in options else RedisCoordinator
-        worker = kind(self.redis.url, model=model, concurrency=64, lease=DEADLINE, tools=tools, **options)
+        worker = new_coordinator(self.redis, model=model, concurrency=64, tools=tools, **options)
         await self._stack.enter_async_context(worker)
 
         async def is_listed():

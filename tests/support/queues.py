@@ -16,6 +16,11 @@ from worker.queue.layout import Queue
 from worker.reply.runner import Runner
 
 
+def new_coordinator(redis, **options):
+    kind = PartitionedCoordinator if "partitions" in options else RedisCoordinator
+    return kind(redis.url, **{"lease": DEADLINE} | options)
+
+
 class QueueRig:
     def __init__(self, redis):
         self.redis = redis
@@ -39,8 +44,7 @@ class QueueRig:
         )
 
     async def worker(self, **options):
-        kind = PartitionedCoordinator if "partitions" in options else RedisCoordinator
-        worker = kind(self.redis.url, **{"model": self.model, "lease": DEADLINE} | options)
+        worker = new_coordinator(self.redis, **{"model": self.model} | options)
         self._workers.append(await worker.__aenter__())
         return worker
 
